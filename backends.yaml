@@ -1,0 +1,1 @@
+src/flag_gems/backends.yaml
