@@ -148,14 +148,14 @@ backends:
         flagtree==0.7.0: vendor
       triton:
         triton==3.6.0: pypi
-    # Appended, since torch's wheels bring the CUDA libraries that they were built with.
-    append:
+    prepend:
       PATH: [/usr/local/cuda/bin]
       LD_LIBRARY_PATH: [/usr/local/cuda/lib64]
 
   nvidia-cuda128:
     extends: nvidia-cuda133
     hardware: NVIDIA GPUs, CUDA 12.8
+    verified: compiled
     sdk_version: "CUDA (UMD )?Version *: *12"
     packages:
       torch==2.10.0: pypi
@@ -310,7 +310,8 @@ backends:
       flagtree:
         flagtree==0.7.0+mthreads3.6: vendor
       triton:
-        triton==3.6.0: vendor  # not PyPI's package of the same name and version
+        # Not PyPI's package of the same name and version. `==` would also match MUSA 4.3.6's build.
+        triton===3.6.0: vendor
     variables:
       MUSA_HOME: /usr/local/musa
     prepend:

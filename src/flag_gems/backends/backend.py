@@ -30,6 +30,10 @@ class Package:
     def name(self) -> str:
         return canonicalize_name(Requirement(self.requirement).name)
 
+    @property
+    def from_default_index(self) -> bool:
+        return self.index == DEFAULT_INDEX
+
     def accepts(self, version: str) -> bool:
         return Requirement(self.requirement).specifier.contains(version, prereleases=True)
 
@@ -75,7 +79,6 @@ class Backend:
     source: tuple[str, ...]
     variables: Mapping[str, str]
     prepend: Mapping[str, tuple[str, ...]]
-    append: Mapping[str, tuple[str, ...]]
 
     @property
     def interpreted(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flag_gems.backends.backend import Backend
+from flag_gems.backends.errors import UnknownNameError
 from flag_gems.backends.schema import parse_backend, parse_target
 from flag_gems.backends.section import Section, not_among
 from flag_gems.backends.target import Target
@@ -18,10 +19,6 @@ _FORMAT = "1"
 _BUILT_IN = Path(__file__).parent.parent / "backends.yaml"
 # These describe one stack or chip, so an entry that builds on another must state its own.
 _NOT_INHERITED = ("verified", "matches")
-
-
-class UnknownNameError(ValueError):
-    """No backend or target has that name."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from typing import Any
 from flag_gems.backends.backend import Backend
 from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog
 from flag_gems.backends.devices import device_module
-from flag_gems.backends.machine import Detection, DetectionError, accelerators, has_command, run_command
-from flag_gems.backends.section import not_among
+from flag_gems.backends.errors import DetectionError
+from flag_gems.backends.machine import Detection, accelerators, has_command, run_command
+from flag_gems.backends.override import override
 from flag_gems.backends.stack import closest_to_installed, installed_version, require_stack
 
-_OVERRIDES = ("GEMS_VENDOR", "FLAGGEMS_VENDOR")
 _WAY_OUT = "Run `flaggems doctor` for details, or set GEMS_VENDOR=cpu to use Triton's interpreter."
 
 
@@ -28,8 +28,8 @@ def active_backend() -> Backend:
 
 
 def detect() -> Detection:
-    if chosen := override():
-        return chosen
+    if named := override():
+        return Detection(closest_to_installed(named.backends), named.setting)
     require_stack()
     torch = _import_torch()
     signed = [(backend, sign) for backend in accelerators() if (sign := _sign_in_stack(backend, torch))]
@@ -41,19 +41,6 @@ def detect() -> Detection:
     if cuda_problem is None:
         return _behind_cuda(torch)
     return _without_device(signed, cuda_problem)
-
-
-def override() -> Detection | None:
-    """The backend that the user's environment names, by vendor or in full."""
-    for variable in _OVERRIDES:
-        if value := os.environ.get(variable, "").strip().lower():
-            known = catalog().backends
-            backends = [known[value]] if value in known else catalog().of_vendor(value)
-            if not backends:
-                names = dict.fromkeys([*(backend.vendor for backend in known.values()), *known])
-                raise DetectionError(f"{variable}={value} names no vendor; {not_among(value, names)}")
-            return Detection(closest_to_installed(backends), f"{variable}={value}")
-    return None
 
 
 def _import_torch() -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flag_gems.backends.backend import Backend
 from flag_gems.backends.catalog import catalog, named_target
-from flag_gems.backends.machine import DetectionError
+from flag_gems.backends.errors import DetectionError
 from flag_gems.backends.target import Target
 
 

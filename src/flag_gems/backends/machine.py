@@ -8,12 +8,10 @@ from dataclasses import dataclass
 
 from flag_gems.backends.backend import Backend
 from flag_gems.backends.catalog import INTERPRETER, catalog
+from flag_gems.backends.errors import DetectionError
+from flag_gems.backends.override import override
 
 _COMMAND_SECONDS = 30
-
-
-class DetectionError(RuntimeError):
-    """There is an accelerator, but it does not work or cannot be identified."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +62,16 @@ def run_command(backend: Backend) -> CommandResult:
 
 def detect_hardware() -> Detection:
     """The backend to install."""
+    if named := override():
+        first = named.backends[0]
+        output = run_command(first).output if len(named.backends) > 1 and has_command(first) else ""
+        return Detection(_by_sdk_version(named.backends, output, named.setting), named.setting)
     failures = []
     for backend in {b.signs.command: b for b in accelerators() if has_command(b)}.values():
         result = run_command(backend)
         if result.works:
-            return Detection(_by_sdk_version(backend.vendor, result), result.summary)
+            backends = catalog().of_vendor(backend.vendor)
+            return Detection(_by_sdk_version(backends, result.output, result.summary), result.summary)
         failures.append(result.summary)
     if failures:
         raise DetectionError(
@@ -78,12 +81,11 @@ def detect_hardware() -> Detection:
     return Detection(catalog().backend(INTERPRETER), "no vendor's management command is on PATH")
 
 
-def _by_sdk_version(vendor: str, result: CommandResult) -> Backend:
-    backends = catalog().of_vendor(vendor)
+def _by_sdk_version(backends: list[Backend], output: str, evidence: str) -> Backend:
     for backend in backends:
-        if len(backends) == 1 or (backend.sdk_version and re.search(backend.sdk_version, result.output)):
+        if len(backends) == 1 or (backend.sdk_version and re.search(backend.sdk_version, output)):
             return backend
     raise DetectionError(
-        f"{result.summary}, but does not show which {vendor} backend fits. Name the one for your SDK: "
+        f"{evidence}, but nothing shows which {backends[0].vendor} backend fits. Name the one for your SDK: "
         + ", ".join(f"{backend.name} ({backend.hardware})" for backend in backends)
     )

@@ -73,8 +73,7 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
         compilers=_compilers(entry.section("compilers"), indexes),
         source=entry.texts("source"),
         variables={key: variables.optional_text(key) or "" for key in variables},
-        prepend=_search_paths(entry, "prepend"),
-        append=_search_paths(entry, "append"),
+        prepend=_search_paths(_by_variable(entry, "prepend")),
     )
 
 
@@ -138,11 +137,12 @@ def _by_variable(entry: Section, key: str) -> Section:
         # The name goes into a shell script, where it cannot be quoted.
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise section.error(name, "is not the name of an environment variable")
+        if re.search(rf"\$\{{?{name}\b", " ".join(section.texts(name))):
+            raise section.error(name, f"${name} is not expanded; list only the new folders, under `prepend`")
     return section
 
 
-def _search_paths(entry: Section, key: str) -> dict[str, tuple[str, ...]]:
-    section = _by_variable(entry, key)
+def _search_paths(section: Section) -> dict[str, tuple[str, ...]]:
     # An empty element of a search path would mean the current folder.
     return {
         name: tuple(folder for item in section.texts(name) for folder in item.split(":") if folder)

@@ -5,12 +5,10 @@ from typing import Any
 
 import yaml
 
+from flag_gems.backends.errors import ConfigError
+
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
-
-
-class ConfigError(ValueError):
-    """A file cannot be used. The message names the file, the place in it and the cause."""
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -1,0 +1,43 @@
+"""How every command prints, and how its errors become exit codes."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+
+from flag_gems.backends.errors import ConfigError, DetectionError, UnknownNameError
+from flag_gems.install.errors import InstallError, RequestError
+
+FAILED, BAD_REQUEST, INTERRUPTED = 1, 2, 130
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints text as it is: paths and requirements hold brackets, and commands must stay on one line."""
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        soft_wrap=True,
+        width=160 if piped else None,
+    )
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def exit_code(program: str, command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except (ConfigError, UnknownNameError, RequestError) as error:
+        message, code = str(error), BAD_REQUEST
+    except (DetectionError, InstallError, ImportError) as error:
+        message, code = str(error), FAILED
+    except KeyboardInterrupt:
+        message, code = "interrupted", INTERRUPTED
+    print(f"{program}: {message}", file=sys.stderr)
+    return code

@@ -1,0 +1,1 @@
+"""What flaggems-setup does. Nothing here imports torch."""

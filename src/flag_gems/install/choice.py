@@ -1,0 +1,75 @@
+"""Which backend, compiler and indexes a request means. Everything here fails before any change."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, Backend
+from flag_gems.backends.catalog import INTERPRETER, catalog
+from flag_gems.backends.machine import Detection, detect_hardware
+from flag_gems.backends.section import not_among
+from flag_gems.install.errors import RequestError
+from flag_gems.install.receipt import read_receipt
+
+Location = str | Path | None
+"""An index's URL, a folder of wheels, or None for whatever uv or pip is set up to use."""
+
+
+def choose_backend(name: str | None, prefix: Path) -> Detection:
+    if name:
+        return Detection(catalog().backend(name.strip().lower()), "named")
+    receipt = read_receipt(prefix)
+    # Detection cannot tell most vendors' SDK versions apart, and must not undo a choice.
+    if receipt and receipt.backend != INTERPRETER:
+        return Detection(catalog().backend(receipt.backend), "installed here before")
+    return detect_hardware()
+
+
+def choose_compilers(backend: Backend, flag: str | None) -> tuple[str, ...]:
+    """The compilers to try, in order: one if the user chose it, else all that the backend has."""
+    name = (flag or os.environ.get("COMPILER", "")).strip().lower()
+    if not name:
+        return tuple(backend.compilers)
+    setting = f"--compiler {name}" if flag else f"COMPILER={name}"
+    if name not in COMPILERS:
+        raise RequestError(f"{setting} names no compiler; {not_among(name, COMPILERS)}")
+    if name not in backend.compilers:
+        others = ", ".join(other.name for other in catalog().backends.values() if name in other.compilers)
+        raise RequestError(
+            f"{setting}: {backend.name} has only {' and '.join(backend.compilers)}. "
+            f"Choose that, or a backend that has {name}: {others}"
+        )
+    return (name,)
+
+
+def require_python(backend: Backend, version: str, prefix: Path) -> None:
+    if version not in backend.python:
+        raise RequestError(
+            f"{backend.name} needs Python {' or '.join(sorted(backend.python))}, and {prefix} has {version}. "
+            f"Run `FLAGGEMS_VENV=.venv-{backend.vendor} ./setup.sh {backend.name}` in a clone, or make an "
+            f"environment with `uv venv --python {backend.python[0]}` and install flag_gems there."
+        )
+
+
+def choose_locations(backend: Backend, settings: Sequence[str]) -> dict[str, Location]:
+    """Where each index name points, after the user's NAME=LOCATION settings."""
+    locations: dict[str, Location] = {DEFAULT_INDEX: None}
+    used = {p.index for packages in (backend.packages, *backend.compilers.values()) for p in packages}
+    names = [DEFAULT_INDEX, *backend.indexes]
+    given = dict(backend.indexes)
+    for setting in settings:
+        name, _, location = setting.partition("=")
+        if name not in names or not location:
+            raise RequestError(
+                f"--index {setting}: expected NAME=URL or NAME=FOLDER, where NAME is {' or '.join(names)}"
+            )
+        given[name] = location
+    for name, location in given.items():
+        if urlsplit(location).scheme in ("http", "https", "file"):
+            locations[name] = location
+        elif (folder := Path(location).expanduser()).is_dir():
+            locations[name] = folder.resolve()
+        elif name in used | {DEFAULT_INDEX}:
+            raise RequestError(f"index {name!r}: {location} is neither a URL nor an existing folder")
+    return locations
