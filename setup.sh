@@ -50,7 +50,7 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/flag_gems/uv
 find_uv() { PATH=$PATH:$HOME/.local/bin:$HOME/.cargo/bin:$tools/bin command -v uv; }
 if ! uv=$(find_uv); then
   echo "Installing uv into $tools" >&2
-  python3 -m pip install --quiet --upgrade --target "$tools" uv ||
+  python3 -m pip install --quiet --upgrade --target "$tools" uv 2>/dev/null ||
     { python3 -m venv "$tools" && "$tools/bin/pip" install --quiet uv; } ||
     { curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$tools/bin sh >&2; } || true
   uv=$(find_uv) || fail "could not install uv; put it on PATH and run this again"

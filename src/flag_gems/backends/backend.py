@@ -34,6 +34,11 @@ class Package:
     def from_default_index(self) -> bool:
         return self.index == DEFAULT_INDEX
 
+    @property
+    def is_library(self) -> bool:
+        """Whether any build of a fitting version will do, as it will not for torch or a vendor's package."""
+        return self.from_default_index and self.name != "torch"
+
     def accepts(self, version: str) -> bool:
         return Requirement(self.requirement).specifier.contains(version, prereleases=True)
 

@@ -17,8 +17,6 @@ FILE_VARIABLE = "FLAGGEMS_BACKENDS_FILE"
 INTERPRETER = "cpu-interpreter"
 _FORMAT = "1"
 _BUILT_IN = Path(__file__).parent.parent / "backends.yaml"
-# These describe one stack or chip, so an entry that builds on another must state its own.
-_NOT_INHERITED = ("verified", "matches")
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,9 @@ def _laid_over(earlier: dict[str, Section], entries: Section) -> dict[str, Secti
         entry = entries.section(name)
         known = earlier | added
         if parent := entry.optional_text("extends", known):
-            inherited = {
-                key: value for key, value in known[parent].values.items() if key not in _NOT_INHERITED
-            }
+            # These describe one stack or one chip, not whatever builds on it.
+            own = ("verified",) if parent == name else ("verified", "matches")
+            inherited = {key: value for key, value in known[parent].values.items() if key not in own}
             entry = Section(inherited | entry.values, entry.file, entry.path)
         added[name] = entry
     return added | {name: entry for name, entry in earlier.items() if name not in added}

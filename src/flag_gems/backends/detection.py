@@ -98,7 +98,10 @@ def _behind_cuda(torch: Any) -> Detection:
     # Asking for the name starts CUDA, after which a forked child cannot use it: ask only when in doubt.
     if len({backend.vendor for backend in commanded}) == 1 and commanded[0].signs.device_name:
         return _found(commanded[0], f"torch.cuda works and {commanded[0].signs.command[0]} is on PATH")
-    name = torch.cuda.get_device_name(0)
+    try:
+        name = torch.cuda.get_device_name(0)
+    except RuntimeError as error:
+        raise DetectionError(f"torch.cuda has a device but cannot start ({error}). {_WAY_OUT}") from error
     for backend in candidates:
         if backend.signs.device_name and re.search(backend.signs.device_name, name):
             return _found(backend, f"the device is named {name!r}")

@@ -1,7 +1,7 @@
 """A backend's live devices: their module in torch, and the target that fits each."""
 
 import dataclasses
-import importlib
+import importlib.util
 import re
 from typing import Any
 
@@ -14,13 +14,16 @@ from flag_gems.backends.target import Target
 def device_module(backend: Backend) -> Any:
     """`torch.cuda`, `torch.npu` and so on, once the vendor's plugin has added it."""
     torch = importlib.import_module("torch")
+    mend = f"`flaggems-setup {backend.name}` adds it"
     if backend.plugin:
+        if importlib.util.find_spec(backend.plugin.partition(".")[0]) is None:
+            raise DetectionError(f"{backend.plugin} is not installed ({mend})")
         try:
             importlib.import_module(backend.plugin)
         except Exception as error:  # A plugin that misses its SDK can raise anything.
             raise DetectionError(f"{backend.plugin} cannot be imported ({error})") from error
     if not hasattr(torch, backend.device):
-        raise DetectionError(f"torch.{backend.device} is missing (`flaggems-setup {backend.name}` adds it)")
+        raise DetectionError(f"torch.{backend.device} is missing ({mend})")
     return getattr(torch, backend.device)
 
 

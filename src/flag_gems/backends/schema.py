@@ -24,10 +24,10 @@ _BACKEND_KEYS = ("extends", "detect", *(f.name for f in fields(Backend) if f.nam
 
 def parse_target(name: str, entry: Section) -> Target:
     entry.allow_only(_TARGET_KEYS)
-    arch = entry.optional_text("arch")
+    arch = _optional_name(entry, "arch")
     return Target(
         name=name,
-        compiler=entry.optional_text("compiler"),
+        compiler=_optional_name(entry, "compiler"),
         arch=int(arch) if arch and arch.isdecimal() else arch,
         warp_size=_power_of_two(entry, "warp_size"),
         processors=entry.count("processors"),
@@ -38,7 +38,7 @@ def parse_target(name: str, entry: Section) -> Target:
         dot_precisions=frozenset(_words(entry, "dot_precisions", r"\w+", "a name such as ieee", True)),
         descriptors=entry.flag("descriptors", False),
         tiles=entry.text("tiles", _TILES),
-        math_library=entry.text("math_library"),
+        math_library=_name(entry, "math_library"),
     )
 
 
@@ -54,12 +54,12 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
     variables = _by_variable(entry, "variables")
     return Backend(
         name=name,
-        vendor=entry.text("vendor").lower(),
+        vendor=_name(entry, "vendor").lower(),
         hardware=entry.text("hardware"),
         verified=entry.optional_text("verified", VERIFICATION) or "configuration",
-        device=entry.text("device"),
+        device=_name(entry, "device"),
         dispatch_key=entry.text("dispatch_key", _DISPATCH_KEYS),
-        plugin=entry.optional_text("plugin"),
+        plugin=_optional_name(entry, "plugin"),
         light_ops=entry.flag("light_ops", True),
         stock_triton=entry.flag("stock_triton", False),
         targets=entry.texts("targets", targets) or ("cautious",),
@@ -67,7 +67,7 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
         sdk_version=entry.pattern("sdk_version"),
         visible_devices=_words(entry, "visible_devices", r"\w+", "a variable's name", False),
         python=_words(entry, "python", r"3\.[1-9][0-9]", "a version such as 3.12, from 3.10 on", True),
-        cmake_backend=entry.optional_text("cmake_backend"),
+        cmake_backend=_optional_name(entry, "cmake_backend"),
         indexes=indexes,
         packages=packages,
         compilers=_compilers(entry.section("compilers"), indexes),
@@ -75,6 +75,17 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
         variables={key: variables.optional_text(key) or "" for key in variables},
         prepend=_search_paths(_by_variable(entry, "prepend")),
     )
+
+
+def _name(entry: Section, key: str) -> str:
+    name = entry.text(key)
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise entry.error(key, f"expected a name of letters, digits, '.', '_' and '-', found {name!r}")
+    return name
+
+
+def _optional_name(entry: Section, key: str) -> str | None:
+    return _name(entry, key) if entry.optional_text(key) else None
 
 
 def _power_of_two(entry: Section, key: str) -> int:
@@ -100,9 +111,9 @@ def _signs(entry: Section) -> Signs:
     except ValueError as error:
         raise entry.error("command", f"{command!r} is not a command line: {error}") from None
     return Signs(
-        torch_attribute=entry.optional_text("torch_attribute"),
+        torch_attribute=_optional_name(entry, "torch_attribute"),
         torch_version=entry.pattern("torch_version"),
-        distribution=entry.optional_text("distribution"),
+        distribution=_optional_name(entry, "distribution"),
         command=words,
         device_name=entry.pattern("device_name"),
     )

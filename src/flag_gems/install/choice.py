@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, Backend
-from flag_gems.backends.catalog import INTERPRETER, catalog
+from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog
 from flag_gems.backends.machine import Detection, detect_hardware
 from flag_gems.backends.section import not_among
 from flag_gems.install.errors import RequestError
@@ -22,6 +22,11 @@ def choose_backend(name: str | None, prefix: Path) -> Detection:
     receipt = read_receipt(prefix)
     # Detection cannot tell most vendors' SDK versions apart, and must not undo a choice.
     if receipt and receipt.backend != INTERPRETER:
+        if receipt.backend not in catalog().backends:
+            raise RequestError(
+                f"{prefix} holds {receipt.backend}, which no backends file describes now. "
+                f"Point {FILE_VARIABLE} at its file, or name another backend."
+            )
         return Detection(catalog().backend(receipt.backend), "installed here before")
     return detect_hardware()
 

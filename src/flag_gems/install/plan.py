@@ -38,7 +38,7 @@ def make_plan(
 ) -> Plan:
     recorded = receipt.packages if receipt else {}
     layers = backend.compilers[compiler]
-    libraries = tuple(p for p in backend.packages if p.from_default_index and p.name != "torch")
+    libraries = tuple(p for p in backend.packages if p.is_library)
     frameworks = tuple(p for p in backend.packages if p not in libraries)
     stack = (*frameworks, *layers)
     wanted = {package.name for package in (*stack, *libraries)}

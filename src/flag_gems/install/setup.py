@@ -16,8 +16,8 @@ from flag_gems.install.choice import Location, require_python
 from flag_gems.install.environment import Environment
 from flag_gems.install.errors import InstallError, RequestError
 from flag_gems.install.installer import Command, Installer, without_passwords
-from flag_gems.install.plan import Plan, make_plan
-from flag_gems.install.site_packages import Distribution, conflicts, distributions
+from flag_gems.install.plan import Plan, known_compilers, make_plan
+from flag_gems.install.site_packages import Distribution, conflicts, distributions, unrecorded
 from flag_gems.install.stand_in import write_stand_in
 from flag_gems.install.swap import swap
 from flag_gems.install.transaction import Transaction
@@ -50,6 +50,11 @@ class Setup:
             raise RequestError(f"{environment.python} belongs to the system. Use a venv, as ./setup.sh does.")
         if not all(os.access(folder, os.W_OK) for folder in (environment.prefix, environment.site)):
             raise RequestError(f"{environment.prefix} is not writable. Use a venv, as ./setup.sh does.")
+        stack = {p.name for p in self.backend.packages if not p.is_library} | known_compilers()
+        if legacy := " ".join(sorted(unrecorded(environment.site) & stack)):
+            raise RequestError(
+                f"{legacy}: installed with no record of files. Run `pip uninstall {legacy}` first."
+            )
 
     def steps(self) -> list[str]:
         """What `run` would do now, found without the network."""

@@ -17,8 +17,8 @@ class Distribution:
         self.info, self.site = info, info.parent
         self._source = importlib.metadata.PathDistribution(info)
         metadata = self._source.metadata
-        self.name: str = canonicalize_name(metadata["Name"])
-        self.version: str = metadata["Version"]
+        self.name: str = canonicalize_name((metadata.get_all("Name") or [""])[0])
+        self.version: str = (metadata.get_all("Version") or ["0"])[0]
         self.extras: list[str] = metadata.get_all("Provides-Extra") or []
         self._requires: list[str] = metadata.get_all("Requires-Dist") or []
 
@@ -62,19 +62,27 @@ class Distribution:
 
 
 def distributions(site: Path) -> dict[str, Distribution]:
-    found = (Distribution(metadata.parent) for metadata in sorted(site.glob("*.dist-info/METADATA")))
-    return {distribution.name: distribution for distribution in found}
+    # An interrupted pip leaves folders such as ~orch-2.9.0.dist-info, and a full disk empty files.
+    found = (Distribution(metadata.parent) for metadata in sorted(site.glob("[!~]*.dist-info/METADATA")))
+    return {distribution.name: distribution for distribution in found if distribution.name}
+
+
+def unrecorded(site: Path) -> set[str]:
+    """Names installed by `setup.py`, which keeps no list of files to remove."""
+    return {canonicalize_name(path.stem.partition("-")[0]) for path in site.glob("*.egg*")}
 
 
 def are_intact(layers: Iterable[Distribution]) -> bool:
     """Whether every file is there at its recorded size, where a later layer overwrites an earlier one."""
-    sizes = {layer.site / path: size for layer in layers for path, size in layer.files.items()}
-    try:
+    sizes = {
+        f"{layer.site}/{path}": size
+        for layer in layers
+        for path, size in layer.files.items()
         # Installers rewrite scripts, which lie outside site-packages, and Python rewrites bytecode.
-        return all(
-            size is None or ".." in path.parts or path.suffix == ".pyc" or path.stat().st_size == size
-            for path, size in sizes.items()
-        )
+        if size is not None and not path.startswith("../") and not path.endswith(".pyc")
+    }
+    try:
+        return all(os.path.getsize(path) == size for path, size in sizes.items())
     except OSError:
         return False
 

@@ -14,7 +14,7 @@ _IMPORTS = "import torch, triton, triton.language"
 
 def import_command(environment: Environment) -> Command:
     # Vendors' plugins need the driver, which a machine that builds an image does not have.
-    return Command([environment.python, "-B", "-c", _IMPORTS], {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    return Command([environment.python, "-c", _IMPORTS], {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
 
 
 def verify(backend: Backend, environment: Environment) -> None:
