@@ -72,7 +72,9 @@ def test_an_unknown_target_suggests_the_nearest():
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "  \r\n\r\n").encode(),
-        lambda text: f"---\n# Mine\n{text.rstrip()}".replace("3.10", "[3.10]").encode(),
+        lambda text: (
+            f"---\n# Mine\n{text.rstrip()}".replace("3.10", "[3.10]").replace("Acme ", "Acme\xa0").encode()
+        ),
     ],
     ids=["clean", "BOM", "UTF-16", "CRLF and blanks", "by hand"],
 )
@@ -116,6 +118,8 @@ def test_a_changed_target_still_matches_only_its_own_chip(own_file):
         ("    device:", "\tdevice:", "indent with spaces, not tabs"),
         ("device: acme", "device: acme\u00a0", "device: 'acme\\xa0' holds a line break or an invisible"),
         ("device: acme", "device: “acme”", "device: expected a name"),
+        ("format: 1", "format:\u00a01", "the file holds no-break spaces"),
+        ("extends: cautious", "extends: CAUTIOUS", "did you mean 'cautious'"),
         ("3.10", "3.1", "python: expected a version such as 3.12"),
         ("3.10", "3.10, 3.11", "write several as [a, b]"),
         ("PrivateUse1", "privateuse1", "did you mean 'PrivateUse1'"),

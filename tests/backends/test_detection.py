@@ -33,7 +33,7 @@ def machine(tmp_path, monkeypatch):
     """Sets up a machine from its commands, its installed packages and what its torch holds."""
 
     def make(commands=(), modules=(), installed=None, version="2.11.0", hip=None, cuda=None, **attributes):
-        for name in ("torch", *modules):
+        for name in ("torch", "triton", *modules):
             module = types.ModuleType(name)
             module.__spec__ = importlib.machinery.ModuleSpec(name, None)
             monkeypatch.setitem(sys.modules, name, module)

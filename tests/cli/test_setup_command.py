@@ -9,7 +9,7 @@ from flag_gems.cli.setup import main
 from tests.install.local_index import PYTHON, snapshot, versions
 
 BACKENDS = load_catalog().backends
-OTHER_PYTHON = next(backend for backend in BACKENDS.values() if PYTHON not in backend.python)
+OTHER_PYTHON = next(b for b in BACKENDS.values() if not b.interpreted and PYTHON not in b.python)
 
 
 def test_the_list_works_without_torch(command):

@@ -10,7 +10,9 @@ from flag_gems.backends.catalog import load_catalog
 from tests.install.local_index import PYTHON, add_flag_gems, make_venv, snapshot
 
 SCRIPT = Path(__file__).parents[2] / "setup.sh"
-OTHER_PYTHON = next(b for b in load_catalog().backends.values() if PYTHON not in b.python)
+OTHER_PYTHON = next(
+    b for b in load_catalog().backends.values() if not b.interpreted and PYTHON not in b.python
+)
 
 
 def setup_sh(venv, *arguments, **variables):

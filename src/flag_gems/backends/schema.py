@@ -55,7 +55,7 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
     return Backend(
         name=name,
         vendor=_name(entry, "vendor").lower(),
-        hardware=entry.text("hardware"),
+        hardware=entry.prose("hardware"),
         verified=entry.optional_text("verified", VERIFICATION) or "configuration",
         device=_name(entry, "device"),
         dispatch_key=entry.text("dispatch_key", _DISPATCH_KEYS),

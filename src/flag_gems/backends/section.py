@@ -12,9 +12,10 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 def not_among(value: str, accepted: Collection[str]) -> str:
     """The end of a message about a wrong name: the nearest right one, and all of them."""
-    nearest = difflib.get_close_matches(value, accepted, n=1)
-    guess = f"did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}Accepted: {', '.join(accepted)}" if guess else f"accepted: {', '.join(accepted)}"
+    folded = {name.lower(): name for name in accepted}
+    nearest = difflib.get_close_matches(value.lower(), folded, n=1)
+    opening = f"did you mean {folded[nearest[0]]!r}? Accepted" if nearest else "accepted"
+    return f"{opening}: {', '.join(accepted)}"
 
 
 def _describe(value: Any) -> str:
@@ -55,6 +56,11 @@ class Section:
         if not value:
             raise self.error(key, "is required")
         return value
+
+    def prose(self, key: str) -> str:
+        """Text that only people read, so any character will do, on one line."""
+        value = self.values.get(key)
+        return " ".join(value.split()) if isinstance(value, str) and value else self.text(key)
 
     def texts(
         self, key: str, among: Collection[str] | None = None, required: bool = False

@@ -1,6 +1,7 @@
 """The one place that reads YAML, ours and users'."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -33,9 +34,9 @@ class _TextLoader(yaml.SafeLoader):
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """The file's dicts and lists. Every scalar is a str as it was typed, or None where it is empty."""
     try:
+        data = Path(path).expanduser().read_bytes()
         # Given bytes, PyYAML reads the byte order mark and decodes UTF-8 or UTF-16 itself.
-        with open(os.path.expanduser(path), "rb") as file:
-            return yaml.load(file, _TextLoader)
+        return yaml.load(data, _TextLoader)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     except yaml.reader.ReaderError as error:
@@ -47,4 +48,6 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         place = f"line {mark.line + 1}: " if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         advice = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
+        if mark and "\xa0" in (mark.buffer or ""):
+            advice += "; the file holds no-break spaces, which YAML does not read as spaces"
         raise ConfigError(f"{path}: {place}{cause}{advice}") from None

@@ -1,5 +1,6 @@
 """How every command prints, and how its errors become exit codes."""
 
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -31,6 +32,8 @@ def print_json(value: Any) -> None:
 
 
 def exit_code(program: str, command: Callable[[], int]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names and paths, in an ASCII locale.
     try:
         return command()
     except (ConfigError, UnknownNameError, RequestError) as error:
