@@ -1,0 +1,68 @@
+"""What happens to each call: run it on Triton or leave it to PyTorch, and count and log which."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flag_gems.runtime.engine import Refusal, current_engine
+from flag_gems.runtime.program import Action
+from flag_gems.runtime.registry import Op
+
+logger = logging.getLogger("flag_gems")
+
+NO_KEYWORDS: Mapping[str, Any] = {}
+
+
+class FallbackError(RuntimeError):
+    """Raised under `strict=True` by a call that would have gone to PyTorch."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    routed: bool = False
+    """Whether `policy="auto"` applies to calls that arrive through ATen."""
+    strict: bool = False
+    record: bool = False
+    once: bool = False
+    logged: set[str] = field(default_factory=set)
+    patched: frozenset[str] = frozenset()
+    """The ops whose ATen overloads come to us."""
+
+
+settings = Settings()
+
+
+def prepare(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] = NO_KEYWORDS, routed: bool = False
+) -> tuple[Action, list[Any]] | None:
+    """A program that the caller must now run, and its slots; or None, and the caller must fall back."""
+    entry, slots = current_engine().look_up(op, args, kwargs, routed)
+    if isinstance(entry, Refusal):
+        fall_back(op, entry.reason, entry.by_policy)
+        return None
+    op.counter.triton += 1
+    if settings.record:
+        _log(op)
+    return entry, slots
+
+
+def run(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op on real tensors, with no autograd; PyTorch computes what its planner declines."""
+    if prepared := prepare(op, args, kwargs):
+        program, slots = prepared
+        return program(slots)
+    return op.reference(*args, **kwargs)
+
+
+def fall_back(op: Op, reason: str, by_policy: bool = False) -> None:
+    """Accounts for a call that PyTorch is about to compute."""
+    if settings.strict and not by_policy:
+        raise FallbackError(f"{op.name} would fall back to PyTorch under strict=True: {reason}")
+    op.counter.reasons[reason] += 1
+
+
+def _log(op: Op) -> None:
+    if not (settings.once and op.name in settings.logged):
+        settings.logged.add(op.name)
+        logger.debug("GEMS %s", op.name.upper())

@@ -1,0 +1,144 @@
+"""The object that planners write their host code against. It records; it runs nothing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+import triton.language as tl
+
+from flag_gems.backends import Target
+from flag_gems.runtime.overlap import overlap, overlaps_itself
+from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, require
+from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, ScalarSpec, TensorSpec, dense_strides
+
+Variant = TypeVar("Variant")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All that a plan depends on besides the call's own arguments."""
+
+    target: Target
+    tf32: bool = False
+    deterministic: bool = False
+    default_dtype: torch.dtype = torch.float32
+    forced: Mapping[str, Any] = field(default_factory=dict)
+    """Fields to impose on whichever variant has them; `wide` imposes 64-bit indices."""
+
+
+class Context:
+    def __init__(self, conditions: Conditions, first_buffer: int) -> None:
+        self.conditions = conditions
+        self.target = conditions.target
+        self.buffers: list[TensorSpec] = []
+        self.steps: list[Step] = []
+        self.choice: Choice | None = None
+        self.flops = 0
+        self.weakness: str | None = None
+        self._first_buffer = first_buffer
+
+    def require_dtypes(self, accepted: Sequence[torch.dtype], *tensors: TensorSpec | None) -> None:
+        for dtype in {tensor.dtype for tensor in tensors if tensor is not None}:
+            name = str(dtype).removeprefix("torch.")
+            require(dtype in accepted, f"no kernel for {name}")
+            require(name in self.target.dtypes, f"{self.target.name} has no {name}")
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
+    ) -> TensorSpec:
+        buffer = TensorSpec(
+            tuple(shape), dense_strides(shape, order), dtype, self._first_buffer + len(self.buffers)
+        )
+        self.buffers.append(buffer)
+        return buffer
+
+    def output(self, out: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+        """The caller's `out=`, resized if it is empty, or else a new buffer."""
+        if out is None:
+            return self.empty(shape, dtype)
+        require(out.dtype == dtype, "out= has another dtype")
+        if out.shape != tuple(shape):
+            require(not out.numel and out.storage is None, "out= has another shape")
+            out = out.view(shape, dense_strides(shape))
+            self.steps.append(Resize(out))
+        return out
+
+    def require_writable(self, written: TensorSpec, *others: TensorSpec | None) -> None:
+        require(not overlaps_itself(written), "a written tensor overlaps itself")
+        clashes = any(other is not None and overlap(written, other) for other in others)
+        require(not clashes, "a written tensor overlaps another argument")
+
+    def seed(self) -> TensorSpec:
+        """One random int64 from the device's default generator."""
+        seed = self.empty((1,), torch.int64)
+        self.steps.append(DrawSeed(seed))
+        return seed
+
+    def scalar(self, value: ScalarSpec | TensorSpec | float, kind: type = float) -> ScalarSpec | float:
+        """A number or a 0-dim CPU tensor, as a kernel argument of Python type `kind`."""
+        if isinstance(value, TensorSpec):
+            require(value.on_host, "expected a number or a 0-dim CPU tensor")
+            return ScalarSpec(value.slot, kind)
+        return value.to(kind) if isinstance(value, ScalarSpec) else kind(value)
+
+    def descriptor(self, tensor: TensorSpec, block: Sequence[int]) -> DescriptorSpec:
+        # A dimension of one element may have any stride in torch, but not in a descriptor.
+        step = ALIGNMENT // tensor.dtype.itemsize
+        spare = -(-tensor.span // step) * step
+        outer = zip(tensor.shape[:-1], tensor.strides[:-1], strict=True)
+        strides = [spare if size == 1 else stride for size, stride in outer]
+        return DescriptorSpec(tensor.view(tensor.shape, [*strides, 1]), tuple(block))
+
+    def index_type(self, *tensors: TensorSpec | None) -> tl.dtype:
+        """The narrowest integer that holds every offset, with room for a tile that overhangs the end."""
+        reach = max(max(tensor.span, *tensor.shape, 0) for tensor in tensors if tensor is not None)
+        return tl.int64 if reach >= 2**31 - 2**21 or self.conditions.forced.get("wide") else tl.int32
+
+    def dot_precision(self, dtype: torch.dtype, exact: str = "ieee") -> str:
+        """`tl.dot`'s `input_precision` under torch's TF32 setting; `exact` is preferred when it is off."""
+        wanted = ("tf32", "hf32", exact) if self.conditions.tf32 else (exact,)
+        offered = self.target.dot_precisions if dtype == torch.float32 else ()
+        return next((name for name in wanted if name in offered), "ieee")
+
+    def choose(
+        self, shape_class: str, default: Variant, candidates: Callable[[], Iterable[Variant]]
+    ) -> Variant:
+        """Picks the variant, a frozen dataclass. Every candidate must be right for this call."""
+        variant: Any = default
+        forced = {name: value for name, value in self.conditions.forced.items() if hasattr(variant, name)}
+        self.choice = Choice(shape_class, replace(variant, **forced) if forced else variant, candidates)
+        return self.choice.variant
+
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        checks_indices: bool = False,
+        **arguments: Any,
+    ) -> None:
+        """Records a launch on a grid of one dimension.
+
+        A kernel with a `first_program` parameter is launched in pieces where the chip's grid is too small.
+        `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
+        """
+        on_host = any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values())
+        require(not on_host, "tensors are on different devices")
+        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
+        if checks_indices:
+            options |= {"debug": True, "sanitize_overflow": False}
+        limit = self.target.max_programs
+        require(programs <= limit or "first_program" in kernel.arg_names, "the grid is too large")
+        for first in range(0, programs, limit):
+            values = {**arguments, "first_program": first}
+            ordered = {name: values[name] for name in kernel.arg_names}
+            self.steps.append(Launch(kernel, min(limit, programs - first), ordered, options))
+
+
+def strided(name: str, tensor: TensorSpec | None, *dims: str) -> dict[str, Any]:
+    """Kernel arguments for a tensor: `strided("x", x, "row", "col")` gives `x`, `x_row` and `x_col`."""
+    strides = [None] * len(dims) if tensor is None else tensor.expand(tensor.shape).strides
+    return {name: tensor} | {f"{name}_{dim}": stride for dim, stride in zip(dims, strides, strict=False)}

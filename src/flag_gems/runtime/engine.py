@@ -1,0 +1,136 @@
+"""The plan cache: from a call to a program that runs it, or to the reason why none does."""
+
+import contextlib
+import functools
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flag_gems.backends import active_backend, device_target
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.policy import reason_for_native
+from flag_gems.runtime.program import Action, Executor, KernelFailure
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.signature import call_device, call_key
+
+CAPACITY = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: str
+    by_policy: bool = False
+    """We could have run the call, and chose not to."""
+
+
+_NO_STORAGE = Refusal("not a dense tensor")
+
+if hasattr(torch._C, "_get_fp32_precision_getter"):
+    # The older getter raises once a script has used the newer setter.
+    def _tf32() -> bool:
+        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+else:
+    _tf32 = torch._C._get_cublas_allow_tf32
+
+
+def _torch_settings() -> tuple[bool, bool, torch.dtype]:
+    return _tf32(), torch._C._get_deterministic_algorithms(), torch.get_default_dtype()
+
+
+class Engine:
+    def __init__(self, executor: Executor, device_type: str, forced: Mapping[str, Any] | None = None) -> None:
+        self.executor = executor
+        self.device_type = device_type
+        self.forced = forced or {}
+        self.cache: dict[tuple[Any, ...], Action | Refusal] = {}
+        self._eviction = threading.Lock()
+        self._warned: set[str] = set()
+
+    def look_up(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], routed: bool
+    ) -> tuple[Action | Refusal, list[Any]]:
+        """The program and the slots to call it with. A `routed` call is subject to `policy="auto"`."""
+        try:
+            parts, slots = call_key(op, args, kwargs)
+        except RuntimeError:  # Sparse and nested tensors have no strides or no address.
+            return _NO_STORAGE, []
+        key = (op, routed, _torch_settings(), *parts)
+        entry = self.cache.get(key)
+        if entry is None:
+            entry = self._build(op, args, kwargs, slots, routed)
+            with self._eviction:
+                if len(self.cache) >= CAPACITY:
+                    del self.cache[next(iter(self.cache))]
+                self.cache[key] = entry
+        return entry, slots
+
+    def plan(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, routed: bool
+    ) -> Plan | Refusal:
+        if device.type != self.device_type:
+            return Refusal(f"tensors are on {device.type}, not {self.device_type}")
+        target = self.executor.target(device)
+        try:
+            plan = make_plan(op, args, kwargs, Conditions(target, *_torch_settings(), self.forced))
+        except Decline as decline:
+            return Refusal(str(decline))
+        if routed and (reason := reason_for_native(plan, target)):
+            return Refusal(reason, by_policy=True)
+        return plan
+
+    def _build(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], slots: list[Any], routed: bool
+    ) -> Action | Refusal:
+        try:
+            device = call_device(slots)
+            plan = self.plan(op, args, kwargs, device, routed)
+            return plan if isinstance(plan, Refusal) else self.executor.program(plan, device)
+        except Decline as decline:
+            return Refusal(str(decline))
+        except KernelFailure as failure:
+            if op.name not in self._warned:
+                self._warned.add(op.name)
+                warnings.warn(f"flag_gems leaves some {op.name} calls to PyTorch. {failure}", stacklevel=2)
+            return Refusal("a kernel did not compile or fit")
+
+
+@functools.cache
+def _default_engine() -> Engine:
+    backend = active_backend()
+    # Imported on demand: a fork's interpreter may be absent or differ, and is never needed there.
+    if backend.interpreted:
+        from flag_gems.runtime.interpreter_executor import InterpreterExecutor
+
+        logging.getLogger("flag_gems").warning(
+            "flag_gems: no accelerator, so kernels run on the CPU in Triton's interpreter. "
+            "This is for checking results, not for speed."
+        )
+        return Engine(InterpreterExecutor(device_target(backend, 0)), backend.device)
+    from flag_gems.runtime.device_executor import DeviceExecutor
+
+    return Engine(DeviceExecutor(backend), backend.device)
+
+
+_substitute: Engine | None = None
+
+
+def current_engine() -> Engine:
+    return _substitute or _default_engine()
+
+
+@contextlib.contextmanager
+def using_engine(engine: Engine) -> Iterator[Engine]:
+    """For tests and tools. It holds for every thread, since autograd runs backward on its own."""
+    global _substitute
+    previous, _substitute = _substitute, engine
+    try:
+        yield engine
+    finally:
+        _substitute = previous

@@ -1,0 +1,70 @@
+"""A plan: the buffers and launches that compute one kind of call, as plain data."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flag_gems.runtime.specs import TensorSpec
+
+
+class Decline(Exception):
+    """Raised by a planner that cannot compute a call. Its message is the reason that users read."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Decline(reason)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    arguments: Mapping[str, Any]
+    """By name, in the kernel's order: specs and constants."""
+    options: Mapping[str, Any]
+    """For the compiler: `num_warps`, `num_stages`."""
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Gives an empty `out=` argument its shape."""
+
+    tensor: TensorSpec
+
+
+@dataclass(frozen=True)
+class DrawSeed:
+    """Fills a buffer from torch's generator, on the device, so that a replayed graph draws afresh."""
+
+    tensor: TensorSpec
+
+
+Step = Launch | Resize | DrawSeed
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The variant that a planner took, and those that a tuner may try in its place."""
+
+    shape_class: str
+    variant: Any
+    candidates: Callable[[], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    buffers: tuple[TensorSpec, ...]
+    """Their slots follow those of the arguments."""
+    steps: tuple[Step, ...]
+    outputs: TensorSpec | tuple[TensorSpec | None, ...] | None
+    flops: int
+    least_bytes: int
+    """Each argument and each result, moved once."""
+    choice: Choice | None
+    weakness: str | None
+    """Why PyTorch's kernel is expected to be faster, if the planner knows of a reason."""
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]

@@ -1,0 +1,38 @@
+"""Asks an op's planners for a plan."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flag_gems.runtime.context import Conditions, Context
+from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.signature import describe
+from flag_gems.runtime.specs import TensorSpec
+
+
+def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions: Conditions) -> Plan:
+    """The plan of the first provider that accepts the call, or the last one's Decline.
+
+    Tensors may be real or TensorSpecs.
+    """
+    spec_args, spec_kwargs, specs = describe(op, args, kwargs)
+    decline = Decline("no provider")
+    for provider in op.providers:
+        ctx = Context(conditions, first_buffer=len(specs))
+        try:
+            outputs = provider.planner(ctx, *spec_args, **spec_kwargs)
+        except Decline as error:
+            decline = error
+            continue
+        results = outputs if isinstance(outputs, tuple) else (outputs,)
+        moved = {spec.slot: spec.nbytes for spec in (*specs, *results) if isinstance(spec, TensorSpec)}
+        return Plan(
+            buffers=tuple(ctx.buffers),
+            steps=tuple(ctx.steps),
+            outputs=outputs,
+            flops=ctx.flops,
+            least_bytes=sum(moved.values()),
+            choice=ctx.choice,
+            weakness=ctx.weakness,
+        )
+    raise decline

@@ -1,0 +1,87 @@
+"""Op declarations. Registration, selection, the docs' table and the tools' op lists all derive from them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flag_gems.runtime.stats import Counter, counter
+
+Planner = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call at a real model's shape, with a TensorSpec for each tensor."""
+
+    label: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    planner: Planner
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    providers: list[Provider]
+    """Asked in order; one that declines passes the call down."""
+    aten: tuple[str, ...]
+    """The ATen overloads that it serves."""
+    aliases: tuple[str, ...]
+    """Shell-style patterns for other names by which a selection means this op."""
+    reference: Callable[..., Any]
+    """The same computation in PyTorch, with the planner's arguments and results."""
+    heavy: bool
+    """Light ops cost less than a Python call, so `policy="auto"` may leave them unregistered."""
+    runtime_scalars: frozenset[int | str]
+    """Positions and names of the arguments that reach the planner as ScalarSpec."""
+    writes: frozenset[int | str]
+    """Positions and names of the arguments that it may write."""
+    cases: Callable[[torch.dtype], Iterable[Case]]
+    counter: Counter
+
+
+OPS: dict[str, Op] = {}
+
+
+def declare(
+    name: str,
+    *,
+    reference: Callable[..., Any],
+    aten: Sequence[str] = (),
+    aliases: Sequence[str] = (),
+    heavy: bool = True,
+    runtime_scalars: Sequence[str] = (),
+    writes: Sequence[str] = (),
+    cases: Callable[[torch.dtype], Iterable[Case]] = lambda dtype: (),
+) -> Callable[[Planner], Op]:
+    """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op."""
+
+    def register(planner: Planner) -> Op:
+        parameters = list(inspect.signature(planner).parameters)[1:]
+
+        def locate(names: Sequence[str]) -> frozenset[int | str]:
+            return frozenset([*names, *map(parameters.index, names)])
+
+        OPS[name] = Op(
+            name=name,
+            providers=[Provider("flag_gems", planner)],
+            aten=tuple(aten),
+            aliases=tuple(aliases),
+            reference=reference,
+            heavy=heavy,
+            runtime_scalars=locate(runtime_scalars),
+            writes=locate(writes),
+            cases=cases,
+            counter=counter(name),
+        )
+        return OPS[name]
+
+    return register

@@ -1,0 +1,129 @@
+"""Reduces a call to a cache key and its slots, and on a miss to the specs that a planner reads."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec
+
+_NUMBERS = (bool, int, float)
+_SEQUENCES = (list, tuple)
+
+
+def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The parts of the key, and the tensors and run-time scalars in slot order. This is the hot path."""
+    key: list[Any] = []
+    slots: list[Any] = []
+    _extend(key, slots, enumerate(args), op.runtime_scalars)
+    if kwargs:
+        key += kwargs
+        _extend(key, slots, kwargs.items(), op.runtime_scalars)
+    if op.writes and (written := _written(op, args, kwargs)):
+        key.append(_placement(slots, written))
+    return key, slots
+
+
+def _extend(key: list[Any], slots: list[Any], named: Iterable[tuple[Any, Any]], runtime: frozenset) -> None:
+    for name, value in named:
+        if isinstance(value, Tensor):
+            slots.append(value)
+            misalignment = value.data_ptr() % ALIGNMENT
+            key += (value.shape, value.stride(), value.dtype, value.device, misalignment, value.is_neg())
+            if value.dtype.is_complex:
+                key.append(value.is_conj())
+        elif value is None:
+            key.append(None)
+        elif isinstance(value, _SEQUENCES):
+            key += (list, len(value))
+            _extend(key, slots, [(name, item) for item in value], runtime)
+        elif name in runtime and isinstance(value, _NUMBERS):
+            slots.append(value)
+            key += (type(value), _known(value))
+        else:
+            # True, 1 and 1.0 hash alike, as do 0.0 and -0.0; NaN equals nothing.
+            key += (type(value), value.hex() if isinstance(value, float) else value)
+
+
+def _known(value: float) -> int | None:
+    return int(value) if value in (0, 1) else None
+
+
+def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    written: list[Tensor] = []
+    for name in op.writes:
+        value = kwargs.get(name) if isinstance(name, str) else args[name] if name < len(args) else None
+        if value is not None:
+            written += value if isinstance(value, _SEQUENCES) else [value]
+    return written
+
+
+def _placement(slots: list[Any], written: list[Tensor]) -> tuple[tuple[int, int | None, int], ...]:
+    """(slot, storage, address) of each tensor that is written or shares storage with one that is.
+
+    Addresses come from the storage, because a tensor with no elements reports none.
+    """
+    storages = {id(tensor.untyped_storage()) for tensor in written}
+    sharers: dict[int, list[int]] = {}
+    for slot, value in enumerate(slots):
+        if isinstance(value, Tensor) and (storage := id(value.untyped_storage())) in storages:
+            sharers.setdefault(storage, []).append(slot)
+    placement: list[tuple[int, int | None, int]] = []
+    for group in sharers.values():
+        base = slots[group[0]].untyped_storage().data_ptr()
+        starts = [base + slots[slot].storage_offset() * slots[slot].element_size() for slot in group]
+        origin = min(starts) - min(starts) % ALIGNMENT
+        shared = group[0] if len(group) > 1 else None
+        placement += [(slot, shared, start - origin) for slot, start in zip(group, starts, strict=True)]
+    return tuple(placement)
+
+
+def call_device(slots: Sequence[Any]) -> torch.device:
+    """The one device of a call; 0-dim CPU tensors may stand beside tensors on any."""
+    devices = {t.device for t in slots if isinstance(t, Tensor) and (t.ndim or not t.is_cpu)}
+    require(len(devices) <= 1, "tensors are on different devices")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def describe(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any], list[TensorSpec | ScalarSpec]]:
+    """The call with specs for its tensors and run-time scalars, and those specs in slot order.
+
+    Tensors may be given as specs already, which is how tools plan with no device.
+    """
+    found: list[Any] = []
+
+    def walk(name: int | str, value: Any, visit: Any) -> Any:
+        if isinstance(value, _SEQUENCES):
+            return [walk(name, item, visit) for item in value]
+        is_scalar = name in op.runtime_scalars and isinstance(value, _NUMBERS)
+        return visit(value) if is_scalar or isinstance(value, Tensor | TensorSpec) else value
+
+    def rebuild(visit: Any) -> tuple[list[Any], dict[str, Any]]:
+        positional = [walk(position, value, visit) for position, value in enumerate(args)]
+        return positional, {name: walk(name, value, visit) for name, value in kwargs.items()}
+
+    rebuild(found.append)
+    device = call_device(found)
+    specs = [_spec(slot, value, device) for slot, value in enumerate(found)]
+    written = [tensor for tensor in _written(op, args, kwargs) if isinstance(tensor, Tensor)]
+    for slot, storage, address in _placement(found, written):
+        specs[slot] = replace(specs[slot], storage=storage, address=address)
+    remaining = iter(specs)
+    return *rebuild(lambda value: next(remaining)), specs
+
+
+def _spec(slot: int, value: Any, device: torch.device) -> Any:
+    if isinstance(value, TensorSpec):
+        return replace(value, slot=slot)
+    if not isinstance(value, Tensor):
+        return ScalarSpec(slot, type(value), _known(value))
+    require(not value.is_neg() and not value.is_conj(), "a lazily negated or conjugated tensor")
+    address = value.data_ptr() % ALIGNMENT
+    on_host = value.device != device
+    return TensorSpec(tuple(value.shape), value.stride(), value.dtype, slot, address=address, on_host=on_host)

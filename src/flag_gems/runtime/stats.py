@@ -1,0 +1,48 @@
+"""How many calls of each op ran on Triton, and why the others did not."""
+
+import collections
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class OpStats:
+    triton: int = 0
+    native: int = 0
+    reasons: dict[str, int] = field(default_factory=dict)
+    """Why calls went to PyTorch, each with its count."""
+
+
+class Counter:
+    __slots__ = ("reasons", "triton")
+
+    def __init__(self) -> None:
+        self.triton = 0
+        self.reasons: collections.defaultdict[str, int] = collections.defaultdict(int)
+
+
+class _Stats(dict[str, OpStats]):
+    def __missing__(self, name: str) -> OpStats:
+        return OpStats()
+
+
+_counters: dict[str, Counter] = {}
+
+
+def counter(name: str) -> Counter:
+    return _counters.setdefault(name, Counter())
+
+
+def stats() -> dict[str, OpStats]:
+    """A snapshot of the ops called since the last reset. Any other name gives a record of zeros."""
+    snapshot = _Stats()
+    for name, counts in sorted(_counters.items()):
+        reasons = dict(counts.reasons)
+        if counts.triton or reasons:
+            snapshot[name] = OpStats(counts.triton, sum(reasons.values()), reasons)
+    return snapshot
+
+
+def reset_stats() -> None:
+    for counts in _counters.values():
+        counts.triton = 0
+        counts.reasons.clear()

@@ -1,0 +1,144 @@
+"""Makes Triton's interpreter compute what hardware computes, so that kernels need no special cases."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+Patch = tuple[Any, str, Any]
+"""An owner, the name of one of its attributes, and the value to give it."""
+
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("cbrt", "copysign", "expm1", "fmod", "hypot", "log10", "log1p")},
+    **{name: getattr(np, name) for name in ("ceil", "exp", "exp2", "floor", "log", "log2", "rint", "trunc")},
+    **{name: getattr(np, name) for name in ("cos", "cosh", "sin", "sinh", "sqrt", "tan", "tanh")},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")
+    },
+    "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc),
+    "pow": np.power,
+}
+
+
+def _widen(value: TensorHandle) -> TensorHandle:
+    """The interpreter keeps bf16 as uint16 and would compute on those bits."""
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(value: TensorHandle) -> TensorHandle:
+    """To bf16, rounding to nearest even where the interpreter truncates."""
+    wide = np.asarray(value.data, dtype=np.float32)
+    bits = wide.view(np.uint32)
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    return TensorHandle(np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+
+
+def _through_fp32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    def repaired(self: Any, *args: Any) -> TensorHandle:
+        if not any(isinstance(arg, TensorHandle) and arg.dtype.scalar == tl.bfloat16 for arg in args):
+            return method(self, *args)
+        result = method(self, *(_widen(arg) if isinstance(arg, TensorHandle) else arg for arg in args))
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else _narrow(result)
+
+    return repaired
+
+
+class RepairedBuilder(InterpreterBuilder):
+    _options: ClassVar[Any]
+    _bounds: ClassVar[list[range] | None]
+
+    @classmethod
+    def configure(cls, *, asserts: bool, bounds: list[range] | None) -> None:
+        # Overflow checks triple the cost of index arithmetic, and hashes wrap on purpose.
+        cls._options = dataclasses.replace(
+            interpreter.InterpreterOptions(),
+            debug=asserts,
+            sanitize_overflow=False,
+            allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "hf32"),
+        )
+        cls._bounds = bounds
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    binary_op = _through_fp32(InterpreterBuilder.binary_op)
+    ternary_op = _through_fp32(InterpreterBuilder.ternary_op)
+    unary_op = _through_fp32(InterpreterBuilder.unary_op)
+    create_fma = _through_fp32(InterpreterBuilder.create_fma)
+
+    def get_bf16(self, value: float) -> TensorHandle:
+        return _narrow(self.get_fp32(value))
+
+    def cast_impl(self, source: TensorHandle, wanted: Any) -> TensorHandle:
+        source = _widen(source)
+        return _narrow(source) if wanted.scalar == tl.bfloat16 else super().cast_impl(source, wanted)
+
+    def create_maxnumf(self, a: TensorHandle, b: TensorHandle) -> TensorHandle:
+        return self.binary_op(a, b, np.fmax)  # Hardware drops NaN unless asked to keep it.
+
+    def create_minnumf(self, a: TensorHandle, b: TensorHandle) -> TensorHandle:
+        return self.binary_op(a, b, np.fmin)
+
+    def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise_acc: int) -> TensorHandle:
+        if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+            a, b = (TensorHandle((x.data.view(np.int32) & ~0x1FFF).view(np.float32), x.dtype) for x in (a, b))
+        return super().create_dot(_widen(a), _widen(b), acc, precision, imprecise_acc)
+
+    def create_assert(self, condition: TensorHandle, message: str) -> None:
+        if not condition:
+            raise IndexError(message)
+
+    def create_masked_load(self, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> TensorHandle:
+        self._check_bounds(pointers, mask, "reads")
+        return super().create_masked_load(pointers, mask, *args, **kwargs)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> None:
+        self._check_bounds(pointers, mask, "writes")
+        super().create_masked_store(pointers, value, mask, *args, **kwargs)
+
+    def _check_bounds(self, pointers: TensorHandle, mask: Any, verb: str) -> None:
+        if self._bounds is None:
+            return
+        touched = pointers.data[np.broadcast_to(getattr(mask, "data", mask), pointers.data.shape)]
+        if touched.size:
+            low, high = int(touched.min()), int(touched.max())
+            if not any(low in extent and high in extent for extent in self._bounds):
+                raise MemoryError(f"program {self.grid_idx[0]} {verb} outside its tensors")
+
+
+def _library_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(first: Any, *others: Any) -> Any:
+        operands = [first, *(tl.cast(other, first.dtype) for other in others)]
+        result = function(*(operand.handle.data.astype(np.float64) for operand in operands))
+        kind = max(operands, key=lambda operand: operand.handle.data.size).type
+        return tl.tensor(TensorHandle(result.astype(first.handle.data.dtype), first.dtype), kind)
+
+    return call
+
+
+def _cached_numpy_dtypes() -> Callable[[Any], Any]:
+    """Triton builds its table of dtypes anew for every operation."""
+    look_up = interpreter._get_np_dtype
+    scalars = functools.cache(look_up)
+    return lambda kind: scalars(kind) if type(kind) is tl.dtype else look_up(kind)
+
+
+def repairs() -> list[Patch]:
+    return [
+        # numpy 2.4 refuses int() of a one-element array, which is what a run-time loop bound is.
+        (tl.tensor, "__index__", lambda value: int(value.handle.data.item())),
+        (interpreter, "_get_np_dtype", _cached_numpy_dtypes()),
+        *((libdevice, name, _library_function(function)) for name, function in _LIBDEVICE.items()),
+    ]
