@@ -1,0 +1,24 @@
+"""The kernels and their planners, one folder for each family.
+
+FlagGems' scripts also look for the public functions here. Those live a layer above, and load on first use.
+"""
+
+import importlib
+from typing import Any
+
+__all__ = [
+    "addmm",
+    "apply_rotary_pos_emb",
+    "baddbmm",
+    "bmm",
+    "fused_add_rms_norm",
+    "mm",
+    "rms_norm",
+    "scaled_dot_product_attention",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'flag_gems.ops' has no attribute {name!r}")
+    return getattr(importlib.import_module("flag_gems"), name)

@@ -1,0 +1,1 @@
+"""FlashAttention: exact attention in memory that is linear in length."""

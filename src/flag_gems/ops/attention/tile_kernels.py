@@ -1,0 +1,101 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""What the forward and backward kernels share: moving a head's rows, scoring a tile, and dropout."""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def locate(program, batches, heads, tiles, band):
+    """The batch, head and tile of a program. `band` heads run together, each at the same tile."""
+    head, tile = grouped_tile(program, batches * heads, tiles, band)
+    return head // heads, head % heads, tile
+
+
+@triton.jit
+def load_rows(
+    x, batch, head, row, length, x_batch, x_head, x_row,
+    ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """ROWS rows of a head, padded with zeros to BLOCK features. With no strides, x is a descriptor."""
+    if x_row is None:
+        tile = x.load([batch, head, row, 0]).reshape(ROWS, BLOCK)
+    else:
+        first = x + tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head
+        tile = load_tile(first, row, 0, length, DIM if DIM < BLOCK else None, x_row, 1, ROWS, BLOCK, INDEX)
+    return tile
+
+
+@triton.jit
+def store_rows(
+    x, tile, batch, head, row, length, x_batch, x_head, x_row, DIM: tl.constexpr, INDEX: tl.constexpr
+):
+    first = x + tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head
+    store_tile(first, tile, row, 0, length, DIM if DIM < tile.shape[1] else None, x_row, 1, INDEX)
+
+
+@triton.jit
+def key_range(row, keys, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr):
+    """Where the key tiles that all these queries see whole end, and where the keys that any sees end."""
+    if CAUSAL:
+        whole = tl.minimum(row + 1, keys) // BLOCK_K * BLOCK_K
+        end = tl.minimum(row + BLOCK_Q, keys)
+    else:
+        whole = keys // BLOCK_K * BLOCK_K
+        end = keys
+    return whole, end
+
+
+@triton.jit
+def apply_mask(scores, mask, scale, NATURAL: tl.constexpr):
+    """NATURAL scores are scaled here. Others are scaled inside `weights`, for one instruction less."""
+    if NATURAL:
+        scores *= scale
+    if mask is not None:
+        if mask.dtype.is_floating():
+            scores += mask.to(tl.float32)
+        else:
+            scores = tl.where(mask != 0, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def weights(scores, peak, log_sum, scale, NATURAL: tl.constexpr):
+    """The softmax of scores, from what the forward pass kept of their row.
+
+    An additive mask may be so large that adding the row's log-sum to it changes nothing, so NATURAL scores
+    keep their peak apart. Otherwise `log_sum` includes it.
+    """
+    if NATURAL:
+        # A recomputed score may round above the peak, by a step that is large beside such a mask.
+        above = scores - peak
+        result = tl.exp2(tl.where(above > 0, 0.0, above) * LOG2_E - log_sum)
+    else:
+        result = tl.exp2(scores * (scale * LOG2_E) - log_sum)
+    return result
+
+
+@triton.jit
+def _mix(x):
+    """MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def dropout_keys(seed, head, rows):
+    """A hash of the seed, the head (counted across the batch) and each query."""
+    bits = tl.load(seed)
+    key = _mix(bits.to(tl.uint32) + tl.cast(head, tl.uint32)) ^ (bits >> 32).to(tl.uint32)
+    return _mix(_mix(key) + rows.to(tl.uint32))
+
+
+@triton.jit
+def kept(row_keys, cols, threshold):
+    """Depends only on the seed and the position, so any tiling, forward or backward, drops the same weights."""
+    return (_mix(row_keys + cols.to(tl.uint32) * 0x9E3779B9) >> 8).to(tl.int32) >= threshold

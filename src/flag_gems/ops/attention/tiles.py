@@ -1,0 +1,107 @@
+"""Chooses attention's tiles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flag_gems.backends import Target
+from flag_gems.ops.tile.sizes import SMALLEST_DOT, power_of_two
+
+
+@dataclass(frozen=True)
+class AttentionVariant:
+    owned: int
+    """Rows that a program owns: queries, but keys when it computes their gradient."""
+    walked: int
+    """Rows of the other side that it takes at each step."""
+    stages: int
+    warps: int
+    tma: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    heads: int
+    """Across the batch."""
+    queries: int
+    keys: int
+    dim: int
+    """The larger of the two head sizes, padded to a power of two."""
+    itemsize: int
+    causal: bool
+    extras: bool
+    """A mask or dropout: one more tile to hold."""
+    vectorised: bool
+    describable: bool
+    backward: bool
+
+    @property
+    def shape_class(self) -> str:
+        flags = {"causal": self.causal, "extras": self.extras, "unaligned": not self.vectorised}
+        named = [name for name, value in {**flags, "tma": self.describable}.items() if value]
+        sizes = {"heads": self.heads, "q": self.queries, "k": self.keys, "dim": self.dim}
+        sized = [f"{name}{power_of_two(size)}" for name, size in sizes.items()]
+        return " ".join([f"{self.itemsize * 8}bit", *named, *sized])
+
+
+_V = AttentionVariant
+
+# (forward, backward) for 16-bit types, by the largest head size served. Hopper's start from the tiles that
+# Triton's and Inductor's authors publish. All are the largest that `flaggems audit` finds free of spills;
+# none has been timed.
+_TILES = {
+    "hopper": {
+        64: (_V(128, 128, 3, 8), _V(128, 64, 3, 8)),
+        128: (_V(128, 128, 3, 8), _V(128, 64, 3, 8)),
+        256: (_V(128, 32, 3, 8), _V(64, 32, 2, 8)),
+    },
+    "ampere": {
+        64: (_V(128, 64, 3, 4), _V(128, 32, 3, 8)),
+        128: (_V(128, 64, 3, 8), _V(64, 32, 2, 8)),
+        256: (_V(64, 32, 2, 8), _V(32, 32, 2, 8)),
+    },
+    "compact": {
+        64: (_V(128, 64, 2, 4), _V(64, 32, 2, 4)),
+        128: (_V(64, 32, 2, 4), _V(32, 32, 2, 4)),
+        256: (_V(32, 16, 2, 4), _V(32, 16, 1, 8)),
+    },
+    "cube": {
+        128: (_V(64, 64, 1, 4), _V(32, 32, 1, 4)),
+        256: (_V(32, 32, 1, 4), _V(16, 16, 1, 4)),
+    },
+}
+# For fp32 and for rows that cannot be loaded 16 bytes at a time, which both cost registers.
+_SMALL_TILES = {
+    64: (_V(64, 32, 2, 4), _V(32, 32, 2, 4)),
+    128: (_V(32, 32, 2, 4), _V(32, 16, 2, 8)),
+    256: (_V(32, 16, 1, 8), _V(16, 16, 1, 8)),
+}
+
+
+def default_variant(problem: Problem, target: Target) -> AttentionVariant:
+    if target.tiles == "interpreter":
+        side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
+        return AttentionVariant(side, side, stages=1, warps=4)
+    if problem.itemsize == 4 or not (problem.vectorised or problem.describable):
+        table = _SMALL_TILES
+    elif target.descriptors and not problem.describable:
+        table = _TILES["ampere"]
+    else:
+        table = _TILES[target.tiles]
+    variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
+    if problem.extras:
+        variant = replace(variant, walked=max(variant.walked // 2, SMALLEST_DOT))
+    if problem.queries <= SMALLEST_DOT and not problem.backward:
+        variant = replace(variant, owned=SMALLEST_DOT, walked=min(variant.walked, 64), warps=4)
+    return replace(variant, tma=problem.describable)
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
+    default = default_variant(problem, target)
+    yield default
+    for walked in {max(default.walked // 2, SMALLEST_DOT), default.walked, default.walked * 2}:
+        yield replace(default, walked=walked)
+        if target.tiles != "interpreter":
+            for stages in (2, 3, 4):
+                yield replace(default, walked=walked, stages=stages)
+                yield replace(default, walked=walked, stages=stages, warps=4)
+                yield replace(default, walked=walked, stages=stages, warps=4, owned=min(default.owned, 64))

@@ -1,0 +1,1 @@
+"""Matrix products: one main loop, two schedulers and a replaceable epilogue."""

@@ -1,0 +1,56 @@
+"""Matrix products at real models' shapes."""
+
+from collections.abc import Iterator
+
+import torch
+
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+dense = TensorSpec.dense
+
+# Llama-3-8B: (inputs, outputs).
+_LINEAR = {
+    "q": (4096, 4096),
+    "kv": (4096, 1024),
+    "up": (4096, 14336),
+    "down": (14336, 4096),
+    "head": (4096, 128256),
+}
+
+
+def mm(dtype: torch.dtype) -> Iterator[Case]:
+    for name, (inputs, outputs) in _LINEAR.items():
+        weight = dense((outputs, inputs), dtype)
+        for tokens in (4096, 16384):
+            x, grad = dense((tokens, inputs), dtype), dense((tokens, outputs), dtype)
+            yield Case(f"{name} {tokens} forward", (x, weight.transpose(0, 1)))
+            yield Case(f"{name} {tokens} input gradient", (grad, weight))
+            yield Case(f"{name} {tokens} weight gradient", (grad.transpose(0, 1), x))
+        for rows in (1, 16, 64):
+            yield Case(f"{name} {rows} rows", (dense((rows, inputs), dtype), weight.transpose(0, 1)))
+    for size in (2048, 4096, 8192):
+        yield Case(f"square {size}", (dense((size, size), dtype),) * 2)
+    square = dense((4096, 4096), dtype, order=(1, 0))
+    yield Case("square 4096 both transposed", (square, square))
+    yield Case("long k", (dense((256, 65536), dtype, order=(1, 0)), dense((65536, 256), dtype)))
+
+
+def addmm(dtype: torch.dtype) -> Iterator[Case]:
+    for label, tokens, inputs, outputs in (
+        ("bert up", 16384, 1024, 4096),
+        ("qwen2 q 16 rows", 16, 3584, 3584),
+    ):
+        x, weight = dense((tokens, inputs), dtype), dense((inputs, outputs), dtype, order=(1, 0))
+        yield Case(label, (dense((outputs,), dtype), x, weight))
+    yield Case("residual 4096", (dense((4096, 4096), dtype),) * 3)
+
+
+def bmm(dtype: torch.dtype) -> Iterator[Case]:
+    yield Case("scores", (dense((64, 1024, 128), dtype), dense((64, 128, 1024), dtype, order=(0, 2, 1))))
+    yield Case("experts", (dense((8, 1024, 4096), dtype), dense((8, 4096, 14336), dtype)))
+
+
+def baddbmm(dtype: torch.dtype) -> Iterator[Case]:
+    q, k = dense((64, 1024, 128), dtype), dense((64, 128, 1024), dtype, order=(0, 2, 1))
+    yield Case("alibi scores", (dense((64, 1, 1024), dtype), q, k), {"alpha": 128**-0.5})

@@ -1,0 +1,126 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""c = epilogue(a @ b), for a of (batch, m, k) and b of (batch, k, n).
+
+A unit of work is one BLOCK_M by BLOCK_N tile of one batch, over one of `splits` parts of k. With several
+parts, c holds their fp32 products and `add_splits` finishes.
+"""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
+
+
+@triton.jit
+def epilogue(
+    acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX: tl.constexpr
+):
+    """Replaced through `bind_hooks`. Gets the fp32 tile whose corner is (row, col); returns what to store."""
+    return acc
+
+
+@triton.jit
+def _operand(
+    x, batch, row, col, rows, cols, x_batch, x_row, x_col,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ACCESS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """With a descriptor, `x_batch` is 1, or 0 where one matrix serves the whole batch."""
+    if ACCESS == "tma":
+        tile = x.load([batch * x_batch, row, col]).reshape(ROWS, COLS)
+    elif ACCESS == "tma_transposed":
+        tile = tl.trans(x.load([batch * x_batch, col, row]).reshape(COLS, ROWS))
+    else:
+        tile = load_tile(
+            x + tl.cast(batch, INDEX) * x_batch, row, col, rows, cols, x_row, x_col, ROWS, COLS, INDEX
+        )
+    return tile
+
+
+@triton.jit
+def _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, ACCESS: tl.constexpr, INDEX: tl.constexpr):
+    if ACCESS == "tma":
+        c.store([batch, row, col], tile.to(c.dtype).reshape(1, tile.shape[0], tile.shape[1]))
+    elif ACCESS == "tma_halves":
+        # Half the staging buffer leaves room for one more pipeline stage.
+        HALF: tl.constexpr = tile.shape[1] // 2
+        left, right = tl.split(tile.to(c.dtype).reshape(tile.shape[0], 2, HALF).permute(0, 2, 1))
+        c.store([batch, row, col], left.reshape(1, tile.shape[0], HALF))
+        c.store([batch, row, col + HALF], right.reshape(1, tile.shape[0], HALF))
+    else:
+        store_tile(c + tl.cast(batch, INDEX) * c_batch, tile, row, col, m, n, c_row, c_col, INDEX)
+
+
+@triton.jit
+def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """The matrix of c that a unit of work writes, and the corner of its tile."""
+    tiles_m = tl.cdiv(m, BLOCK_M)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    matrix = unit // (tiles_m * tiles_n)
+    tile_m, tile_n = grouped_tile(unit - matrix * tiles_m * tiles_n, tiles_m, tiles_n, group)
+    return matrix, tile_m * BLOCK_M, tile_n * BLOCK_N
+
+
+@triton.jit
+def _multiply_tile(
+    unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits,
+    a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The main loop. `k` is None where no step can pass the end."""
+    matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
+    batch = matrix // splits
+    first_step = (matrix - batch * splits) * steps
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(steps):
+        depth = (first_step + step) * BLOCK_K
+        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
+        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
+        acc = tl.dot(x, y, acc, input_precision=PRECISION)
+    tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
+    _store(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
+
+
+@triton.jit(do_not_specialize=["units", "steps"])
+def gemm(
+    a, b, c, extra, alpha, beta, m, n, k, units, steps, splits,
+    a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
+    PRECISION: tl.constexpr, SCHEDULE: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program takes one unit, or every `num_programs`th."""
+    if SCHEDULE == "pipelined":
+        # Flattening the two loops lets the next tile's loads overlap this tile's epilogue.
+        tl.assume(steps > 0)
+        for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=True):
+            _multiply_tile(
+                unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
+                b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+                BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
+            )  # fmt: skip
+    else:
+        end = units if SCHEDULE == "looped" else tl.program_id(0) + 1
+        for unit in range(tl.program_id(0), end, tl.num_programs(0) if SCHEDULE == "looped" else 1):
+            _multiply_tile(
+                unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
+                b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+                BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["splits", "first_program"])
+def add_splits(
+    parts, c, extra, alpha, beta, m, n, splits, first_program,
+    parts_batch, parts_row, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
+    batch, row, col = _locate(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for split in range(splits):
+        part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
+        acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
+    tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
+    _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)

@@ -1,0 +1,163 @@
+"""Plans c = epilogue(a @ b) on the GEMM kernels."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flag_gems.ops.gemm import kernels, tiles
+from flag_gems.ops.tile.sizes import ceil_div, power_of_two
+from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.specs import ScalarSpec, TensorSpec, describable
+from flag_gems.runtime.triton_adapter.hooks import bind_hooks
+
+_DIMS = ("batch", "row", "col")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A function with the signature of `kernels.epilogue`, and what to pass it."""
+
+    function: Any = field(default_factory=lambda: kernels.epilogue)
+    extra: TensorSpec | None = None
+    """Of c's shape, broadcast as need be."""
+    alpha: ScalarSpec | float | None = None
+    beta: ScalarSpec | float | None = None
+
+    def bind(self, kernel: Any) -> Any:
+        return kernel if self.function is kernels.epilogue else bind_hooks(kernel, epilogue=self.function)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        extra = strided("extra", self.extra, *_DIMS)
+        return {**extra, "extra_row": extra["extra_row"] or None, "alpha": self.alpha, "beta": self.beta}
+
+
+def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue) -> None:
+    """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
+    if not c.numel:
+        return
+    (batch, m, k), n = a.shape, b.shape[2]
+    ctx.flops += 2 * batch * m * n * k
+    precision = ctx.dot_precision(a.dtype)
+    problem = tiles.Problem(
+        batch,
+        m,
+        n,
+        k,
+        a.dtype.itemsize,
+        matrix_units=a.dtype != torch.float32 or precision != "ieee",
+        layout=_layout(a) + _layout(b),
+        describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
+    )
+    variant = ctx.choose(
+        problem.shape_class,
+        tiles.default_variant(problem, ctx.target),
+        lambda: tiles.candidates(problem, ctx.target),
+    )
+    require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
+    if variant.splits == 1:
+        _launch_tiles(ctx, a, b, c, epilogue, problem, variant, precision)
+    else:
+        parts = ctx.empty((batch * variant.splits, m, n), torch.float32)
+        _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, precision)
+        _launch_sum(ctx, parts, c, epilogue)
+
+
+def _layout(x: TensorSpec) -> str:
+    return "n" if x.strides[2] == 1 else "t" if x.strides[1] == 1 else "s"
+
+
+def _stored(x: TensorSpec) -> TensorSpec:
+    """The distinct matrices of x, with the contiguous dimension last."""
+    x = x.transpose(1, 2) if _layout(x) == "t" else x
+    return x if x.strides[0] else x.view((1, *x.shape[1:]), x.strides)
+
+
+def _operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:
+    access = f"{name.upper()}_ACCESS"
+    if not tma:
+        return {**strided(name, x, *_DIMS), access: "pointers"}
+    stored, transposed = _stored(x), _layout(x) == "t"
+    return {
+        **strided(name, None, *_DIMS),
+        name: ctx.descriptor(stored, (1, *(block[::-1] if transposed else block))),
+        f"{name}_batch": int(stored.shape[0] > 1),
+        access: "tma_transposed" if transposed else "tma",
+    }
+
+
+def _result(ctx: Context, c: TensorSpec, variant: tiles.GemmVariant) -> dict[str, Any]:
+    # Parts are fp32, and a staging buffer for a whole tile of them would not fit beside the pipeline.
+    tma = variant.tma and variant.splits == 1 and describable(c)
+    if tma and variant.halve_store:
+        return {
+            **_operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),
+            "C_ACCESS": "tma_halves",
+        }
+    return _operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
+
+
+def _launch_tiles(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    epilogue: Epilogue,
+    problem: tiles.Problem,
+    variant: tiles.GemmVariant,
+    precision: str,
+) -> None:
+    units = tiles.units(variant, problem)
+    require(max(units, problem.m, problem.n, problem.k) < 2**31 - 2**21, "a dimension is too long")
+    steps = ceil_div(problem.k, variant.block_k * variant.splits)
+    programs = min(units, ctx.target.processors if variant.persistent else ctx.target.max_programs)
+    if variant.persistent and variant.tma:
+        schedule = "pipelined"
+    else:
+        schedule = "looped" if variant.persistent or programs < units else "single"
+    overruns = not variant.tma and steps * variant.block_k * variant.splits > problem.k
+    ctx.launch(
+        epilogue.bind(kernels.gemm),
+        programs,
+        warps=variant.warps,
+        stages=variant.stages,
+        **_operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
+        **_operand(ctx, "b", b, (variant.block_k, variant.block_n), variant.tma),
+        **_result(ctx, c, variant),
+        **epilogue.arguments,
+        m=problem.m,
+        n=problem.n,
+        k=problem.k if overruns else None,
+        units=units,
+        steps=steps,
+        splits=variant.splits,
+        BLOCK_M=variant.block_m,
+        BLOCK_N=variant.block_n,
+        BLOCK_K=variant.block_k,
+        GROUP=variant.group,
+        PRECISION=precision,
+        SCHEDULE=schedule,
+        INDEX=ctx.index_type(a, b, c, epilogue.extra),
+    )
+
+
+def _launch_sum(ctx: Context, parts: TensorSpec, c: TensorSpec, epilogue: Epilogue) -> None:
+    batch, m, n = c.shape
+    elements = power_of_two(ctx.target.max_block // 16)
+    block_n = power_of_two(n, 16, elements)
+    block_m = elements // block_n
+    ctx.launch(
+        epilogue.bind(kernels.add_splits),
+        batch * ceil_div(m, block_m) * ceil_div(n, block_n),
+        **strided("parts", parts, "batch", "row"),
+        **strided("c", c, *_DIMS),
+        **epilogue.arguments,
+        m=m,
+        n=n,
+        splits=parts.shape[0] // batch,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        INDEX=ctx.index_type(parts, c, epilogue.extra),
+    )

@@ -1,0 +1,179 @@
+"""Chooses a GEMM's tile, schedule and split."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flag_gems.backends import Target
+from flag_gems.ops.tile.sizes import SMALLEST_DOT, ceil_div, power_of_two
+
+
+@dataclass(frozen=True)
+class GemmVariant:
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    warps: int
+    splits: int = 1
+    tma: bool = False
+    persistent: bool = False
+    halve_store: bool = False
+    group: int = 8
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    m: int
+    n: int
+    k: int
+    itemsize: int
+    matrix_units: bool
+    """False for IEEE fp32, which runs on the ordinary multipliers."""
+    layout: str
+    """Of a and b: "n" for contiguous rows, "t" for contiguous columns, "s" for neither."""
+    describable: bool
+
+    @property
+    def shape_class(self) -> str:
+        arithmetic = f"{self.itemsize * 8}bit" if self.matrix_units else "ieee"
+        sizes = f"b{power_of_two(self.batch)} m{power_of_two(self.m, SMALLEST_DOT)}"
+        sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
+        return f"{arithmetic} {self.layout}{' tma' if self.describable else ''} {sizes}"
+
+
+def _rounded(size: int) -> int:
+    """Up to a quarter of an octave: weights have few sizes, and neighbouring ones tune differently."""
+    step = max(power_of_two(size) // 8, SMALLEST_DOT)
+    return ceil_div(size, step) * step
+
+
+FEW_ROWS = 64
+
+# Tiles for 16-bit types, each with its speed relative to the first when the chip is full. The Hopper tiles
+# are those that Triton's and Inductor's authors publish. The speeds are estimates from operand reuse, and
+# the other rows are cautious guesses; `flaggems tune` replaces them all with measurements.
+_TILES = {
+    "hopper": {
+        GemmVariant(128, 256, 64, 3, 8): 1.0,
+        GemmVariant(128, 128, 64, 5, 4): 0.87,
+        GemmVariant(64, 128, 128, 4, 4): 0.66,
+        GemmVariant(64, 64, 128, 4, 4): 0.45,
+    },
+    "ampere": {
+        GemmVariant(128, 256, 32, 4, 8): 1.0,
+        GemmVariant(128, 128, 32, 4, 4): 0.92,
+        GemmVariant(64, 128, 64, 4, 4): 0.72,
+        GemmVariant(64, 64, 64, 4, 4): 0.55,
+    },
+    "compact": {
+        GemmVariant(128, 128, 32, 3, 4): 1.0,
+        GemmVariant(64, 128, 32, 3, 4): 0.8,
+        GemmVariant(64, 64, 32, 3, 4): 0.6,
+    },
+    "cube": {GemmVariant(128, 128, 128, 2, 4): 1.0, GemmVariant(64, 64, 128, 2, 4): 0.6},
+}
+_FP32_TILES = {GemmVariant(128, 128, 32, 3, 8): 1.0, GemmVariant(64, 64, 32, 3, 4): 0.6}
+_IEEE_TILES = {GemmVariant(128, 64, 16, 3, 8): 1.0, GemmVariant(32, 64, 16, 3, 4): 0.6}
+
+# Costs in units of one step through k at full speed on one element of a tile.
+_EPILOGUE_DEPTH = 128
+_PARTIAL_DEPTH = 900  # Writing and reading back an fp32 element.
+_SECOND_LAUNCH = 128 * 256 * 256
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
+_LEAST_STEPS = 4
+
+
+def default_variant(problem: Problem, target: Target) -> GemmVariant:
+    if target.tiles == "interpreter":
+        m, n, k = (power_of_two(size, SMALLEST_DOT, 512) for size in (problem.m, problem.n, problem.k))
+        return GemmVariant(m, n, k, stages=1, warps=4)
+    if problem.m <= FEW_ROWS:
+        return _few_rows(problem, target, block_n=64)
+    costs = {
+        variant: _cost(variant, speed, problem, target)
+        for tile, speed in _tiles(problem, target).items()
+        for variant in _splits(_fitted(tile, problem, target), problem, target)
+    }
+    return min(costs, key=costs.__getitem__)
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
+    default = default_variant(problem, target)
+    yield default
+    if target.tiles == "interpreter":
+        yield replace(default, splits=2)
+    elif problem.m <= FEW_ROWS:
+        for block_n in (32, 64, 128):
+            yield from _splits(_few_rows(problem, target, block_n), problem, target)
+    else:
+        for tile in _tiles(problem, target):
+            variant = _fitted(tile, problem, target)
+            yield from _splits(variant, problem, target)
+            yield replace(variant, group=16)
+            yield replace(variant, persistent=not variant.persistent)
+            if variant.tma and variant.block_n == 256:
+                yield replace(variant, block_m=256, block_n=128)
+                yield replace(variant, stages=4, halve_store=True)
+
+
+def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
+    if problem.itemsize == 4:
+        return _FP32_TILES if problem.matrix_units else _IEEE_TILES
+    if problem.layout.count("s") or not (problem.describable or _wide_loads(problem)):
+        # Loads of single elements need an address each, which only a small tile has registers for.
+        return {GemmVariant(64, 64, 32, 3, 4): 1.0}
+    if target.descriptors and not problem.describable:
+        return _TILES["ampere"]
+    return _TILES[target.tiles]
+
+
+def _wide_loads(problem: Problem) -> bool:
+    a_rows = problem.k if problem.layout[0] == "n" else problem.m
+    b_rows = problem.n if problem.layout[1] == "n" else problem.k
+    return a_rows % 16 == 0 and b_rows % 16 == 0
+
+
+def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
+    """The tile with the target's schedule, and as many of its stages as there is memory for."""
+    stage_bytes = (tile.block_m + tile.block_n) * tile.block_k * problem.itemsize
+    stages = max(1, min(tile.stages, target.shared_memory // stage_bytes))
+    tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
+    return replace(tile, stages=stages, tma=tma, persistent=tma or target.tiles == "cube")
+
+
+def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
+    """Reading b is all the cost, so split k until every multiprocessor has a share of it."""
+    block_k = 16 if not problem.matrix_units else 256 // problem.itemsize
+    if problem.layout.count("s") or not _wide_loads(problem):
+        block_k = min(block_k, 32)
+    tile = GemmVariant(power_of_two(problem.m, SMALLEST_DOT), block_n, block_k, 5, 4)
+    for variant in _splits(_fitted(tile, problem, target), problem, target):
+        if units(variant, problem) >= target.processors * 3 // 4:
+            break
+    return variant
+
+
+def _splits(tile: GemmVariant, problem: Problem, target: Target) -> Iterator[GemmVariant]:
+    for splits in _SPLITS:
+        variant = replace(tile, splits=splits)
+        too_short = problem.k < splits * _LEAST_STEPS * tile.block_k
+        if splits > 1 and (too_short or units(variant, problem) > 4 * target.processors):
+            return
+        yield variant
+
+
+def units(variant: GemmVariant, problem: Problem) -> int:
+    tiles = ceil_div(problem.m, variant.block_m) * ceil_div(problem.n, variant.block_n)
+    return problem.batch * tiles * variant.splits
+
+
+def _cost(variant: GemmVariant, speed: float, problem: Problem, target: Target) -> float:
+    """The time of the busiest multiprocessor: a nearly empty last wave costs as much as a full one."""
+    count = units(variant, problem)
+    area = variant.block_m * variant.block_n
+    depth = ceil_div(problem.k, variant.block_k * variant.splits) * variant.block_k
+    cost = ceil_div(count, target.processors) * area * (depth / speed + _EPILOGUE_DEPTH)
+    if variant.splits > 1:
+        cost += _SECOND_LAUNCH + count * area * _PARTIAL_DEPTH / target.processors
+    return cost

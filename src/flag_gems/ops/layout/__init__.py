@@ -1,0 +1,1 @@
+"""Copies between memory layouts, for inputs whose strides a kernel cannot take."""

@@ -1,0 +1,1 @@
+"""RMSNorm, alone and fused with a residual add."""

@@ -1,0 +1,28 @@
+"""RoPE on Llama-3's heads: transformers' layout for training, and tables with positions for serving."""
+
+from collections.abc import Iterator
+
+import torch
+
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+dense = TensorSpec.dense
+
+_BATCH, _LENGTH, _HEADS = 4, 4096, (32, 8)
+
+
+def rope(dtype: torch.dtype) -> Iterator[Case]:
+    for dim in (64, 128):
+        q, k = (dense((_BATCH, _LENGTH, heads, dim), dtype).transpose(1, 2) for heads in _HEADS)
+        angles = dense((1, _LENGTH, dim), dtype)
+        yield Case(f"transformers head {dim}", (q, k, angles, angles, None, False, True, dtype))
+    for case in rope_(dtype):
+        yield Case(case.label, (*case.args, False, dtype))
+
+
+def rope_(dtype: torch.dtype) -> Iterator[Case]:
+    q, k = (dense((_BATCH, _LENGTH, heads, 128), dtype) for heads in _HEADS)
+    table, positions = dense((8192, 64), dtype), dense((_BATCH, _LENGTH), torch.int64)
+    yield Case("positions", (q, k, table, table, positions, False))
+    yield Case("interleaved", (q, k, table, table, None, True))

@@ -1,0 +1,105 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Rotates pairs of features of q and k, each (batch, length, heads, dim), by their token's angles.
+
+    (a, b) -> (a * cos_a - b * sin_a, b * cos_b + a * sin_b)
+
+A pair is features (i, i + PAIRS), or (2i, 2i + 1) if INTERLEAVED. Features past the pairs are copied.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _rotate_heads(
+    x, out, batch, tokens, live, heads, cos_a, sin_a, cos_b, sin_b,
+    x_batch, x_token, x_head, x_col, out_batch, out_token, out_head, out_col,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr, REST: tl.constexpr,
+    INTERLEAVED: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    TOKENS: tl.constexpr = cos_a.shape[0]
+    BLOCK: tl.constexpr = cos_a.shape[2]
+    for first in range(0, heads, HEADS):
+        head = (first + tl.arange(0, HEADS)).to(INDEX)[None, :, None]
+        source = x + batch * x_batch + tokens * x_token + head * x_head
+        target = out + batch * out_batch + tokens * out_token + head * out_head
+        present = live & (head < heads)
+        if INTERLEAVED:
+            col = tl.arange(0, 2 * BLOCK).to(INDEX)[None, None, :]
+            inside = present & (col < 2 * PAIRS)
+            both = tl.load(source + col * x_col, inside).to(tl.float32)
+            a, b = tl.split(tl.reshape(both, (TOKENS, HEADS, BLOCK, 2)))
+        else:
+            col = tl.arange(0, BLOCK).to(INDEX)[None, None, :]
+            inside = present & (col < PAIRS)
+            a = tl.load(source + col * x_col, inside).to(tl.float32)
+            b = tl.load(source + (col + PAIRS) * x_col, inside).to(tl.float32)
+        new_a = (a * cos_a - b * sin_a).to(out.dtype.element_ty)
+        new_b = (b * cos_b + a * sin_b).to(out.dtype.element_ty)
+        if INTERLEAVED:
+            tl.store(
+                target + col * out_col, tl.reshape(tl.join(new_a, new_b), (TOKENS, HEADS, 2 * BLOCK)), inside
+            )
+        else:
+            tl.store(target + col * out_col, new_a, inside)
+            tl.store(target + (col + PAIRS) * out_col, new_b, inside)
+        if REST > 0:
+            rest = (2 * PAIRS + tl.arange(0, REST)).to(INDEX)[None, None, :]
+            kept = tl.load(source + rest * x_col, present & (rest < DIM))
+            tl.store(target + rest * out_col, kept.to(out.dtype.element_ty), present & (rest < DIM))
+
+
+@triton.jit(do_not_specialize=["length", "table_rows", "first_program"])
+def rope(
+    q, k, q_out, k_out, cos, sin, positions, length, q_heads, k_heads, table_rows, first_program,
+    q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
+    k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
+    cos_batch, cos_token, cos_col, sin_batch, sin_token, sin_col, positions_batch, positions_token,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
+    REST: tl.constexpr, INTERLEAVED: tl.constexpr, PER_FEATURE: tl.constexpr, TRANSPOSED: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program owns TOKENS tokens of one sequence, and reads their angles once for all heads of q and k.
+
+    The tables hold one angle a pair, or PER_FEATURE one for each half. TRANSPOSED gives the gradient.
+    """
+    tiles = tl.cdiv(length, TOKENS)
+    program = first_program + tl.program_id(0)
+    batch = (program // tiles).to(INDEX)
+    tokens = (program % tiles * TOKENS + tl.arange(0, TOKENS)).to(INDEX)[:, None, None]
+    live = tokens < length
+
+    rows = tokens
+    known = live
+    if positions is not None:
+        wanted = tl.load(positions + batch * positions_batch + tokens * positions_token, live, other=0)
+        in_table = (wanted >= 0) & (wanted < table_rows)
+        tl.device_assert(in_table, "position_ids holds a position outside the cos and sin tables")
+        rows = wanted.to(INDEX)
+        known = live & in_table
+    pair = tl.arange(0, BLOCK).to(INDEX)[None, None, :]
+    known = known & (pair < PAIRS)
+    cosines = cos + batch * cos_batch + rows * cos_token + pair * cos_col
+    sines = sin + batch * sin_batch + rows * sin_token + pair * sin_col
+    cos_a = tl.load(cosines, known).to(tl.float32)
+    sin_a = tl.load(sines, known).to(tl.float32)
+    cos_b = cos_a
+    sin_b = sin_a
+    if PER_FEATURE:
+        cos_b = tl.load(cosines + tl.cast(cos_col, INDEX) * PAIRS, known).to(tl.float32)
+        sin_b = tl.load(sines + tl.cast(sin_col, INDEX) * PAIRS, known).to(tl.float32)
+    if TRANSPOSED:
+        swapped = sin_a
+        sin_a = -sin_b
+        sin_b = -swapped
+
+    _rotate_heads(
+        q, q_out, batch, tokens, live, q_heads, cos_a, sin_a, cos_b, sin_b,
+        q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, INDEX,
+    )  # fmt: skip
+    _rotate_heads(
+        k, k_out, batch, tokens, live, k_heads, cos_a, sin_a, cos_b, sin_b,
+        k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, INDEX,
+    )  # fmt: skip

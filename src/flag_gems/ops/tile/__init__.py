@@ -1,0 +1,1 @@
+"""Device and host helpers that every tiled kernel uses."""

@@ -1,0 +1,20 @@
+"""Arithmetic on tile sizes."""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+SMALLEST_DOT = 16
+"""The shortest side that `tl.dot` takes on every chip."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(size: int, least: int = 1, most: int = 2**62) -> int:
+    """The smallest power of two that holds `size`, kept within `least` and `most`."""
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+
+
+def warps_for(elements: int, per_thread: int, warp_size: int, most_threads: int = 512) -> int:
+    return power_of_two(ceil_div(elements, per_thread * warp_size), most=most_threads // warp_size)
