@@ -1,3 +1,49 @@
-"""Triton kernels under an unchanged PyTorch script."""
+"""Triton kernels under an unchanged PyTorch script: call `flag_gems.enable()`.
+
+Names load on first use, so importing this package needs neither torch nor a device.
+"""
+
+import importlib
+from typing import Any
 
 __version__ = "0.1.0"
+
+_NAMES = {
+    "dispatch.activation": (
+        "all_registered_keys",
+        "all_registered_ops",
+        "disable",
+        "enable",
+        "only_enable",
+        "use_gems",
+    ),
+    "dispatch.report": ("report",),
+    "functional.attention": ("scaled_dot_product_attention",),
+    "functional.gemm": ("addmm", "baddbmm", "bmm", "mm"),
+    "functional.norm": ("fused_add_rms_norm", "rms_norm"),
+    "functional.rope": ("apply_rotary_pos_emb",),
+    "runtime.calls": ("FallbackError",),
+    "runtime.stats": ("reset_stats", "stats"),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+_SUBMODULES = ("fused", "modules", "ops", "testing")
+_BACKEND_FIELDS = {"device": "device", "vendor_name": "vendor"}
+
+__all__ = sorted([*_HOMES, *_SUBMODULES, *_BACKEND_FIELDS])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'flag_gems' has no attribute {name!r}")
+    backends = importlib.import_module("flag_gems.backends")
+    backends.require_stack()
+    if name in _BACKEND_FIELDS:
+        return getattr(backends.active_backend(), _BACKEND_FIELDS[name])
+    if name in _SUBMODULES:
+        return importlib.import_module(f"flag_gems.{name}")
+    globals()[name] = getattr(importlib.import_module(f"flag_gems.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,185 @@
+"""The calls that turn flag_gems on and off."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from flag_gems.backends import active_backend
+from flag_gems.dispatch import patch_set
+from flag_gems.dispatch.aten import can_patch
+from flag_gems.dispatch.patch_set import PatchSet
+from flag_gems.dispatch.recording import Recording
+from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
+from flag_gems.integrations import transformers_patches
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.calls import Settings
+from flag_gems.runtime.engine import current_engine
+
+POLICIES = ("auto", "triton")
+LogPath = str | os.PathLike[str] | None
+
+
+@dataclass(eq=False)
+class _Scope:
+    patches: PatchSet
+
+
+_scopes = [_Scope(PatchSet())]
+"""The process, then each open `use_gems`. The last one holds."""
+_lock = threading.RLock()
+
+
+def enable(
+    lib: torch.library.Library | None = None,
+    unused: Selection = None,
+    registrar: Any = None,
+    record: bool = False,
+    once: bool = False,
+    path: LogPath = None,
+    *,
+    policy: str | None = None,
+    strict: bool = False,
+    models: bool = True,
+) -> None:
+    """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
+
+    Under `policy="auto"`, calls that PyTorch would run faster stay with it; "triton" takes all that it can.
+    `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
+    """
+    _replace(_request(unused, None, record, once, path, policy, strict, models), lib, registrar)
+
+
+def only_enable(
+    lib: torch.library.Library | None = None,
+    include: Selection = None,
+    registrar: Any = None,
+    record: bool = False,
+    once: bool = False,
+    path: LogPath = None,
+    *,
+    policy: str | None = None,
+    strict: bool = False,
+    models: bool = True,
+) -> None:
+    """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
+    if include is None:
+        warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
+    _replace(_request(None, include or (), record, once, path, policy, strict, models), lib, registrar)
+
+
+class use_gems(contextlib.ContextDecorator):
+    """As `enable`, or with `include` as `only_enable`, for a `with` block. It holds for all threads."""
+
+    def __init__(
+        self,
+        exclude: Selection = None,
+        include: Selection = None,
+        record: bool = False,
+        once: bool = False,
+        path: LogPath = None,
+        *,
+        policy: str | None = None,
+        strict: bool = False,
+        models: bool = True,
+    ) -> None:
+        self._patches = _request(exclude, include or None, record, once, path, policy, strict, models)
+        self._open: list[_Scope] = []
+
+    def __enter__(self) -> "use_gems":
+        with _lock, _restored_on_error():
+            patch_set.apply(self._patches)
+            self._open.append(_Scope(self._patches))
+            _scopes.append(self._open[-1])
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _scopes.remove(self._open.pop())
+            patch_set.apply(_scopes[-1].patches)
+
+
+def disable() -> None:
+    """Puts back PyTorch's kernels and other libraries' layers; inside `use_gems`, until the block ends."""
+    _replace(PatchSet())
+
+
+def all_registered_ops() -> list[str]:
+    """The names of the ops that are enabled now."""
+    return sorted({route.op for route in patch_set.current.routes})
+
+
+def all_registered_keys() -> list[str]:
+    """The ATen overloads that are enabled now."""
+    return sorted(route.overload for route in patch_set.current.routes if route.overload)
+
+
+@contextlib.contextmanager
+def _restored_on_error() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        patch_set.apply(_scopes[-1].patches)
+        raise
+
+
+def _replace(patches: PatchSet, lib: torch.library.Library | None = None, registrar: Any = None) -> None:
+    if registrar is not None:
+        warnings.warn("flag_gems registers its own ops and ignores registrar=", stacklevel=3)
+    if lib is not None and not isinstance(lib, torch.library.Library):
+        raise TypeError(f"lib must be a torch.library.Library, not {lib!r}; pass a selection by keyword")
+    with _lock, _restored_on_error():
+        if lib is not None:
+            patch_set.release_own_overrides()  # Or they would be kept as the kernels to fall back to.
+            lent = {route: patch_set.override(route, lib) for route in patches.routes if route.overload}
+            patches = replace(patches, lent=lent)
+        patch_set.apply(patches)
+        _scopes[-1].patches = patches
+
+
+def _request(
+    exclude: Selection,
+    include: Selection,
+    record: bool,
+    once: bool,
+    path: LogPath,
+    policy: str | None,
+    strict: bool,
+    models: bool,
+) -> PatchSet:
+    """Checks everything, and changes nothing."""
+    source = "policy" if policy else "FLAGGEMS_POLICY"
+    policy = policy or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
+    if policy not in POLICIES:
+        raise ValueError(f"{source} is {policy!r}; it must be 'auto' or 'triton'")
+    routes = all_routes() - select(exclude, "exclude") if include is None else select(include, "include")
+    backend = active_backend()
+    current_engine()  # Says so, once, if it is the interpreter.
+    routed = policy == "auto" and not backend.interpreted and (include is None or is_default(include))
+
+    def is_open(route: Route) -> bool:
+        if route.overload is None:
+            return models and route.op in transformers_patches.OPS
+        return OPS[route.op].heavy or backend.light_ops or not routed
+
+    routes = _patchable(frozenset(filter(is_open, routes)))
+    patched = frozenset(route.op for route in routes if route.overload)
+    settings = Settings(routed=routed, strict=strict, record=record, once=once, patched=patched)
+    return PatchSet(routes, settings, Recording(path) if record else None)
+
+
+def _patchable(routes: frozenset[Route]) -> frozenset[Route]:
+    closed = {route for route in routes if route.overload and not can_patch(route.overload)}
+    if closed:
+        names = ", ".join(sorted({route.op for route in closed}))
+        warnings.warn(
+            f"torch {torch.__version__} cannot hand a call back to a kernel that was replaced (2.9 can), so "
+            f"{names} stay with PyTorch. Call flag_gems' functions of those names to run them on Triton.",
+            stacklevel=4,
+        )
+    return routes - closed

@@ -1,0 +1,80 @@
+"""Puts our kernels over ATen's, and keeps the kernel underneath for the calls that we decline."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from flag_gems.functional.attention import attempt_attention
+from flag_gems.functional.norm import attempt_rms_norm
+from flag_gems.functional.tracing import hidden_from_dynamo
+from flag_gems.runtime import calls
+from flag_gems.runtime.registry import Op
+
+# PyTorch composes these from other ops, so they have no gradient of their own. Each is replaced together
+# with its gradient, on the autograd key as well as the backend's.
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "rms_norm": attempt_rms_norm,
+    "scaled_dot_product_attention": attempt_attention,
+}
+
+
+def can_patch(overload: str) -> bool:
+    """Before torch 2.9 a replaced kernel is out of reach, so only composites can be handed back."""
+    return hasattr(torch.library, "get_kernel") or overload in _COMPOSITES
+
+
+class Override:
+    """One overload, registered until `remove`. In a caller's library it stays, and passes calls through."""
+
+    def __init__(self, op: Op, overload: str, key: str, library: torch.library.Library | None) -> None:
+        self.active = True
+        self._own_library = None if library else torch.library.Library("aten", "IMPL")
+        name, _, variant = overload.partition(".")
+        self._aten = getattr(getattr(torch.ops.aten, name), variant or "default")
+        composite = _COMPOSITES.get(overload)
+        keys = [f"Autograd{key}", key] if composite else [key]
+        # Taken first: a kernel on the backend key changes what the autograd key resolves to.
+        previous = {key: self._previous(key) for key in keys}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
+            for key, native in previous.items():
+                kernel = self._composite(composite, native) if composite else self._planned(op, native)
+                _register(library or self._own_library, overload, kernel, key)
+        self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+
+    def remove(self) -> None:
+        self.active = False
+        if self._own_library is not None:
+            self._own_library._destroy()
+            self._aten._dispatch_cache.clear()
+
+    def _previous(self, key: str) -> Callable[..., Any]:
+        if hasattr(torch.library, "get_kernel"):
+            return torch.library.get_kernel(self._aten, key).call_boxed
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
+
+    def _planned(self, op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
+        @hidden_from_dynamo
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.active and (prepared := calls.prepare(op, args, kwargs, calls.settings.routed)):
+                return prepared[0](prepared[1])
+            return native(keys, *args, **kwargs)
+
+        return kernel
+
+    def _composite(self, attempt: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
+        @hidden_from_dynamo
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            result = attempt(*args, **kwargs, routed=calls.settings.routed) if self.active else None
+            return native(keys, *args, **kwargs) if result is None else result
+
+        return kernel
+
+
+def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str) -> None:
+    # Another library's Python kernel may be there already. Older versions have no way to say so.
+    replace = {"allow_override": True} if hasattr(torch.library, "get_kernel") else {}
+    library.impl(overload, kernel, key, with_keyset=True, **replace)

@@ -1,0 +1,69 @@
+"""Brings the process from one set of patches to another, touching only what differs."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.compiler.config
+
+import flag_gems
+from flag_gems.backends import active_backend
+from flag_gems.dispatch.aten import Override
+from flag_gems.dispatch.recording import Recording
+from flag_gems.dispatch.selection import Route
+from flag_gems.integrations import transformers_patches
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import calls
+
+
+@dataclass(frozen=True)
+class PatchSet:
+    """What one enabling call asked for. The default is nothing."""
+
+    routes: frozenset[Route] = frozenset()
+    settings: calls.Settings = field(default_factory=calls.Settings)
+    recording: Recording | None = None
+    lent: dict[Route, Override] | None = None
+    """The overrides, if they were registered into the caller's `lib`."""
+
+    @property
+    def compile_tag(self) -> str:
+        """torch.compile's disk cache cannot see what is patched, so this joins its key."""
+        names = sorted(route.overload or route.op for route in self.routes)
+        return (
+            f"<flag_gems {flag_gems.__version__} {self.settings.routed} {','.join(names)}>" if names else ""
+        )
+
+
+current = PatchSet()
+_overrides: dict[Route, Override] = {}
+
+
+def override(route: Route, library: torch.library.Library | None = None) -> Override:
+    return Override(OPS[route.op], route.overload or "", active_backend().dispatch_key, library)
+
+
+def release_own_overrides(keep: frozenset[Route] = frozenset()) -> None:
+    for route in _overrides.keys() - keep:
+        _overrides.pop(route).remove()
+
+
+def apply(wanted: PatchSet) -> None:
+    global current
+    previous, current = current, wanted
+    calls.settings = wanted.settings
+
+    own = frozenset(route for route in wanted.routes if route.overload and wanted.lent is None)
+    release_own_overrides(keep=own)
+    for route in own - _overrides.keys():
+        _overrides[route] = override(route)
+    for patch_set, active in ((previous, False), (wanted, True)):
+        for lent in (patch_set.lent or {}).values():
+            lent.active = active
+    transformers_patches.select([route.op for route in wanted.routes if not route.overload])
+
+    if previous.recording:
+        previous.recording.stop()
+    if wanted.recording:
+        wanted.recording.start()
+    config = torch.compiler.config
+    config.cache_key_tag = config.cache_key_tag.replace(previous.compile_tag, "") + wanted.compile_tag

@@ -1,0 +1,35 @@
+"""The log that `record=True` writes."""
+
+import logging
+import os
+from pathlib import Path
+
+from flag_gems.runtime.calls import logger
+
+DEFAULT_PATH = "~/.flaggems/oplist.log"
+
+_begun: set[Path] = set()
+
+
+class Recording:
+    """Opens its file at once, so that a bad path fails before anything is enabled."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        file = Path(path or DEFAULT_PATH).expanduser().resolve()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # One log a process: entering `use_gems` again continues it.
+        if file not in _begun:
+            file.write_text("")
+            _begun.add(file)
+        self._handler = logging.FileHandler(file, encoding="utf-8", delay=True)
+        self._handler.setFormatter(logging.Formatter("[%(levelname)s] %(name)s: %(message)s"))
+
+    def start(self) -> None:
+        self._level = logger.level
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(self._handler)
+
+    def stop(self) -> None:
+        logger.removeHandler(self._handler)
+        logger.setLevel(self._level)
+        self._handler.close()

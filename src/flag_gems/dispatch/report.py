@@ -1,0 +1,26 @@
+"""`stats()` as a table for people."""
+
+from typing import IO
+
+from rich.console import Console
+from rich.table import Table
+
+from flag_gems.backends import active_backend
+from flag_gems.runtime.stats import stats
+
+
+def report(file: IO[str] | None = None) -> None:
+    """Prints how many calls of each op ran on Triton, and why the others did not."""
+    backend = active_backend()
+    table = Table("op", box=None)
+    table.add_column("Triton", justify="right")
+    table.add_column("PyTorch", justify="right")
+    table.add_column("why PyTorch")
+    for name, record in stats().items():
+        reasons = "\n".join(f"{reason} ({count})" for reason, count in record.reasons.items())
+        table.add_row(name, str(record.triton), str(record.native), reasons)
+    console = Console(file=file, markup=False, highlight=False)
+    console.print(
+        f"flag_gems on {backend.name}" + (" (for checking, not speed)" if backend.interpreted else "")
+    )
+    console.print(table if table.rows else "No calls yet.")

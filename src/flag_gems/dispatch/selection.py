@@ -1,0 +1,112 @@
+"""Reads the op selections of `unused=`, `exclude=` and `include=`."""
+
+import difflib
+import fnmatch
+import functools
+import os
+import warnings
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from flag_gems.backends import ConfigError, read_yaml
+from flag_gems.ops.catalog import OPS
+
+Selection = Iterable[str] | str | os.PathLike[str] | None
+FORMAT_VERSION = 1
+_SECTIONS = ("include", "exclude")
+
+
+class Route(NamedTuple):
+    """One way into an op: an ATen overload, or None for the layers of other libraries."""
+
+    op: str
+    overload: str | None
+
+
+def all_routes() -> frozenset[Route]:
+    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*op.aten, None))
+
+
+def is_default(selection: Selection) -> bool:
+    return isinstance(selection, str) and selection == "default"
+
+
+def select(selection: Selection, section: str) -> frozenset[Route]:
+    """The routes that a selection names. `section` is "include" or "exclude"."""
+    if is_default(selection):
+        return all_routes() if section == "include" else frozenset()
+    return frozenset(route for name in _names(selection, section) for route in _routes(name))
+
+
+def _names(selection: Selection, section: str) -> list[str]:
+    if selection is None:
+        return []
+    if isinstance(selection, str | os.PathLike):
+        path = Path(selection).expanduser()
+        is_file = not isinstance(selection, str) or path.suffix.lower() in (".yaml", ".yml") or path.is_file()
+        return _read(path, section) if is_file or os.sep in str(selection) else [str(selection)]
+    names = list(selection)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"an op selection holds names, such as 'mm'; found {name!r}")
+    return names
+
+
+def _read(path: Path, section: str) -> list[str]:
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        return _name_list(content, path, "the top level")
+    for key in content:
+        if key not in (*_SECTIONS, "version"):
+            raise ConfigError(f"{path}: {key}: unknown key; the keys are include, exclude and version")
+    if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise ConfigError(f"{path}: version: is {content['version']}; this release reads {FORMAT_VERSION}")
+    lists = {key: _name_list(content.get(key), path, key) for key in _SECTIONS}
+    if section not in content and any(lists.values()):
+        warnings.warn(f"{path} has no {section}: list, so it selects nothing here", stacklevel=2)
+    return lists[section]
+
+
+def _name_list(value: object, path: Path, key: str) -> list[str]:
+    if value is None:
+        return []
+    if not isinstance(value, list):
+        raise ConfigError(f"{path}: {key}: expected a list of op names, one '- name' a line; found {value!r}")
+    for item in value:
+        if not isinstance(item, str):
+            raise ConfigError(f"{path}: {key}: expected an op name; found {item!r}")
+    return value
+
+
+@functools.cache
+def _flaggems_names() -> dict[str, list[str]]:
+    lines = resources.files(__package__).joinpath("flaggems_names.txt").read_text("utf-8").splitlines()
+    return {name: overloads for name, *overloads in map(str.split, lines) if name != "#"}
+
+
+@functools.cache
+def _aten_names() -> frozenset[str]:
+    overloads = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    return frozenset([*overloads, *(overload.partition(".")[0] for overload in overloads)])
+
+
+def _routes(written: str) -> set[Route]:
+    name = written.strip().removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
+    overloads = [name.removesuffix(".default"), *_flaggems_names().get(name, ())]
+    routes: set[Route] = set()
+    for op in OPS.values():
+        if name == op.name or any(fnmatch.fnmatchcase(name, alias) for alias in op.aliases):
+            routes.update(Route(op.name, overload) for overload in (*op.aten, None))
+        routes.update(
+            Route(op.name, own) for own in op.aten if own in overloads or own.startswith(f"{name}.")
+        )
+    # Real lists name many ops that we do not have; only a name that nobody has is a mistake.
+    if not routes and len(overloads) == 1 and overloads[0] not in _aten_names():
+        known = [*OPS, *_flaggems_names(), *_aten_names()]
+        (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+        warnings.warn(f"flag_gems knows no op named {written!r}; did you mean {nearest!r}?", stacklevel=2)
+    return routes

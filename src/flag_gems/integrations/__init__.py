@@ -1,0 +1,1 @@
+"""Replaces layers of other libraries that ATen only sees as many small ops."""

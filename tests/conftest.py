@@ -1,0 +1,15 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _left_as_found(tmp_path_factory, monkeypatch):
+    """No test sees another's patches or counts, or the user's tuning tables and policy."""
+    monkeypatch.setenv("FLAGGEMS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "flag_gems_cache"))
+    monkeypatch.delenv("FLAGGEMS_POLICY", raising=False)
+    yield
+    if activation := sys.modules.get("flag_gems.dispatch.activation"):
+        activation.disable()
+    if stats := sys.modules.get("flag_gems.runtime.stats"):
+        stats.reset_stats()
