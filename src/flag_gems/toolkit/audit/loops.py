@@ -1,0 +1,95 @@
+"""Finds the instructions of a listing that run most often."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    operands: str = ""
+    labels: tuple[str, ...] = ()
+    jump: str | None = None
+    """The label that it may branch to."""
+    falls_through: bool = True
+
+
+@dataclass
+class _Block:
+    instructions: list[Instruction] = field(default_factory=list)
+    predecessors: set[int] = field(default_factory=set)
+    successors: set[int] = field(default_factory=set)
+
+
+def hot_instructions(
+    listing: Sequence[Instruction], works: Callable[[Instruction], bool]
+) -> list[Instruction]:
+    """Those that every step of an innermost working loop runs; all, if the grid is the only such loop.
+
+    A loop counts only if it `works`, because waiting on a barrier is a loop too. Steps that a branch skips
+    are left out, because a persistent GEMM keeps its once-a-tile epilogue inside its main loop.
+    """
+    blocks = _blocks(listing)
+    dominators = _dominators(blocks)
+    latches: dict[int, list[int]] = {}
+    for index, above in dominators.items():
+        for header in blocks[index].successors & above:
+            latches.setdefault(header, []).append(index)
+    bodies = {header: _body(blocks, header, ends) for header, ends in latches.items()}
+    working = {
+        header: body
+        for header, body in bodies.items()
+        if any(works(instruction) for index in body for instruction in blocks[index].instructions)
+    }
+    if not working:
+        return list(listing)
+    hot: set[int] = set()
+    for header, body in working.items():
+        if not any(other != header and other in body for other in working):
+            hot |= body.intersection(*(dominators[latch] for latch in latches[header]))
+    return [instruction for index in sorted(hot) for instruction in blocks[index].instructions]
+
+
+def _blocks(listing: Sequence[Instruction]) -> list[_Block]:
+    blocks: list[_Block] = []
+    starts: dict[str, int] = {}
+    ended = True
+    for instruction in listing:
+        if ended or instruction.labels:
+            starts |= dict.fromkeys(instruction.labels, len(blocks))
+            blocks.append(_Block())
+        blocks[-1].instructions.append(instruction)
+        ended = instruction.jump is not None or not instruction.falls_through
+    for index, block in enumerate(blocks):
+        last = block.instructions[-1]
+        if last.jump is not None:
+            block.successors.add(starts[last.jump])
+        if last.falls_through and index + 1 < len(blocks):
+            block.successors.add(index + 1)
+        for successor in block.successors:
+            blocks[successor].predecessors.add(index)
+    return blocks
+
+
+def _dominators(blocks: Sequence[_Block]) -> dict[int, set[int]]:
+    """For each block that can be reached, the blocks that lie on every path to it."""
+    found = {0: {0}}
+    pending = [0]
+    while pending:
+        index = pending.pop()
+        for successor in blocks[index].successors:
+            through = found[index] | {successor}
+            narrowed = through & found.get(successor, through)
+            if narrowed != found.get(successor):
+                found[successor] = narrowed
+                pending.append(successor)
+    return found
+
+
+def _body(blocks: Sequence[_Block], header: int, latches: Sequence[int]) -> set[int]:
+    body, pending = {header}, list(latches)
+    while pending:
+        if (index := pending.pop()) not in body:
+            body.add(index)
+            pending += blocks[index].predecessors
+    return body
