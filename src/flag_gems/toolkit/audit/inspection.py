@@ -4,10 +4,14 @@ from flag_gems.backends import Target
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.triton_adapter.compiler import compile_offline
 from flag_gems.toolkit.audit import amd, checks, nvidia
+from flag_gems.toolkit.audit.ascend import ascend_findings
 from flag_gems.toolkit.audit.intent import intent_of
 from flag_gems.toolkit.audit.records import Finding, Inspection
 
 _READERS = {"cuda": nvidia, "hip": amd}
+ASCEND = "npu"
+COMPILERS = (*_READERS, ASCEND)
+"""The values of `Target.compiler` that can be audited."""
 
 
 def launch_findings(launch: Launch, target: Target) -> list[Finding]:
@@ -19,12 +23,14 @@ def launch_findings(launch: Launch, target: Target) -> list[Finding]:
 
 
 def inspect_launch(launch: Launch, target: Target) -> Inspection:
-    reader = _READERS[str(target.compiler)]
     findings = list(checks.check_grid(launch, target))
     try:
+        if target.compiler == ASCEND:
+            return Inspection(None, (*findings, *ascend_findings(launch, target)))
         compiled = compile_offline(launch, target)
     except Exception as error:  # Each stage of each compiler raises a type of its own.
         return Inspection(None, (*findings, Finding("compile", _cause(error))))
+    reader = _READERS[str(target.compiler)]
     code = reader.read(compiled, target)
     threads = compiled.metadata.num_warps * target.warp_size
     intent = intent_of(launch, compiled.asm["ttir"], threads)
@@ -39,4 +45,5 @@ def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
-    return f"{type(error).__name__}: {' | '.join(lines[-3:])}"[:600]
+    telling = [line for line in lines if "error" in line.lower()][:2] or lines[-2:]
+    return f"{type(error).__name__}: {' | '.join(telling)}"[:600]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Check = Literal["plan", "compile", "fit", "spill", "matrix", "serialised", "tma", "width"]
+Check = Literal["compile", "fit", "spill", "matrix", "serialised", "tma", "width"]
 
 
 @dataclass(frozen=True)

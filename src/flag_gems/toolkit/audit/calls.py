@@ -1,0 +1,108 @@
+"""Plans the calls to audit: each op's declared cases, and those cases as less tidy programs make them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from flag_gems.backends import Target
+from flag_gems.runtime.context import Conditions, Context
+from flag_gems.runtime.launch_check_kernels import echo_arguments
+from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.specs import ScalarSpec, TensorSpec
+from flag_gems.toolkit.audit.intent import tensor_arguments
+
+Variation = Callable[[Case, Conditions], tuple[Case, Conditions]]
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    dtype: str
+    label: str
+    plan: Plan | None
+    decline: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.dtype} {self.label}"
+
+    @property
+    def moved_bytes(self) -> int:
+        """Every tensor, once for each launch that takes it. What a kernel reads twice is not seen."""
+        launches = self.plan.launches if self.plan else []
+        return sum(
+            tensor.nbytes
+            for launch in launches
+            if not launch.arguments.get("first_program")  # Pieces of one grid share its tensors.
+            for tensor in {(x.slot, x.offset): x for x in tensor_arguments(launch)}.values()
+        )
+
+
+def _wide(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
+    return case, replace(conditions, forced={"wide": True})
+
+
+def _tf32(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
+    return case, replace(conditions, tf32=True)
+
+
+def _unaligned(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
+    """Every tensor starts one element into its storage."""
+    args = (replace(x, address=x.dtype.itemsize) if isinstance(x, TensorSpec) else x for x in case.args)
+    return replace(case, args=tuple(args)), conditions
+
+
+def _strided(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
+    """The first tensor takes every other element of its storage."""
+    args = list(case.args)
+    for position, x in enumerate(args):
+        if isinstance(x, TensorSpec):
+            args[position] = x.view(x.shape, [2 * stride for stride in x.strides])
+            break
+    return replace(case, args=tuple(args)), conditions
+
+
+_VARIATIONS: dict[str, Variation] = {
+    "64-bit indices": _wide,
+    "unaligned": _unaligned,
+    "strided": _strided,
+    "TF32": _tf32,
+}
+
+
+def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaustive: bool) -> Iterator[Call]:
+    """Varies every case if `exhaustive`, else only the first to launch each kernel in each dtype."""
+    conditions = Conditions(target)
+    for dtype in dtypes:
+        varied: set[object] = set()
+        for op in ops:
+            for case in op.cases(getattr(torch, dtype)):
+                plain = _call(op, dtype, case, conditions)
+                yield plain
+                kernels = {launch.kernel.fn for launch in plain.plan.launches} if plain.plan else set()
+                if not kernels or (kernels <= varied and not exhaustive):
+                    continue
+                varied |= kernels
+                for name, vary in _VARIATIONS.items():
+                    call = _call(op, dtype, *vary(replace(case, label=f"{case.label}, {name}"), conditions))
+                    # An op need not take every layout, and most variations leave some plans as they were.
+                    if call.plan and plain.plan and call.plan.steps != plain.plan.steps:
+                        yield call
+
+
+def launch_check_call(target: Target) -> Call:
+    """The one kernel that belongs to no op: the runtime's test of a Triton fork's launcher."""
+    ctx = Context(Conditions(target), first_buffer=2)
+    out, scalar = TensorSpec((8,), (1,), torch.float32, slot=0), ScalarSpec(1, float)
+    ctx.launch(echo_arguments, 2, absent=None, one=1, CONSTANT=3, out=out, number=7, scalar=scalar)
+    plan = Plan((), tuple(ctx.steps), out, flops=0, least_bytes=out.nbytes, choice=None, weakness=None)
+    return Call("runtime", "float32", "launch check", plan)
+
+
+def _call(op: Op, dtype: str, case: Case, conditions: Conditions) -> Call:
+    try:
+        return Call(op.name, dtype, case.label, make_plan(op, case.args, case.kwargs, conditions))
+    except Decline as decline:
+        return Call(op.name, dtype, case.label, None, str(decline))
