@@ -33,8 +33,9 @@ def device_target(backend: Backend, index: int) -> Target:
     if backend.interpreted:
         return last
     read_properties = getattr(device_module(backend), "get_device_properties", None)
+    unnamed = f"{backend.vendor} {last.name}"
     if read_properties is None:
-        return last
+        return dataclasses.replace(last, device_name=unnamed)
     properties = read_properties(index)
     capability = _first(properties, "major") * 10 + _first(properties, "minor")
     gfx = getattr(properties, "gcnArchName", "").partition(":")[0]
@@ -43,6 +44,7 @@ def device_target(backend: Backend, index: int) -> Target:
     live_arch: dict[str | None, int | str] = {"cuda": capability, "hip": gfx}
     return dataclasses.replace(
         target,
+        device_name=labels[0] or unnamed,
         arch=live_arch.get(target.compiler) or target.arch,
         processors=_first(properties, "multi_processor_count", "vector_core_num") or target.processors,
         shared_memory=_first(properties, "shared_memory_per_block_optin", "shared_memory_per_block")

@@ -18,7 +18,11 @@ _DTYPES = (
     *("float16", "bfloat16", "float32", "float64"),
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
 )
-_TARGET_KEYS = ("extends", "matches", *(field.name for field in fields(Target) if field.name != "name"))
+_TARGET_KEYS = (
+    "extends",
+    "matches",
+    *(f.name for f in fields(Target) if f.name not in ("name", "device_name")),
+)
 _BACKEND_KEYS = ("extends", "detect", *(f.name for f in fields(Backend) if f.name not in ("name", "signs")))
 
 

@@ -30,3 +30,5 @@ class Target:
     """The tile tables to start from: hopper, ampere, compact, cube or interpreter."""
     math_library: str
     """The module that holds the chip's `libdevice` functions."""
+    device_name: str | None = None
+    """What a live device calls itself: "NVIDIA H200". Tuning tables are kept by it."""

@@ -5,7 +5,8 @@ from typing import IO
 from rich.console import Console
 from rich.table import Table
 
-from flag_gems.backends import active_backend
+from flag_gems.backends import Target, active_backend, device_module, device_target
+from flag_gems.runtime import tuning
 from flag_gems.runtime.stats import stats
 
 
@@ -24,3 +25,17 @@ def report(file: IO[str] | None = None) -> None:
         f"flag_gems on {backend.name}" + (" (for checking, not speed)" if backend.interpreted else "")
     )
     console.print(table if table.rows else "No calls yet.")
+    if not backend.interpreted:
+        target = device_target(backend, device_module(backend).current_device())
+        console.print(_tuning_note(target), soft_wrap=True)
+
+
+def _tuning_note(target: Target) -> str:
+    chip = f"{target.device_name} with Triton {tuning.base_triton()}"
+    classes = {(op, name) for table in tuning.tables(target) for op in table.ops for name in table.ops[op]}
+    if classes:
+        return f"Shape classes tuned for {chip}: {len(classes)}."
+    return (
+        f"There is no tuning table for {chip}, so tiles and routing are estimates. "
+        "`flaggems tune` measures them."
+    )

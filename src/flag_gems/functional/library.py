@@ -73,7 +73,7 @@ class LibraryOp:
             return leave_to_pytorch(self.op, reason)
         if is_traced(args[0]):
             return self._overload(*args) if self._accepts_traced(args, routed) else None
-        prepared = calls.prepare(self.op, args, routed=routed)
+        prepared = calls.prepare(self.op, args, routed=routed, differentiated=routed and differentiated)
         if prepared is None:
             return None
         if differentiated and self._function is not None:
@@ -84,7 +84,8 @@ class LibraryOp:
     def _accepts_traced(self, args: Sequence[Any], routed: bool) -> bool:
         if torch.compiler.is_dynamo_compiling():
             return True  # It cannot trace a planner. The op falls back for itself.
-        plan = current_engine().plan(self.op, [example(arg) for arg in args], {}, args[0].device, routed)
+        examples = [example(arg) for arg in args]
+        plan = current_engine().plan(self.op, examples, {}, args[0].device, routed, needs_grad(args))
         if isinstance(plan, Refusal):
             calls.fall_back(self.op, plan.reason, plan.by_policy)
         return not isinstance(plan, Refusal)

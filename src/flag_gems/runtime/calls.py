@@ -34,10 +34,14 @@ settings = Settings()
 
 
 def prepare(
-    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] = NO_KEYWORDS, routed: bool = False
+    op: Op,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] = NO_KEYWORDS,
+    routed: bool = False,
+    differentiated: bool = False,
 ) -> tuple[Action, list[Any]] | None:
     """A program that the caller must now run, and its slots; or None, and the caller must fall back."""
-    entry, slots = current_engine().look_up(op, args, kwargs, routed)
+    entry, slots = current_engine().look_up(op, args, kwargs, routed, differentiated)
     if isinstance(entry, Refusal):
         fall_back(op, entry.reason, entry.by_policy)
         return None

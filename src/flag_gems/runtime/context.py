@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 from flag_gems.backends import Target
+from flag_gems.runtime import tuning
 from flag_gems.runtime.overlap import overlap, overlaps_itself
 from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, require
 from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, ScalarSpec, TensorSpec, dense_strides
@@ -28,7 +29,7 @@ class Conditions:
 
 
 class Context:
-    def __init__(self, conditions: Conditions, first_buffer: int) -> None:
+    def __init__(self, conditions: Conditions, first_buffer: int, op: str = "") -> None:
         self.conditions = conditions
         self.target = conditions.target
         self.buffers: list[TensorSpec] = []
@@ -37,6 +38,7 @@ class Context:
         self.flops = 0
         self.weakness: str | None = None
         self._first_buffer = first_buffer
+        self._op = op
 
     def require_dtypes(self, accepted: Sequence[torch.dtype], *tensors: TensorSpec | None) -> None:
         for dtype in {tensor.dtype for tensor in tensors if tensor is not None}:
@@ -105,6 +107,12 @@ class Context:
         self, shape_class: str, default: Variant, candidates: Callable[[], Iterable[Variant]]
     ) -> Variant:
         """Picks the variant, a frozen dataclass. Every candidate must be right for this call."""
+        if not self.conditions.forced:
+            for entry in tuning.entries(self.target, self._op, shape_class):
+                # A class spans many calls, and the best variant for one may be wrong for another.
+                if (measured := entry.match(candidates())) is not None:
+                    self.choice = Choice(shape_class, measured, candidates, measured=True)
+                    return measured
         variant: Any = default
         forced = {name: value for name, value in self.conditions.forced.items() if hasattr(variant, name)}
         self.choice = Choice(shape_class, replace(variant, **forced) if forced else variant, candidates)
@@ -127,7 +135,7 @@ class Context:
         """
         on_host = any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values())
         require(not on_host, "tensors are on different devices")
-        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
+        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         if checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}
         limit = self.target.max_programs

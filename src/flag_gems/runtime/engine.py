@@ -6,12 +6,13 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from flag_gems.backends import active_backend, device_target
+from flag_gems.runtime import shape_recorder
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.plan import Decline, Plan
 from flag_gems.runtime.planning import make_plan
@@ -54,17 +55,22 @@ class Engine:
         self._warned: set[str] = set()
 
     def look_up(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], routed: bool
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        routed: bool,
+        differentiated: bool = False,
     ) -> tuple[Action | Refusal, list[Any]]:
         """The program and the slots to call it with. A `routed` call is subject to `policy="auto"`."""
         try:
             parts, slots = call_key(op, args, kwargs)
         except RuntimeError:  # Sparse and nested tensors have no strides or no address.
             return _NO_STORAGE, []
-        key = (op, routed, _torch_settings(), *parts)
+        key = (op, routed, differentiated, _torch_settings(), *parts)
         entry = self.cache.get(key)
         if entry is None:
-            entry = self._build(op, args, kwargs, slots, routed)
+            entry = self._build(op, args, kwargs, slots, routed, differentiated)
             with self._eviction:
                 if len(self.cache) >= CAPACITY:
                     del self.cache[next(iter(self.cache))]
@@ -72,7 +78,13 @@ class Engine:
         return entry, slots
 
     def plan(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, routed: bool
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        device: torch.device,
+        routed: bool,
+        differentiated: bool = False,
     ) -> Plan | Refusal:
         if device.type != self.device_type:
             return Refusal(f"tensors are on {device.type}, not {self.device_type}")
@@ -81,17 +93,33 @@ class Engine:
             plan = make_plan(op, args, kwargs, Conditions(target, *_torch_settings(), self.forced))
         except Decline as decline:
             return Refusal(str(decline))
-        if routed and (reason := reason_for_native(plan, target)):
+        shape_recorder.record(op, args, kwargs, plan, _tf32())
+        if routed and (reason := reason_for_native(op.name, plan, target, differentiated)):
             return Refusal(reason, by_policy=True)
         return plan
 
     def _build(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], slots: list[Any], routed: bool
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        slots: list[Any],
+        routed: bool,
+        differentiated: bool,
     ) -> Action | Refusal:
         try:
             device = call_device(slots)
-            plan = self.plan(op, args, kwargs, device, routed)
-            return plan if isinstance(plan, Refusal) else self.executor.program(plan, device)
+            plan = self.plan(op, args, kwargs, device, routed, differentiated)
+            if isinstance(plan, Refusal):
+                return plan
+            try:
+                return self.executor.program(plan, device)
+            except KernelFailure:
+                if not (plan.choice and plan.choice.measured):
+                    raise
+            # The table's variant fitted the call that was timed, but not this one.
+            untuned = Conditions(replace(self.executor.target(device), device_name=None), *_torch_settings())
+            return self.executor.program(make_plan(op, args, kwargs, untuned), device)
         except Decline as decline:
             return Refusal(str(decline))
         except KernelFailure as failure:

@@ -50,6 +50,8 @@ class Choice:
     shape_class: str
     variant: Any
     candidates: Callable[[], Iterable[Any]]
+    measured: bool = False
+    """Whether the variant came from a tuning table."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
     spec_args, spec_kwargs, specs = describe(op, args, kwargs)
     decline = Decline("no provider")
     for provider in op.providers:
-        ctx = Context(conditions, first_buffer=len(specs))
+        ctx = Context(conditions, first_buffer=len(specs), op=op.name)
         try:
             outputs = provider.planner(ctx, *spec_args, **spec_kwargs)
         except Decline as error:

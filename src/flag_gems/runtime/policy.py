@@ -1,6 +1,7 @@
 """`policy="auto"`: which of the calls that we can compute are better left to PyTorch."""
 
 from flag_gems.backends import Target
+from flag_gems.runtime import tuning
 from flag_gems.runtime.plan import Plan
 
 # Round figures for one multiprocessor of a recent GPU and for one Python launch. They only have to
@@ -10,8 +11,23 @@ _BYTES_PER_PROCESSOR = 2e10
 _HOST_SECONDS_PER_STEP = 20e-6
 
 
-def reason_for_native(plan: Plan, target: Target) -> str | None:
+def native_is_ahead(ours: float, native: float) -> bool:
+    """By more than 2%, given two times."""
+    return ours > native * 1.02
+
+
+def reason_for_native(op: str, plan: Plan, target: Target, differentiated: bool = False) -> str | None:
+    """A `differentiated` call takes its backward pass to the same side, so the two are weighed together."""
     seconds = max(plan.flops / _FLOPS_PER_PROCESSOR, plan.least_bytes / _BYTES_PER_PROCESSOR)
     if seconds / target.processors < _HOST_SECONDS_PER_STEP * max(len(plan.steps), 1):
         return "too small to hide the launch"
-    return plan.weakness
+    if plan.choice is None:
+        return plan.weakness
+    passes = (op, f"{op}_backward") if differentiated else (op,)
+    found = (next(tuning.entries(target, name, plan.choice.shape_class), None) for name in passes)
+    measured = [entry for entry in found if entry]
+    if not measured:
+        return plan.weakness
+    ours = sum(entry.microseconds for entry in measured)
+    native = sum(entry.native_microseconds for entry in measured)
+    return "PyTorch's kernel measured faster on this chip" if native_is_ahead(ours, native) else None
