@@ -168,8 +168,10 @@ def test_random_problems_are_accurate(seed):
 
 @every_form
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
-def test_no_queries_or_no_keys(form, queries, keys):
-    check_attention(*qkv(Tensors(), queries, keys, 16), form=form)
+@pytest.mark.parametrize("masked", [False, True])
+def test_no_queries_or_no_keys(form, queries, keys, masked):
+    r = Tensors()
+    check_attention(*qkv(r, queries, keys, 16), r(queries, keys) if masked else None, form=form)
     assert flag_gems.stats()["attention_backward"].triton == 1
 
 

@@ -11,6 +11,7 @@ from flag_gems.ops.attention.tile_kernels import (
     load_rows,
     locate,
     store_rows,
+    visible,
 )
 from flag_gems.ops.tile.kernels import load_tile
 
@@ -43,12 +44,15 @@ def attention(
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
     acc = tl.zeros((BLOCK_Q, BLOCK_V_DIM), tl.float32)
-    whole, end = key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
-    # Compiled twice: only tiles at the edge, on the diagonal or past the last key, compare positions.
-    for edge in tl.static_range(2):
+    whole, end = key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL, mask is not None)
+    # Compiled twice: only tiles at the edge (on the diagonal, past the last key or under a mask) compare
+    # positions.
+    for edge in tl.static_range(0 if mask is None else 1, 2):
         for col in range(whole if edge else 0, end if edge else whole, BLOCK_K):
-            cols = col + tl.arange(0, BLOCK_K)[None, :]
-            key = load_rows(k, batch, kv_head, col, keys if edge else None, k_batch, k_head, k_row, BLOCK_K, DIM, BLOCK_DIM, INDEX)  # fmt: skip
+            key = load_rows(
+                k, batch, kv_head, col, keys if edge else None, k_batch, k_head, k_row, BLOCK_K, DIM,
+                BLOCK_DIM, INDEX,
+            )  # fmt: skip
             scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
             if mask is None:
                 scores = apply_mask(scores, None, scale, NATURAL)
@@ -56,8 +60,7 @@ def attention(
                 bias = load_tile(mask, row, col, queries, keys, mask_row, mask_col, BLOCK_Q, BLOCK_K, INDEX)
                 scores = apply_mask(scores, bias, scale, NATURAL)
             if edge:
-                last = tl.minimum(rows, keys - 1)[:, None] if CAUSAL else keys - 1
-                scores = tl.where(cols <= last, scores, float("-inf"))
+                scores = tl.where(visible(rows, col, keys, BLOCK_K, CAUSAL), scores, float("-inf"))
 
             new_peak = tl.maximum(peak, tl.max(scores, 1) * (1.0 if NATURAL else scale * LOG2_E))
             # A row that has seen no key yet has no maximum; 0 keeps exp2 from making NaN.
@@ -71,8 +74,11 @@ def attention(
             peak = new_peak
             total = total * decay + tl.sum(p, 1)
             if seed is not None:
-                p = tl.where(kept(row_keys, cols, threshold), p, 0.0)
-            value = load_rows(v, batch, kv_head, col, keys if edge else None, v_batch, v_head, v_row, BLOCK_K, V_DIM, BLOCK_V_DIM, INDEX)  # fmt: skip
+                p = tl.where(kept(row_keys, col + tl.arange(0, BLOCK_K)[None, :], threshold), p, 0.0)
+            value = load_rows(
+                v, batch, kv_head, col, keys if edge else None, v_batch, v_head, v_row, BLOCK_K, V_DIM,
+                BLOCK_V_DIM, INDEX,
+            )  # fmt: skip
             acc = tl.dot(p.to(value.dtype), value, acc * decay[:, None], input_precision=PRECISION)
 
     # A fully masked row gives zeros, and an infinite log-sum gives it zero weights in backward.

@@ -110,7 +110,6 @@ def attention_backward(
     )
     grad_q, grad_k, grad_v = (ctx.empty(x.shape, x.dtype, memory_order(layout, x.order)) for x in (q, k, v))
     grad_mask = ctx.empty(mask.shape, torch.float32) if mask and needs_mask else None
-    deltas = ctx.empty(q.shape[:3], torch.float32)
 
     grad, q, k, v, out = (with_contiguous_rows(ctx, x) for x in (grad, q, k, v, out))
     variant = _choose(
@@ -118,17 +117,21 @@ def attention_backward(
     )
     ctx.flops += _products(q, k, causal) * (3 * q.shape[3] + 2 * v.shape[3])
     shared = _shared(ctx, q, k, v, mask, rows, seed, dropout_p, causal, scale, variant)
-    tensors = (grad, q, k, v, mask, out, rows, grad_q, grad_k, grad_v, grad_mask)
-    shared |= {"deltas": deltas, "INDEX": ctx.index_type(*tensors)}
+    side = max(variant.owned, variant.walked)
+    padded = max(ceil_div(q.shape[2], side), 1) * side
+    notes = ctx.empty((q.shape[0] * q.shape[1] * (2 + apart), padded), torch.float32)
+    shared["INDEX"] = ctx.index_type(grad, q, k, v, mask, out, notes, grad_q, grad_k, grad_v, grad_mask)
     ctx.launch(
         backward_kernels.attention_grad_q,
-        q.shape[0] * q.shape[1] * ceil_div(q.shape[2], variant.owned),
+        q.shape[0] * q.shape[1] * padded // variant.owned,
         **shared,
         **_loaded(ctx, variant, variant.owned, q=q, grad=grad),
         **_loaded(ctx, variant, variant.walked, k=k, v=v),
         **strided("out", out, *_DIMS),
         **strided("grad_q", grad_q, *_DIMS),
         grad_mask=grad_mask,
+        notes=notes,
+        notes_row=padded,
         band=_band(k, v) * (q.shape[1] // k.shape[1]),
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
@@ -141,6 +144,8 @@ def attention_backward(
         **_loaded(ctx, variant, variant.owned, k=k, v=v),
         **strided("grad_k", grad_k, *_DIMS),
         **strided("grad_v", grad_v, *_DIMS),
+        notes=ctx.descriptor(notes, (1, variant.walked)) if variant.tma else notes,
+        notes_row=None if variant.tma else padded,
         band=ceil_div(_band(q, grad), q.shape[1] // k.shape[1]),
         BLOCK_Q=variant.walked,
         BLOCK_K=variant.owned,
@@ -252,7 +257,7 @@ def _shared(
     count = rows.numel // rows.shape[0]
     planes = [rows.view((count,), (1,), plane * count) for plane in range(rows.shape[0])]
     return {
-        **strided("mask", mask, *_DIMS, "col"),
+        **strided("mask", mask if mask and mask.numel else None, *_DIMS, "col"),
         "warps": variant.warps,
         "stages": variant.stages,
         "seed": seed if dropout_p else None,

@@ -39,15 +39,28 @@ def store_rows(
 
 
 @triton.jit
-def key_range(row, keys, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr):
+def key_range(
+    row, keys, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr
+):
     """Where the key tiles that all these queries see whole end, and where the keys that any sees end."""
-    if CAUSAL:
+    if MASKED:
+        whole = 0
+        # A masked call has keys. Unless ptxas can tell that the loop runs, it serialises the products.
+        end = tl.maximum(keys, 1)
+    elif CAUSAL:
         whole = tl.minimum(row + 1, keys) // BLOCK_K * BLOCK_K
         end = tl.minimum(row + BLOCK_Q, keys)
     else:
         whole = keys // BLOCK_K * BLOCK_K
         end = keys
     return whole, end
+
+
+@triton.jit
+def visible(rows, col, keys, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr):
+    """Which keys of the tile at `col` each query sees."""
+    last = tl.minimum(rows, keys - 1)[:, None] if CAUSAL else keys - 1
+    return tl.arange(0, BLOCK_K)[None, :] <= last - col
 
 
 @triton.jit
@@ -97,5 +110,5 @@ def dropout_keys(seed, head, rows):
 
 @triton.jit
 def kept(row_keys, cols, threshold):
-    """Depends only on the seed and the position, so any tiling, forward or backward, drops the same weights."""
+    """Depends only on the seed and the position, so every tiling of both passes drops the same weights."""
     return (_mix(row_keys + cols.to(tl.uint32) * 0x9E3779B9) >> 8).to(tl.int32) >= threshold

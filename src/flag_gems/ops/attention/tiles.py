@@ -50,7 +50,7 @@ _V = AttentionVariant
 # none has been timed.
 _TILES = {
     "hopper": {
-        64: (_V(128, 128, 3, 8), _V(128, 64, 3, 8)),
+        64: (_V(128, 64, 3, 4), _V(128, 64, 3, 8)),
         128: (_V(128, 128, 3, 8), _V(128, 64, 3, 8)),
         256: (_V(128, 32, 3, 8), _V(64, 32, 2, 8)),
     },
@@ -88,7 +88,9 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     else:
         table = _TILES[target.tiles]
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
-    if problem.extras:
+    if problem.extras and variant.owned == 128 and variant.warps == 4:
+        variant = replace(variant, warps=8)
+    elif problem.extras:
         variant = replace(variant, walked=max(variant.walked // 2, SMALLEST_DOT))
     if problem.queries <= SMALLEST_DOT and not problem.backward:
         variant = replace(variant, owned=SMALLEST_DOT, walked=min(variant.walked, 64), warps=4)

@@ -17,7 +17,8 @@ def scale_and_add(
     if bias is not None:
         bias += tl.cast(batch, INDEX) * bias_batch
         if bias_row is None:
-            term = load_tile(bias, 0, col, None, n, 0, bias_col, 1, acc.shape[1], INDEX)
+            cols = (col + tl.arange(0, acc.shape[1])).to(INDEX)
+            term = tl.load(bias + cols * bias_col, cols < n)[None, :]
         else:
             term = load_tile(bias, row, col, m, n, bias_row, bias_col, acc.shape[0], acc.shape[1], INDEX)
         if beta is None:

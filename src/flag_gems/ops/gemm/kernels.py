@@ -102,7 +102,8 @@ def gemm(
             )  # fmt: skip
     else:
         end = units if SCHEDULE == "looped" else tl.program_id(0) + 1
-        for unit in range(tl.program_id(0), end, tl.num_programs(0) if SCHEDULE == "looped" else 1):
+        stride = tl.num_programs(0) if SCHEDULE == "looped" else 1
+        for unit in range(tl.program_id(0), end, stride):
             _multiply_tile(
                 unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
                 b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,

@@ -50,6 +50,7 @@ def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue
         matrix_units=a.dtype != torch.float32 or precision != "ieee",
         layout=_layout(a) + _layout(b),
         describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
+        loads_tile=epilogue.arguments["extra_row"] is not None,
     )
     variant = ctx.choose(
         problem.shape_class,

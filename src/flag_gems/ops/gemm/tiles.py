@@ -33,13 +33,16 @@ class Problem:
     layout: str
     """Of a and b: "n" for contiguous rows, "t" for contiguous columns, "s" for neither."""
     describable: bool
+    loads_tile: bool
+    """Whether the epilogue reads a whole tile, which passes through shared memory."""
 
     @property
     def shape_class(self) -> str:
         arithmetic = f"{self.itemsize * 8}bit" if self.matrix_units else "ieee"
         sizes = f"b{power_of_two(self.batch)} m{power_of_two(self.m, SMALLEST_DOT)}"
         sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
-        return f"{arithmetic} {self.layout}{' tma' if self.describable else ''} {sizes}"
+        flags = " tma" * self.describable + " addend" * self.loads_tile
+        return f"{arithmetic} {self.layout}{flags} {sizes}"
 
 
 def _rounded(size: int) -> int:
@@ -139,7 +142,10 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     stage_bytes = (tile.block_m + tile.block_n) * tile.block_k * problem.itemsize
     stages = max(1, min(tile.stages, target.shared_memory // stage_bytes))
     tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
-    return replace(tile, stages=stages, tma=tma, persistent=tma or target.tiles == "cube")
+    persistent = tma or target.tiles == "cube"
+    return replace(
+        tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile
+    )
 
 
 def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
@@ -147,7 +153,8 @@ def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
     block_k = 16 if not problem.matrix_units else 256 // problem.itemsize
     if problem.layout.count("s") or not _wide_loads(problem):
         block_k = min(block_k, 32)
-    tile = GemmVariant(power_of_two(problem.m, SMALLEST_DOT), block_n, block_k, 5, 4)
+    stages = 5 if problem.m <= 32 else 3  # Few enough that two programs share a multiprocessor.
+    tile = GemmVariant(power_of_two(problem.m, SMALLEST_DOT), block_n, block_k, stages, 4)
     for variant in _splits(_fitted(tile, problem, target), problem, target):
         if units(variant, problem) >= target.processors * 3 // 4:
             break

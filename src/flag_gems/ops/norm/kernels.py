@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""y = x * rstd * weight, where rstd = 1 / sqrt(mean(x * x) + eps) along each row of a (rows, width) matrix."""
+"""y = x * rstd * weight, where rstd = 1 / sqrt(mean(x * x) + eps) along each row of (rows, width)."""
 
 import triton
 import triton.language as tl
@@ -39,7 +39,8 @@ def _scaled(tile, scale, weight, col, width, weight_col, ROUND_FIRST: tl.constex
 def rms_norm(
     x, residual, weight, y, total, rstd, eps, rows, width, first_program,
     x_row, x_col, residual_row, residual_col, weight_col, y_row, y_col, total_row, total_col,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPED: tl.constexpr, ROUND_FIRST: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPED: tl.constexpr, ROUND_FIRST: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows. With a residual, it normalises x + residual and stores that sum in `total`.
 
@@ -49,20 +50,28 @@ def rms_norm(
     if LOOPED:
         squares = tl.zeros((ROWS, BLOCK), tl.float32)
         for col in range(0, width, BLOCK):
-            part = _input(x, residual, row, col, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK, INDEX)  # fmt: skip
+            part = _input(
+                x, residual, row, col, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK,
+                INDEX,
+            )  # fmt: skip
             squares += part.to(tl.float32) * part.to(tl.float32)
         scale = tl.rsqrt(tl.sum(squares, 1) / width + eps)
         # Backwards, so that the blocks read last are read again first.
         blocks = tl.cdiv(width, BLOCK)
         for done in range(blocks):
             col = (blocks - 1 - done) * BLOCK
-            part = _input(x, residual, row, col, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK, INDEX)  # fmt: skip
+            part = _input(
+                x, residual, row, col, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK,
+                INDEX,
+            )  # fmt: skip
             result = _scaled(part, scale, weight, col, width, weight_col, ROUND_FIRST, INDEX)
             store_tile(y, result, row, col, rows, width, y_row, y_col, INDEX)
             if residual is not None:
                 store_tile(total, part, row, col, rows, width, total_row, total_col, INDEX)
     else:
-        tile = _input(x, residual, row, 0, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK, INDEX)  # fmt: skip
+        tile = _input(
+            x, residual, row, 0, rows, width, x_row, x_col, residual_row, residual_col, ROWS, BLOCK, INDEX,
+        )  # fmt: skip
         if residual is not None:
             store_tile(total, tile, row, 0, rows, width, total_row, total_col, INDEX)
         scale = tl.rsqrt(tl.sum(tile.to(tl.float32) * tile.to(tl.float32), 1) / width + eps)
@@ -92,7 +101,7 @@ def rms_norm_projection(
 def rms_norm_backward(
     grad, grad_total, x, weight, rstd, projection, grad_x, partials, rows, width, shares,
     grad_row, grad_col, grad_total_row, grad_total_col, x_row, x_col, weight_col,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """grad_x = rstd * (g - x * rstd^2 * mean(g * x)) + grad_total, where g = grad * weight.
 
@@ -104,7 +113,7 @@ def rms_norm_backward(
     if weight is not None:
         weights = _weights(weight, col, width, weight_col, BLOCK, INDEX)
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
-    for row in range(share * ROWS, rows, shares * ROWS):
+    for row in tl.range(share * ROWS, rows, shares * ROWS, num_stages=STAGES):
         own = row + tl.arange(0, ROWS)
         scale = tl.load(rstd + own, own < rows, other=0)[:, None]
         g = load_tile(grad, row, col, rows, width, grad_row, grad_col, ROWS, BLOCK, INDEX).to(tl.float32)
@@ -119,7 +128,9 @@ def rms_norm_backward(
             along = tl.load(projection + own, own < rows, other=0)[:, None] * scale
         result = (g - unit * (along * (1.0 / width))) * scale
         if grad_total is not None:
-            direct = load_tile(grad_total, row, col, rows, width, grad_total_row, grad_total_col, ROWS, BLOCK, INDEX)  # fmt: skip
+            direct = load_tile(
+                grad_total, row, col, rows, width, grad_total_row, grad_total_col, ROWS, BLOCK, INDEX,
+            )  # fmt: skip
             result += direct.to(tl.float32)
         store_tile(grad_x, result, row, col, rows, width, width, 1, INDEX)
     if partials is not None:

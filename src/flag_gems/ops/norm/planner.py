@@ -99,6 +99,7 @@ def rms_norm_backward(
         grad_x=grad_x,
         partials=partials,
         shares=shares,
+        STAGES=variant.stages,
         ROWS=variant.rows,
     )
     if partials and grad_weight:

@@ -15,6 +15,8 @@ class RowVariant:
     warps: int
     programs_per_processor: int = 1
     """For backward, whose programs each keep a running gradient of the weight."""
+    stages: int = 1
+    """For backward: with so few programs, only loading the next rows early keeps memory busy."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,11 @@ def default_variant(problem: Problem, target: Target) -> RowVariant:
         rows = power_of_two(problem.rows, most=rows)
     warps = warps_for(rows * block, 16 if problem.vectorised else 8, target.warp_size)
     resident = 1 if target.tiles in ("interpreter", "cube") else max(1, 512 // (warps * target.warp_size))
-    return RowVariant(rows, block, warps, resident)
+    stages = 1
+    if problem.backward and problem.vectorised and target.tiles in ("hopper", "ampere"):
+        stage_bytes = 3 * rows * block * problem.itemsize * resident  # Two gradients and x.
+        stages = min(3, 1 + target.shared_memory * 7 // 8 // stage_bytes)
+    return RowVariant(rows, block, warps, resident, stages)
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[RowVariant]:
@@ -58,3 +64,4 @@ def candidates(problem: Problem, target: Target) -> Iterator[RowVariant]:
         yield replace(default, block=default.block * 2)
     if problem.backward:
         yield replace(default, programs_per_processor=default.programs_per_processor * 2)
+        yield replace(default, stages=1)

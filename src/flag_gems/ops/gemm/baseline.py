@@ -1,0 +1,44 @@
+"""Matrix products are timed beside the vendor's BLAS."""
+
+from collections.abc import Iterator
+
+import torch
+
+from flag_gems.ops.gemm import planner
+from flag_gems.runtime.baseline import Baseline, declare_baseline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+dense = TensorSpec.dense
+
+
+def _linear(dtype: torch.dtype, tokens: int, inputs: int, outputs: int) -> tuple[TensorSpec, TensorSpec]:
+    return dense((tokens, inputs), dtype), dense((inputs, outputs), dtype, order=(1, 0))
+
+
+def _batched(dtype: torch.dtype) -> tuple[TensorSpec, TensorSpec]:
+    return dense((2, 72, 32), dtype), dense((2, 32, 48), dtype)
+
+
+def _tiny_mm(dtype: torch.dtype) -> Iterator[Case]:
+    yield Case("tiny", _linear(dtype, 136, 80, 48))
+    yield Case("tiny few rows", _linear(dtype, 3, 1024, 48))
+
+
+def _mm_at_length(dtype: torch.dtype, length: int, width: int) -> Case:
+    return Case(f"length {length}", _linear(dtype, length, width, width))
+
+
+declare_baseline(planner.mm, Baseline(torch.mm, _tiny_mm, at_length=_mm_at_length))
+declare_baseline(planner.bmm, Baseline(torch.bmm, lambda dtype: [Case("tiny", _batched(dtype))]))
+declare_baseline(
+    planner.addmm,
+    Baseline(torch.addmm, lambda dtype: [Case("tiny", (dense((48,), dtype), *_linear(dtype, 72, 32, 48)))]),
+)
+declare_baseline(
+    planner.baddbmm,
+    Baseline(
+        torch.baddbmm,
+        lambda dtype: [Case("tiny", (dense((2, 1, 48), dtype), *_batched(dtype)), {"alpha": 0.5})],
+    ),
+)
