@@ -15,6 +15,7 @@ from flag_gems.cli.output import FAILED, console, print_json
 from flag_gems.install.errors import RequestError
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_MAIN = "import sys; from flag_gems.cli.main import main; sys.exit(main())"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         venv = ascend_venv.location()
         with console(stderr=True).status(f"Setting up Ascend's compiler in {venv}"):
             ascend_venv.prepare(venv)
-        return ascend_venv.run_flaggems(venv, _as_words(arguments))
+        return ascend_venv.run_python(venv, ["-c", _MAIN, *_as_words(arguments)])
 
     calls = list(plan_calls(ops, dtypes, target, arguments.exhaustive))
     if not calls:
@@ -128,8 +129,12 @@ def _print(report: dict[str, Any]) -> None:
         problems += [f"{kernel['name']} in {_call(call)}: {x['check']}: {x['message']}" for x in findings]
     out.print(table, soft_wrap=False)
     out.print("", *problems, sep="\n")
-    scope = f"{len(kernels)} kernels for {report['target']} with Triton {report['triton']}"
-    out.print(f"{len(problems) or 'No'} finding{'s' * (len(problems) != 1)} in {scope}. No kernel was run.")
+    counts = f"{_counted(len(problems), 'finding')} in {_counted(len(kernels), 'kernel')}"
+    out.print(f"{counts} compiled for {report['target']} with Triton {report['triton']}. None was run.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _call(call: dict[str, Any]) -> str:

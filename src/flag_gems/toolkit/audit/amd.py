@@ -14,6 +14,8 @@ _LINE = re.compile(r"^(\.LBB\w+):|^\t([a-z]\w+)[ \t]*([^;\n]*)", re.MULTILINE)
 _ACCESS = re.compile(r"(?:buffer|global|flat)_(load|store)_(?:lds_)?[us]?(byte|short|dword)(?:x(\d))?")
 _BITS = {"byte": 8, "short": 16, "dword": 32}
 _MATRIX = "v_mfma"
+# There is no divider: a division scales the divisor's reciprocal by just under 2^32 or 2^64.
+_RECIPROCAL_SCALE = re.compile("0x4f7ffffe|0x5f7ffffc")
 _SIMDS, _WAVES_PER_SIMD = 4, 8
 
 
@@ -36,7 +38,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
         registers=registers,
         stack_bytes=stack,
         hot_spills=sum(instruction.opcode.startswith("scratch_") for instruction in hot),
-        hot_divisions=sum(instruction.opcode.startswith("v_rcp_iflag") for instruction in hot),
+        hot_divisions=sum(bool(_RECIPROCAL_SCALE.search(instruction.operands)) for instruction in hot),
         shared_bytes=metadata.shared,
         tensor_memory_columns=0,
         resident_programs=resident,

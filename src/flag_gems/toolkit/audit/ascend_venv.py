@@ -79,10 +79,9 @@ def prepare(venv: Path) -> None:
         receipt.write_text(listed)
 
 
-def run_flaggems(venv: Path, arguments: Sequence[str]) -> int:
-    """Runs this very flag_gems there. Only a link to it goes on the path, since Triton may lie beside it."""
-    program = "import sys; from flag_gems.cli.main import main; sys.exit(main())"
+def run_python(venv: Path, arguments: Sequence[str]) -> int:
+    """With this very flag_gems. Only a link to it goes on the path, since Triton may lie beside it."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "flag_gems").symlink_to(Path(__file__).parents[2])
-        command = [str(venv / "bin/python"), "-P", "-c", program, *arguments]
+        command = [str(venv / "bin/python"), "-P", *arguments]
         return subprocess.run(command, env={**os.environ, "PYTHONPATH": folder}).returncode

@@ -74,22 +74,30 @@ _VARIATIONS: dict[str, Variation] = {
 
 def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaustive: bool) -> Iterator[Call]:
     """Varies every case if `exhaustive`, else only the first to launch each kernel in each dtype."""
-    conditions = Conditions(target)
     for dtype in dtypes:
         varied: set[object] = set()
         for op in ops:
             for case in op.cases(getattr(torch, dtype)):
-                plain = _call(op, dtype, case, conditions)
-                yield plain
-                kernels = {launch.kernel.fn for launch in plain.plan.launches} if plain.plan else set()
-                if not kernels or (kernels <= varied and not exhaustive):
-                    continue
-                varied |= kernels
-                for name, vary in _VARIATIONS.items():
-                    call = _call(op, dtype, *vary(replace(case, label=f"{case.label}, {name}"), conditions))
-                    # An op need not take every layout, and most variations leave some plans as they were.
-                    if call.plan and plain.plan and call.plan.steps != plain.plan.steps:
-                        yield call
+                yield from _with_variations(op, dtype, case, Conditions(target), varied, exhaustive)
+
+
+def _with_variations(
+    op: Op, dtype: str, case: Case, conditions: Conditions, varied: set[object], always: bool
+) -> Iterator[Call]:
+    """A variation that brings in another kernel, such as a copy, is varied in turn."""
+    call = _call(op, dtype, case, conditions)
+    yield call
+    if call.plan is None:
+        return
+    kernels = {launch.kernel.fn for launch in call.plan.launches}
+    if kernels <= varied and not always:
+        return
+    varied |= kernels
+    for name, vary in _VARIATIONS.items():
+        changed = vary(replace(case, label=f"{case.label}, {name}"), conditions)
+        # An op need not take every layout, and a variation may leave the plan as it was.
+        if (plan := _call(op, dtype, *changed).plan) and plan.steps != call.plan.steps:
+            yield from _with_variations(op, dtype, *changed, varied, always=False)
 
 
 def launch_check_call(target: Target) -> Call:

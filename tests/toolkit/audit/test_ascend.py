@@ -1,0 +1,52 @@
+"""These install Ascend's compiler from PyPI."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from flag_gems.cli.main import main
+from flag_gems.toolkit.audit import ascend_venv
+
+pytestmark = pytest.mark.slow
+
+_FLAWED = """
+import json, sys
+sys.path.append(sys.argv[1])
+from flawed_kernels import *
+from flag_gems.backends import named_target
+from flag_gems.toolkit.audit import inspect_launch
+
+target = named_target("ascend910b")
+launches = {
+    "copy": copying(target),
+    "product": multiplying(target),
+    "huge copy": copying(target, block=65536),
+    "huge product": multiplying(target, m=256, k=1024),
+    "odd block": multiplying(target, k=8.5),
+    "assembly": assembling(target),
+}
+found = {name: inspect_launch(launch, target).findings for name, launch in launches.items()}
+print(json.dumps({name: [finding.check for finding in findings] for name, findings in found.items()}))
+"""
+
+
+def test_the_command_sets_up_the_compiler_and_uses_it(capfd):
+    assert main(["audit", "--target", "ascend910b", "--op", "rope_", "--dtype", "bfloat16", "--json"]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert report["triton"] == "3.2.0"
+    assert {call["op"] for kernel in report["kernels"] for call in kernel["calls"]} == {"rope_"}
+
+
+def test_the_vendors_compiler_rejects_flawed_kernels(capfd):
+    venv = ascend_venv.location()
+    ascend_venv.prepare(venv)
+    assert ascend_venv.run_python(venv, ["-c", _FLAWED, str(Path(__file__).parent)]) == 0
+    assert json.loads(capfd.readouterr().out) == {
+        "copy": [],
+        "product": [],
+        "huge copy": ["fit"],
+        "huge product": ["fit"],
+        "odd block": ["compile"],
+        "assembly": ["compile"],
+    }
