@@ -1,0 +1,183 @@
+"""Time each op's variants and PyTorch's kernel on this device, and save the results for later runs."""
+
+import argparse
+import math
+import os
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from flag_gems.backends import ConfigError, Target, active_backend
+from flag_gems.cli.output import FAILED, console, print_json
+
+if TYPE_CHECKING:
+    from flag_gems.toolkit.tune.contest import Outcome
+    from flag_gems.toolkit.tune.tasks import Task
+    from flag_gems.toolkit.tune.tuner import Summary
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, found {text!r}")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, found {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--op", action="append", metavar="NAME", help="only this op and its backward; may be repeated"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--dtype",
+        action="append",
+        choices=("bfloat16", "float16", "float32"),
+        help="may be repeated (default: bfloat16 where the chip has it; the 16-bit types share results)",
+    )
+    source.add_argument(
+        "--shapes", metavar="FILE", help="tune for these calls, as recorded under FLAGGEMS_RECORD_SHAPES=FILE"
+    )
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="stop after this long; the next run continues",
+    )
+    parser.add_argument(
+        "--jobs",
+        type=_count,
+        default=max(1, min((os.cpu_count() or 1) - 1, 16)),
+        metavar="N",
+        help="processes that compile (default: %(default)s)",
+    )
+    parser.add_argument("--again", action="store_true", help="also measure what your table already holds")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from flag_gems.runtime.engine import current_engine
+    from flag_gems.runtime.tuning import user_table_path
+    from flag_gems.toolkit.measure.clocks import device_clock
+    from flag_gems.toolkit.measure.local_device import local_device
+    from flag_gems.toolkit.tune.contest import Contest
+    from flag_gems.toolkit.tune.store import Store
+    from flag_gems.toolkit.tune.tuner import tune
+
+    device, executor, rehearsal = local_device(), current_engine().executor, active_backend().interpreted
+    target = executor.target(device)
+    tasks = _tasks(arguments, target, rehearsal)
+    chip = target.device_name or target.name
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    errors = console(stderr=True)
+    with (
+        tempfile.TemporaryDirectory() as discarded,
+        # A thread that redraws would take the interpreter's lock from the launches being timed.
+        Progress(*columns, console=errors, transient=True, auto_refresh=False) as progress,
+    ):
+        bar = progress.add_task("Tuning", total=len(tasks))
+        progress.refresh()
+        store = Store(Path(discarded, "table.json") if rehearsal else user_table_path(chip), chip)
+        summary = tune(
+            tasks,
+            Contest(executor, device, device_clock(device), rehearsal),
+            store,
+            budget=arguments.budget,
+            jobs=arguments.jobs,
+            again=arguments.again,
+            on_progress=lambda done: progress.update(
+                bar, completed=len(tasks) - done.remaining, refresh=True
+            ),
+        )
+    table = store.path if store.writable and not rehearsal and store.path.exists() else None
+    if arguments.json:
+        print_json(_as_json(summary, chip, table, rehearsal))
+    else:
+        _print(summary, table, rehearsal)
+    return 0 if store.writable and not any(outcome.faults for outcome in summary.outcomes) else FAILED
+
+
+def _tasks(arguments: argparse.Namespace, target: Target, rehearsal: bool) -> list["Task"]:
+    import torch
+
+    from flag_gems.runtime.shapes_file import read_shapes
+    from flag_gems.toolkit.measure.local_device import training_dtype
+    from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
+    from flag_gems.toolkit.tune.tasks import make_tasks
+
+    ops = selected_ops(arguments.op)
+    if arguments.shapes is not None:
+        workloads = [workload for workload in read_shapes(arguments.shapes) if workload.op in ops]
+    else:
+        dtypes = [getattr(torch, name) for name in arguments.dtype or ()] or [training_dtype(target)]
+        workloads = list(declared_workloads(ops, dtypes, "tiny" if rehearsal else "full"))
+    tasks, declined = make_tasks(workloads, target)
+    for workload, reason in declined:
+        console(stderr=True).print(f"Leaving out {workload.op.name}, {workload.case.label}: {reason}")
+    if not tasks:
+        raise ConfigError(f"{arguments.shapes or 'the selection'} has no call that can be tuned here")
+    return tasks
+
+
+def _as_json(summary: "Summary", chip: str, table: Path | None, rehearsal: bool) -> dict[str, Any]:
+    unmeasured = {"entry": None, "heuristic_microseconds": None} if rehearsal else {}
+    return {
+        "format": 1,
+        "chip": chip,
+        "rehearsal": rehearsal,
+        "table": table and str(table),
+        "already_tuned": summary.already_tuned,
+        "remaining": summary.remaining,
+        "classes": [asdict(outcome) | unmeasured for outcome in summary.outcomes],
+    }
+
+
+def _figures(outcome: "Outcome", rehearsal: bool) -> tuple[str, ...]:
+    from flag_gems.runtime.policy import native_is_ahead
+
+    if outcome.entry is None or rehearsal:
+        return "", "", "", outcome.skipped or ("not measured" if outcome.entry else "failed")
+    ours, native = outcome.entry.microseconds, outcome.entry.native_microseconds
+    gain = f"{outcome.heuristic_microseconds / ours:.2f}x" if outcome.heuristic_microseconds else ""
+    return (
+        f"{ours:.1f}",
+        gain,
+        f"{native / ours:.2f}x",
+        "PyTorch" if native_is_ahead(ours, native) else "Triton",
+    )
+
+
+def _print(summary: "Summary", table: Path | None, rehearsal: bool) -> None:
+    out = console()
+    headings = ("Op", "Case", "Variants", "us", "vs heuristic", "vs PyTorch", "Faster")
+    rows = Table(*headings, box=None, pad_edge=False)
+    for outcome in summary.outcomes:
+        variants = f"{outcome.timed} of {outcome.timed + len(outcome.dropped) + len(outcome.faults)}"
+        rows.add_row(outcome.op, outcome.case, variants, *_figures(outcome, rehearsal))
+    if rows.rows:
+        out.print(rows, soft_wrap=False)
+    for outcome in summary.outcomes:
+        for fault in outcome.faults:
+            out.print(f"Fault in {outcome.op}, {outcome.case}: {fault}")
+    tuned = sum(outcome.entry is not None for outcome in summary.outcomes)
+    if rehearsal:
+        out.print(
+            f"Shape classes rehearsed: {tuned}. The interpreter's timings are not speed, so none is kept."
+        )
+    else:
+        out.print(f"Shape classes tuned now: {tuned}. Earlier: {summary.already_tuned}.")
+    if table:
+        out.print(f"The table is {table}")
+    if summary.remaining:
+        out.print(f"Shape classes left: {summary.remaining}. Run the command again to continue.")

@@ -1,0 +1,57 @@
+"""What the tuner and the benchmarks need of an op: valid inputs, and other code to time beside it."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.runtime.registry import Case, Op
+
+Implementation = Callable[..., Any]
+"""Takes the op's arguments and returns its first results; raises NotImplementedError for a call it lacks."""
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    stock: Implementation
+    """What PyTorch runs without flag_gems."""
+    tiny: Callable[[torch.dtype], Iterable[Case]]
+    """Calls that the interpreter finishes in a moment."""
+    rivals: Mapping[str, Implementation] = field(default_factory=dict)
+    compiled_rivals: Mapping[str, Implementation] = field(default_factory=dict)
+    """Those that go through `torch.compile`, which takes seconds for each shape."""
+    make_valid: Callable[..., None] = lambda *args, **kwargs: None
+    """Overwrites random arguments that must be more than random: saved tensors, indices."""
+    bind: Callable[..., Call] = functools.partial
+    """From an implementation and the op's arguments to the call to time. A backward op runs forward here."""
+    is_random: Callable[..., bool] = lambda *args, **kwargs: False
+    """Whether this call draws random numbers, so that only the op's reference can give the same values."""
+    at_length: Callable[[torch.dtype, int, int], Case] | None = None
+    """The call for a sequence's length and a model's width, to show how its cost grows."""
+
+
+BASELINES: dict[str, Baseline] = {}
+
+
+def declare_baseline(op: Op, baseline: Baseline) -> None:
+    BASELINES[op.name] = baseline
+
+
+def backward_call(forward: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Call:
+    """Runs `forward` once. The call that it returns gives the gradients of `inputs`, as often as asked."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        results = forward(*leaves)
+    results = (results,) if isinstance(results, Tensor) else results[: len(grads)]
+    return lambda: torch.autograd.grad(results, leaves, grads, retain_graph=True)
+
+
+def compiled(function: Implementation) -> Implementation:
+    """`torch.compile` at its fastest, on first use. It raises where it would fall back to eager code."""
+    wrapped = functools.cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
+    return lambda *args, **kwargs: wrapped()(*args, **kwargs)

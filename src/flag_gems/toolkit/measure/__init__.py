@@ -1,0 +1,1 @@
+"""What the tuner and the benchmarks share: scratch tensors, result checks and clocks."""

@@ -1,0 +1,102 @@
+"""Checks an implementation's results before it is timed."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops.baselines import BASELINES
+from flag_gems.runtime.baseline import Call
+from flag_gems.runtime.engine import Engine, Refusal
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.shapes_file import Workload
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.measure.scratch import scratch_arguments
+
+Binder = Callable[..., Call]
+"""From the op's arguments to a call that computes it."""
+
+# Both sides round, and PyTorch's composed ops several times. In steps of the coarsest dtype.
+_OVERALL_STEPS, _WORST_STEPS = 2, 6
+# Sums of 100,000 terms in fp32 differ by their order alone, by hundreds of its steps.
+_FP32_STEP, _TF32_STEP = 2.0**-15, 2.0**-10
+
+
+class WrongResult(Exception):
+    """The message says by how much."""
+
+
+class Refused(Exception):
+    """The engine would leave this call to PyTorch, so there is no kernel of ours to measure."""
+
+
+def on_triton(engine: Engine, op: Op) -> Binder:
+    """Calls that run the engine's kernels or raise. They never fall back."""
+
+    def bind(*args: Any, **kwargs: Any) -> Call:
+        def call() -> Any:
+            program, slots = engine.look_up(op, args, kwargs, routed=False)
+            if isinstance(program, Refusal):
+                raise Refused(program.reason)
+            return program(slots)
+
+        return call
+
+    return bind
+
+
+class Check:
+    """Holds PyTorch's results for one workload."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self._workload, self._device = workload, device
+        baseline = BASELINES[workload.op.name]
+        args, kwargs = scratch_arguments(workload, device)
+        self.is_random = baseline.is_random(*args, **kwargs)
+        if self.is_random:
+            results = workload.op.reference(*args, **kwargs)
+        else:
+            results = baseline.bind(baseline.stock, *args, **kwargs)()
+        self._wanted = _as_tuple(results)
+        specs = [x for x in workload.case.args if isinstance(x, TensorSpec) and x.dtype.is_floating_point]
+        least = _TF32_STEP if workload.tf32 else _FP32_STEP
+        self._step = max([least, *(torch.finfo(spec.dtype).eps for spec in specs)])
+
+    def __call__(self, bind: Binder) -> None:
+        """Raises WrongResult. Each check gets its own inputs, since some implementations overwrite them."""
+        args, kwargs = scratch_arguments(self._workload, self._device)
+        results = _as_tuple(bind(*args, **kwargs)())
+        try:
+            for place, (got, wanted) in enumerate(zip(results, self._wanted, strict=False)):
+                if wanted is not None and (fault := _difference(got, wanted, self._step)):
+                    raise WrongResult(f"result {place} {fault}")
+        finally:
+            # The allocator hands this memory to the next kernel, which would pass without writing it.
+            for got in results:
+                if got is not None and got.is_floating_point():
+                    got.detach().fill_(math.nan)
+
+
+def _as_tuple(results: Any) -> Sequence[Tensor | None]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def _difference(got: Tensor | None, wanted: Tensor, step: float) -> str | None:
+    if got is None or got.shape != wanted.shape:
+        return f"has shape {None if got is None else tuple(got.shape)}, not {tuple(wanted.shape)}"
+    if not wanted.is_floating_point():
+        return None if torch.equal(got, wanted) else "differs"
+    if not wanted.numel():
+        return None
+    error = got.detach() - wanted
+    # The largest error finds one bad tile among thousands; the overall one finds a small error everywhere.
+    for name, order, steps in (("overall", 2, _OVERALL_STEPS), ("at worst", math.inf, _WORST_STEPS)):
+        found, scale = (
+            float(torch.linalg.vector_norm(x, order, dtype=torch.float32)) for x in (error, wanted)
+        )
+        if not found <= steps * step * scale:
+            share = found / scale if scale else math.inf
+            return f"is off by {share:.2g} {name}, where rounding explains {steps * step:.2g}"
+    return None

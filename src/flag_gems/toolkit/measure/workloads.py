@@ -1,0 +1,34 @@
+"""Which calls to measure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+
+from flag_gems.backends.errors import UnknownNameError
+from flag_gems.backends.section import not_among
+from flag_gems.ops.baselines import BASELINES
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.shapes_file import Workload
+
+Size = Literal["tiny", "quick", "full"]
+
+_QUICK_CASES = 4
+
+
+def selected_ops(names: Sequence[str] | None) -> list[Op]:
+    """Each with its backward op. No names mean every op that declares a baseline."""
+    for name in names or ():
+        if name not in BASELINES:
+            raise UnknownNameError(f"there is no op {name!r} to measure; {not_among(name, BASELINES)}")
+    wanted = {*names, *(f"{name}_backward" for name in names)} if names else BASELINES
+    return [op for op in OPS.values() if op.name in wanted and op.name in BASELINES]
+
+
+def declared_workloads(ops: Sequence[Op], dtypes: Sequence[torch.dtype], size: Size) -> Iterator[Workload]:
+    for dtype in dtypes:
+        for op in ops:
+            cases = list(BASELINES[op.name].tiny(dtype) if size == "tiny" else op.cases(dtype))
+            stride = max(1, -(-len(cases) // _QUICK_CASES)) if size == "quick" else 1
+            yield from (Workload(op, case) for case in cases[::stride])

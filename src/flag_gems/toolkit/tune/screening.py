@@ -1,0 +1,67 @@
+"""Compiles and audits variants in other processes, ahead of the timing.
+
+They need no device, and leave their binaries in Triton's cache, where the timing process finds them.
+"""
+
+import math
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.pool import AsyncResult
+
+from flag_gems.backends import Target
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.plan import Decline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.shapes_file import Workload
+from flag_gems.toolkit.audit import launch_findings
+from flag_gems.toolkit.tune.tasks import Task, Variant, plan_of
+
+_COMPILE_SECONDS = 180
+"""After this long, a compiler is taken to have hung or crashed."""
+
+Objections = Callable[[float], list[str | None]]
+"""Waits at most so many seconds for what the audit has against each variant, then raises TimeoutError."""
+
+
+def objection(op: str, case: Case, tf32: bool, variant: Variant, target: Target) -> str | None:
+    try:
+        launches = plan_of(Workload(OPS[op], case, tf32), target, variant).launches
+    except Decline as decline:
+        return str(decline)
+    return next((str(finding) for launch in launches for finding in launch_findings(launch, target)), None)
+
+
+class Screen:
+    def __init__(self, target: Target, jobs: int, now: Callable[[], float]) -> None:
+        self._target, self._now = target, now
+        # Spawned, because a forked child cannot use a driver that its parent has started.
+        self._pool = multiprocessing.get_context("spawn").Pool(jobs) if target.compiler else None
+
+    def submit(self, task: Task) -> Objections:
+        if self._pool is None:
+            return lambda seconds: [None] * len(task.variants)
+        call = (task.workload.op.name, task.workload.case, task.workload.tf32)
+        jobs = [
+            self._pool.apply_async(objection, (*call, variant, self._target)) for variant in task.variants
+        ]
+
+        def wait(seconds: float = math.inf) -> list[str | None]:
+            deadline = self._now() + seconds
+            return [self._answer(job, deadline) for job in jobs]
+
+        return wait
+
+    def _answer(self, job: AsyncResult, deadline: float) -> str | None:
+        left = deadline - self._now()
+        job.wait(max(0, min(left, _COMPILE_SECONDS)))
+        if job.ready():
+            # If the audit itself fails, as where it cannot read this chip's code, the device decides.
+            return job.get() if job.successful() else None
+        if left < _COMPILE_SECONDS:
+            raise TimeoutError
+        return f"not compiled after {_COMPILE_SECONDS} s"
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.terminate()
+            self._pool.join()
