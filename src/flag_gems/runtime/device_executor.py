@@ -7,7 +7,7 @@ import torch
 import triton
 
 from flag_gems.backends import Backend, Target, device_target
-from flag_gems.runtime.launch_check import direct_launch_works
+from flag_gems.runtime.launch_check import Launcher, launcher_works
 from flag_gems.runtime.plan import Launch, Plan
 from flag_gems.runtime.program import Action, KernelFailure, build_program
 from flag_gems.runtime.triton_adapter.compiler import compile_launch, load
@@ -16,36 +16,51 @@ from flag_gems.runtime.triton_adapter.launchers import direct_launch, public_lau
 
 class DeviceExecutor:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._targets: dict[torch.device, Target] = {}
-        self._direct: bool | None = True if backend.stock_triton else None
+        self._checked: dict[Launcher, bool] = {}
 
     def target(self, device: torch.device) -> Target:
         if device not in self._targets:
-            self._targets[device] = device_target(self._backend, device.index or 0)
+            self._targets[device] = device_target(self.backend, device.index or 0)
         return self._targets[device]
 
     def program(self, plan: Plan, device: torch.device) -> Action:
         index = device.index or 0
+        guard = torch.get_device_module(device).device
         current_device = triton.runtime.driver.active.get_current_device
+        if current_device is torch.cuda.current_device:
+            current_device = torch._C._cuda_getDevice  # The same, less a check that CUDA has started.
+        with guard(index):
+            program = build_program(plan, device, functools.partial(self._bind, device))
 
-        def on_device(action: Any, *args: Any) -> Any:
+        def on_device(slots: list[Any]) -> Any:
             if current_device() == index:
-                return action(*args)
-            with torch.get_device_module(device).device(index):
-                return action(*args)
+                return program(slots)
+            with guard(index):
+                return program(slots)
 
-        program = on_device(build_program, plan, device, functools.partial(self._bind, device))
-        return functools.partial(on_device, program)
+        return on_device
 
-    def _bind(self, device: torch.device, launch: Launch) -> Action:
-        if self._direct is None:
-            self._direct = direct_launch_works(device, self.target(device))
+    def loaded(self, launch: Launch) -> Any:
+        """The compiled kernel, on the current device; None if TRITON_INTERPRET is set."""
         try:
             compiled = compile_launch(launch)
-            if compiled is None:  # TRITON_INTERPRET is set.
-                return public_launch(launch)
-            load(compiled)
-            return direct_launch(launch, compiled, device) if self._direct else public_launch(launch)
+            if compiled is not None:
+                load(compiled)
+            return compiled
         except Exception as error:  # Each compiler, and each of its passes, raises types of its own.
             raise KernelFailure(f"{launch.kernel.fn.__name__}: {error}") from error
+
+    def trusts(self, launcher: Launcher, device: torch.device) -> bool:
+        """On a fork, a launcher is tried once, on the current device, before it gets real work."""
+        if launcher not in self._checked:
+            works = self.backend.stock_triton or launcher_works(launcher, device, self.target(device))
+            self._checked[launcher] = works
+        return self._checked[launcher]
+
+    def _bind(self, device: torch.device, launch: Launch) -> Action:
+        compiled = self.loaded(launch)
+        if compiled is None or not self.trusts(direct_launch, device):
+            return public_launch(launch)
+        return direct_launch(launch, compiled, device)

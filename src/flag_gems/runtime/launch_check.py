@@ -1,6 +1,8 @@
-"""Finds out whether a Triton fork's launcher takes its arguments as stock Triton's does."""
+"""Finds out whether a way of launching that relies on stock Triton's conventions works on a fork."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -8,12 +10,15 @@ from flag_gems.backends import Target
 from flag_gems.runtime.context import Conditions, Context
 from flag_gems.runtime.launch_check_kernels import echo_arguments
 from flag_gems.runtime.plan import Launch
+from flag_gems.runtime.program import Action
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from flag_gems.runtime.triton_adapter.compiler import compile_launch, load
-from flag_gems.runtime.triton_adapter.launchers import direct_launch
+
+Launcher = Callable[[Launch, Any, torch.device], Action]
+"""From a launch, its compiled kernel and its device."""
 
 
-def direct_launch_works(device: torch.device, target: Target) -> bool:
+def launcher_works(launcher: Launcher, device: torch.device, target: Target) -> bool:
     """Launches a kernel that has one argument of every kind, and reads back what arrived."""
     ctx = Context(Conditions(target), first_buffer=2)
     ctx.launch(
@@ -31,7 +36,7 @@ def direct_launch_works(device: torch.device, target: Target) -> bool:
         out = torch.zeros(12, dtype=torch.float32, device=device)
         compiled = compile_launch(launch)
         load(compiled)
-        direct_launch(launch, compiled, device)([out, 0.25])
+        launcher(launch, compiled, device)([out, 0.25])
         return out.tolist() == [0] * 4 + [1, 3, 7, 0.25] * 2
     except Exception:
         logging.getLogger("flag_gems").debug("direct launch failed; using Triton's own", exc_info=True)

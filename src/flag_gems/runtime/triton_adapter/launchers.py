@@ -13,6 +13,7 @@ from flag_gems.runtime.arguments import descriptor, pointer, resolve
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.triton_adapter.parameters import TensorMap, declared_parameters, machine_parameters
 
 _STREAM = 3  # Its place among a launcher's arguments.
 
@@ -30,26 +31,23 @@ def public_launch(launch: Launch) -> Action:
 
 def direct_launch(launch: Launch, compiled: Any, device: torch.device) -> Action:
     """Builds the launcher's argument list once; a call fills in the stream, addresses and scalars."""
-    names = launch.kernel.arg_names
-    # Triton's versions differ in which arguments the launcher takes, and in how the signature names them.
-    signature = {names[key] if isinstance(key, int) else key: t for key, t in compiled.src.signature.items()}
-    typed = [(kind, launch.arguments[name]) for name, kind in signature.items()]
-    run = compiled.run
+    typed, run = declared_parameters(launch, compiled), compiled.run
     if any(isinstance(value, DescriptorSpec) for _, value in typed):
-        typed = _expand_descriptors(typed, compiled, device)
+        typed = machine_parameters(launch, compiled)
         run = _launcher_for(tuple(kind for kind, _ in typed), compiled)
 
     template = [launch.programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None]
     pointers: list[tuple[int, int, int]] = []
-    computed: list[tuple[int, int, Callable[[Any], Any]]] = []
+    scalars: list[tuple[int, int, type]] = []
+    maps: list[tuple[int, int, TensorMap]] = []
     for _, value in typed:
         place = len(template)
         if isinstance(value, TensorSpec):
             pointers.append((place, value.slot, value.offset * value.dtype.itemsize))
         elif isinstance(value, ScalarSpec):
-            computed.append((place, value.slot, value.kind))
-        elif isinstance(value, _TensorMap):
-            computed.append((place, value.spec.tensor.slot, value.of))
+            scalars.append((place, value.slot, value.kind))
+        elif isinstance(value, TensorMap):
+            maps.append((place, value.spec.tensor.slot, value))
         template.append(value)
     current_stream, index = triton.runtime.driver.active.get_current_stream, device.index or 0
 
@@ -59,29 +57,21 @@ def direct_launch(launch: Launch, compiled: Any, device: torch.device) -> Action
         arguments[_STREAM] = current_stream(index)
         for place, slot, offset in pointers:
             arguments[place] = slots[slot].data_ptr() + offset
-        for place, slot, convert in computed:
-            arguments[place] = convert(slots[slot])
+        for place, slot, kind in scalars:
+            arguments[place] = kind(slots[slot])
+        for place, slot, tensor_map in maps:
+            arguments[place] = _encode(tensor_map, slots[slot].data_ptr(), index)
         run(*arguments)
 
     return action
 
 
-class _TensorMap:
-    """The 128 bytes that describe a tensor to the copy engine."""
-
-    def __init__(self, spec: DescriptorSpec, metadata: Any, device: torch.device) -> None:
-        self.spec, self.metadata, self.device = spec, metadata, device
-
-    def of(self, tensor: torch.Tensor) -> Any:
-        return _encode(self, tensor.data_ptr())
-
-
 # Encoding costs more than the rest of a launch, and torch's allocator hands out the same addresses again.
 @functools.lru_cache(maxsize=16384)
-def _encode(tensor_map: _TensorMap, address: int) -> Any:
-    spec, device = tensor_map.spec, tensor_map.device
+def _encode(tensor_map: TensorMap, address: int, device: int) -> Any:
+    spec = tensor_map.spec
     # Encoding needs a current context, which one of autograd's threads may not have yet.
-    torch.get_device_module(device).set_device(device)
+    torch.cuda.set_device(device)
     return _expander()(descriptor(spec, pointer(spec.tensor, address)), tensor_map.metadata)[0]
 
 
@@ -91,20 +81,6 @@ def _expander() -> Callable[[Any, Any], list[Any]]:
 
     unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
     return lambda described, metadata: make_tensordesc_arg(described, metadata, *unused)
-
-
-def _expand_descriptors(typed: list[tuple[str, Any]], compiled: Any, device: torch.device) -> list[Any]:
-    """The parameters as the machine code has them: a descriptor is a map, a shape and strides."""
-    metadata = iter(compiled.metadata.tensordesc_meta)
-    expanded: list[tuple[str, Any]] = []
-    for kind, value in typed:
-        if isinstance(value, DescriptorSpec):
-            expanded.append(("nvTmaDesc", _TensorMap(value, next(metadata), device)))
-            expanded += [("i32", size) for size in value.tensor.shape]
-            expanded += [("i64", stride) for stride in value.tensor.strides]
-        elif kind != "constexpr":
-            expanded.append((kind, value))
-    return expanded
 
 
 @functools.cache

@@ -1,0 +1,135 @@
+// The CUDA runtime, as far as PyTorch uses it. With it, torch's own CUDA tensors, allocator, streams and
+// autograd threads work. Device memory is host memory that costs nothing until it is touched.
+#include <cuda_runtime_api.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "machine.h"
+
+_Atomic(void*) capturing_stream;
+atomic_long native_launches;
+static atomic_long handles;
+
+long stand_in_native_launches(void) { return native_launches; }
+
+static void* new_handle(void) { return (void*)++handles; }
+
+static cudaError_t synchronise(void) {
+  return capturing_stream ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = DEVICES;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_context < 0 ? 0 : current_context;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= DEVICES) return cudaErrorInvalidDevice;
+  current_context = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = DRIVER_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
+  *properties = (struct cudaDeviceProp){
+      .name = "NVIDIA H100 (recording stand-in)",
+      .major = 9,
+      .totalGlobalMem = 80UL << 30,
+      .multiProcessorCount = PROCESSORS,
+      .warpSize = 32,
+      .maxThreadsPerBlock = 1024,
+      .maxThreadsPerMultiProcessor = 2048,
+      .maxThreadsDim = {1024, 1024, 64},
+      .maxGridSize = {INT32_MAX, 65535, 65535},
+      .sharedMemPerBlock = 49152,
+      .sharedMemPerBlockOptin = SHARED_MEMORY,
+      .sharedMemPerMultiprocessor = SHARED_MEMORY + 1024,
+      .l2CacheSize = 50 << 20,
+  };
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, size_t size) {
+  if (current_context < 0) current_context = 0;
+  *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *memory == MAP_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned flags) { return cudaMalloc(memory, size); }
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  memmove(to, from, size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t size, cudaStream_t stream) {
+  memset(memory, value, size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  int device = 0;
+  cudaGetDevice(&device);
+  *stream = stream_handle(device, ++handles);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0, *greatest = -1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new_handle();
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize(void) { return synchronise(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronise(); }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+  capturing_stream = stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  capturing_stream = NULL;
+  *graph = new_handle();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* status) {
+  *status =
+      stream && stream == capturing_stream ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t** dependencies,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** edges,
+#endif
+                                     size_t* count) {
+  if (id) *id = (uintptr_t)stream;
+  if (graph) *graph = (cudaGraph_t)stream;
+  if (count) *count = 0;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  *count = 1;
+  return cudaSuccess;
+}

@@ -1,0 +1,11 @@
+"""Runs the `checks_*.py` of this folder, which need a process that has the stand-in for a driver."""
+
+import pytest
+
+from tests.launch.stand_in import run_python
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_python_launch_path_passes_its_checks(on_stand_in, marks):
+    files = ["tests/launch/checks_launches.py", "tests/launch/checks_executor.py"]
+    run_python(on_stand_in, "-m", "pytest", "-q", "-m", marks, *files)
