@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,7 +14,7 @@ from flag_gems.runtime.registry import Op
 
 # PyTorch composes these from other ops, so they have no gradient of their own. Each is replaced together
 # with its gradient, on the autograd key as well as the backend's.
-_COMPOSITES: dict[str, Callable[..., Any]] = {
+COMPOSITES: dict[str, Callable[..., Any]] = {
     "rms_norm": attempt_rms_norm,
     "scaled_dot_product_attention": attempt_attention,
 }
@@ -22,7 +22,15 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 
 def can_patch(overload: str) -> bool:
     """Before torch 2.9 a replaced kernel is out of reach, so only composites can be handed back."""
-    return hasattr(torch.library, "get_kernel") or overload in _COMPOSITES
+    return hasattr(torch.library, "get_kernel") or overload in COMPOSITES
+
+
+def _no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands for the kernel underneath on a new chip that has none."""
+    raise NotImplementedError(
+        "flag_gems did not take this call, and the device has no kernel of its own for it. "
+        "flag_gems.report() gives the reason."
+    )
 
 
 class Override:
@@ -33,7 +41,7 @@ class Override:
         self._own_library = None if library else torch.library.Library("aten", "IMPL")
         name, _, variant = overload.partition(".")
         self._aten = getattr(getattr(torch.ops.aten, name), variant or "default")
-        composite = _COMPOSITES.get(overload)
+        composite = COMPOSITES.get(overload)
         keys = [f"Autograd{key}", key] if composite else [key]
         # Taken first: a kernel on the backend key changes what the autograd key resolves to.
         previous = {key: self._previous(key) for key in keys}
@@ -51,15 +59,20 @@ class Override:
             self._aten._dispatch_cache.clear()
 
     def _previous(self, key: str) -> Callable[..., Any]:
+        if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
+            return _no_kernel
         if hasattr(torch.library, "get_kernel"):
             return torch.library.get_kernel(self._aten, key).call_boxed
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
 
     def _planned(self, op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
+        routable = native is not _no_kernel
+
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.active and (prepared := calls.prepare(op, args, kwargs, calls.settings.routed)):
+            routed = routable and calls.settings.routed
+            if self.active and (prepared := calls.prepare(op, args, kwargs, routed)):
                 return prepared[0](prepared[1])
             return native(keys, *args, **kwargs)
 

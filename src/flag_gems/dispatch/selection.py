@@ -39,7 +39,16 @@ def select(selection: Selection, section: str) -> frozenset[Route]:
     """The routes that a selection names. `section` is "include" or "exclude"."""
     if is_default(selection):
         return all_routes() if section == "include" else frozenset()
-    return frozenset(route for name in _names(selection, section) for route in _routes(name))
+    routes: set[Route] = set()
+    for written in _names(selection, section):
+        name = written.strip().removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
+        routes |= (found := _routes(name))
+        # Real lists name many ops that we do not have; only a name that nobody has is a mistake.
+        if not found and name not in _flaggems_names() and name.removesuffix(".default") not in _aten_names():
+            known = [*OPS, *_flaggems_names(), *_aten_names()]
+            (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
+            warnings.warn(f"flag_gems knows no op named {written!r}; did you mean {nearest!r}?", stacklevel=4)
+    return frozenset(routes)
 
 
 def _names(selection: Selection, section: str) -> list[str]:
@@ -67,7 +76,7 @@ def _read(path: Path, section: str) -> list[str]:
         raise ConfigError(f"{path}: version: is {content['version']}; this release reads {FORMAT_VERSION}")
     lists = {key: _name_list(content.get(key), path, key) for key in _SECTIONS}
     if section not in content and any(lists.values()):
-        warnings.warn(f"{path} has no {section}: list, so it selects nothing here", stacklevel=2)
+        warnings.warn(f"{path} has no {section}: list, so it selects nothing here", stacklevel=6)
     return lists[section]
 
 
@@ -94,8 +103,7 @@ def _aten_names() -> frozenset[str]:
     return frozenset([*overloads, *(overload.partition(".")[0] for overload in overloads)])
 
 
-def _routes(written: str) -> set[Route]:
-    name = written.strip().removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
+def _routes(name: str) -> set[Route]:
     overloads = [name.removesuffix(".default"), *_flaggems_names().get(name, ())]
     routes: set[Route] = set()
     for op in OPS.values():
@@ -104,9 +112,4 @@ def _routes(written: str) -> set[Route]:
         routes.update(
             Route(op.name, own) for own in op.aten if own in overloads or own.startswith(f"{name}.")
         )
-    # Real lists name many ops that we do not have; only a name that nobody has is a mistake.
-    if not routes and len(overloads) == 1 and overloads[0] not in _aten_names():
-        known = [*OPS, *_flaggems_names(), *_aten_names()]
-        (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
-        warnings.warn(f"flag_gems knows no op named {written!r}; did you mean {nearest!r}?", stacklevel=2)
     return routes

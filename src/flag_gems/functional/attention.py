@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+from torch.utils.flop_counter import register_flop_formula
 
 from flag_gems.functional.library import Gradient, LibraryOp, leave_to_pytorch
 from flag_gems.functional.tracing import autocast, is_traced, obstacle
@@ -52,6 +53,17 @@ _attention_backward = LibraryOp(
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     orders=_backward_orders,
 )
+
+
+# Counted as PyTorch counts its own attention, with no discount for a causal mask.
+@register_flop_formula(torch.ops.flag_gems.attention)
+def _flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
+
+
+@register_flop_formula(torch.ops.flag_gems.attention_backward)
+def _backward_flops(grad: torch.Size, q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(q[:3]) * k[2] * (3 * q[3] + 2 * v[3])
 
 
 def attempt_attention(

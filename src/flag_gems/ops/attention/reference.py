@@ -118,7 +118,8 @@ def attention_backward(
     ds = p * (dp - (p * dp).sum(-1, keepdim=True))
 
     def summed(x: Tensor) -> Tensor:
-        return x.unflatten(1, (k.shape[1], q.shape[1] // max(k.shape[1], 1))).sum(2).to(q.dtype)
+        group = q.shape[1] // max(k.shape[1], 1)
+        return x.reshape(*k.shape[:2], group, *x.shape[2:]).sum(2).to(q.dtype)
 
     grad_q = (ds @ _per_head(k, q) * scale).to(q.dtype)
     grad_k, grad_v = summed(ds.mT @ _per_head(q, q) * scale), summed((p * factors).mT @ _per_head(grad, q))

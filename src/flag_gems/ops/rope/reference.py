@@ -33,7 +33,9 @@ def rope(
         turned, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], -1)
         a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
         halves = [a * cos_a - b * sin_a, b * cos_b + a * sin_b]
-        return torch.cat([torch.stack(halves, -1 if interleaved else -2).flatten(-2), rest], -1).to(dtype)
+        return torch.cat([torch.stack(halves, -1 if interleaved else -2).reshape(turned.shape), rest], -1).to(
+            dtype
+        )
 
     return rotate(q), rotate(k)
 

@@ -1,0 +1,64 @@
+"""`policy="auto"` as it acts on a GPU, from plans alone."""
+
+import dataclasses
+import types
+
+import pytest
+import torch
+
+import flag_gems
+from flag_gems.backends import named_target
+from flag_gems.dispatch import activation
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.engine import Engine, Refusal
+from flag_gems.runtime.interpreter_executor import InterpreterExecutor
+from flag_gems.runtime.specs import TensorSpec
+from tests.harness import Tensors
+
+
+def routed_reason(name, *args):
+    engine = Engine(InterpreterExecutor(named_target("sm_90")), "cpu")
+    args = [TensorSpec.dense(arg, torch.bfloat16) if isinstance(arg, tuple) else arg for arg in args]
+    verdict = engine.plan(OPS[name], args, {}, torch.device("cpu"), routed=True)
+    return verdict.reason if isinstance(verdict, Refusal) else None
+
+
+def test_only_calls_that_hide_the_launch_are_taken():
+    assert routed_reason("mm", (4096, 4096), (4096, 4096)) is None
+    assert routed_reason("mm", (256, 256), (256, 256)) == "too small to hide the launch"
+
+
+def test_one_sequence_decoding_on_a_long_cache_is_left_to_pytorch():
+    cache = (1, 8, 65536, 128)
+    assert "idle" in routed_reason("attention", (1, 32, 1, 128), cache, cache, None, 0.0, False, 0.1, "input")
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    backend = types.SimpleNamespace(interpreted=False, light_ops=False)
+    monkeypatch.setattr(activation, "active_backend", lambda: backend)
+
+
+@pytest.mark.parametrize(
+    ("options", "on_triton"),
+    [
+        ({}, 0),
+        ({"strict": True, "policy": "auto"}, 0),
+        ({"policy": "triton"}, 1),
+        ({"strict": True}, 1),
+        ({"include": ["mm"]}, 1),
+    ],
+    ids=str,
+)
+def test_what_decides_whether_a_small_call_is_taken(as_on_a_gpu, options, on_triton):
+    x = Tensors()(4, 4)
+    with flag_gems.use_gems(**options):
+        x @ x
+    assert (flag_gems.stats()["mm"].triton, flag_gems.stats()["mm"].native) == (on_triton, 1 - on_triton)
+
+
+def test_a_light_op_is_left_unregistered(as_on_a_gpu, monkeypatch):
+    monkeypatch.setitem(OPS, "bmm", dataclasses.replace(OPS["bmm"], heavy=False))
+    for policy, registered in (("auto", False), ("triton", True)):
+        with flag_gems.use_gems(policy=policy):
+            assert ("bmm" in flag_gems.all_registered_ops()) == registered
