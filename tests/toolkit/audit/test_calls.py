@@ -69,7 +69,7 @@ def test_a_copy_before_the_kernel_shows_in_the_bytes_moved():
     calls = {call.label: call for call in calls_for(SM_90, "attention")}
     plain, strided = calls["head 64 length 1024 full"], calls["head 64 length 1024 full, strided"]
     assert plain.moved_bytes == plain.plan.least_bytes
-    assert strided.moved_bytes == plain.moved_bytes + 2 * 16384 * 2048 * 2
+    assert strided.moved_bytes == plain.moved_bytes + 3 * 2 * 16384 * 2048 * 2
 
 
 def test_a_grid_launched_in_pieces_moves_its_tensors_once():

@@ -31,9 +31,9 @@ def read(compiled: Any, target: Target) -> MachineCode:
         for name in (r"\.vgpr_count", r"\.private_segment_fixed_size", "; Occupancy")
     )
     listing = list(parse(text))
-    hot = hot_instructions(listing, _works)
+    hot = hot_instructions(listing, _multiplies, _moves)
     resident = min(waves * _SIMDS // metadata.num_warps, target.shared_memory // max(metadata.shared, 1))
-    products = sum(instruction.opcode.startswith(_MATRIX) for instruction in listing)
+    products = sum(map(_multiplies, listing))
     return MachineCode(
         registers=registers,
         stack_bytes=stack,
@@ -66,8 +66,12 @@ def parse(text: str) -> Iterator[Instruction]:
         labels.clear()
 
 
-def _works(instruction: Instruction) -> bool:
-    return instruction.opcode.startswith(_MATRIX) or bool(_ACCESS.match(instruction.opcode))
+def _multiplies(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith(_MATRIX)
+
+
+def _moves(instruction: Instruction) -> bool:
+    return bool(_ACCESS.match(instruction.opcode))
 
 
 def _widths(listing: list[Instruction], direction: str) -> dict[int, int]:

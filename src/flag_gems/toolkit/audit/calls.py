@@ -12,7 +12,7 @@ from flag_gems.runtime.plan import Decline, Plan
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
-from flag_gems.toolkit.audit.intent import tensor_arguments
+from flag_gems.toolkit.audit.intent import main_tensors, tensor_arguments
 
 Variation = Callable[[Case, Conditions], tuple[Case, Conditions]]
 
@@ -55,12 +55,10 @@ def _unaligned(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
 
 
 def _strided(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:
-    """The first tensor takes every other element of its storage."""
-    args = list(case.args)
-    for position, x in enumerate(args):
-        if isinstance(x, TensorSpec):
-            args[position] = x.view(x.shape, [2 * stride for stride in x.strides])
-            break
+    """The first tensor, and every main one, takes every other element of its storage."""
+    tensors = [x for x in case.args if isinstance(x, TensorSpec)]
+    spread = [*tensors[:1], *main_tensors(tensors)]
+    args = (x.view(x.shape, [2 * step for step in x.strides]) if x in spread else x for x in case.args)
     return replace(case, args=tuple(args)), conditions
 
 

@@ -41,9 +41,7 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         Dot(int(rows), operand, ieee=operand == "f32" and "inputPrecision" not in options)
         for options, rows, operand in _DOT.findall(ir)
     )
-    tensors = tensor_arguments(launch)
-    largest = max((tensor.nbytes for tensor in tensors), default=0)
-    main = [tensor for tensor in tensors if tensor.nbytes * _MINOR > largest]
+    main = main_tensors(tensor_arguments(launch))
     # A product's tiles follow either dimension; other kernels walk the last.
     vectorisable = all(_vectorisable(tensor, any_order=bool(dots)) for tensor in main)
     wide = {
@@ -69,6 +67,11 @@ def tensor_arguments(launch: Launch) -> list[TensorSpec]:
         value.tensor if isinstance(value, DescriptorSpec) else value for value in launch.arguments.values()
     )
     return [value for value in values if isinstance(value, TensorSpec)]
+
+
+def main_tensors(tensors: list[TensorSpec]) -> list[TensorSpec]:
+    largest = max((tensor.nbytes for tensor in tensors), default=0)
+    return [tensor for tensor in tensors if tensor.nbytes * _MINOR > largest]
 
 
 def _vectorisable(tensor: TensorSpec, any_order: bool) -> bool:

@@ -14,6 +14,9 @@ class Instruction:
     falls_through: bool = True
 
 
+Test = Callable[[Instruction], bool]
+
+
 @dataclass
 class _Block:
     instructions: list[Instruction] = field(default_factory=list)
@@ -21,13 +24,12 @@ class _Block:
     successors: set[int] = field(default_factory=set)
 
 
-def hot_instructions(
-    listing: Sequence[Instruction], works: Callable[[Instruction], bool]
-) -> list[Instruction]:
-    """Those that every step of an innermost working loop runs; all, if the grid is the only such loop.
+def hot_instructions(listing: Sequence[Instruction], multiplies: Test, moves: Test) -> list[Instruction]:
+    """Those that every step of a hot loop runs; all, if the grid is the only loop that does work.
 
-    A loop counts only if it `works`, because waiting on a barrier is a loop too. Steps that a branch skips
-    are left out, because a persistent GEMM keeps its once-a-tile epilogue inside its main loop.
+    Work is what `multiplies` matrices or `moves` global memory: waiting on a barrier is a loop too. A working
+    loop is hot unless it leaves all its products to the working loops inside it. What a branch skips is left
+    out, because a persistent GEMM keeps its once-a-tile epilogue inside its main loop.
     """
     blocks = _blocks(listing)
     dominators = _dominators(blocks)
@@ -36,17 +38,21 @@ def hot_instructions(
         for header in blocks[index].successors & above:
             latches.setdefault(header, []).append(index)
     bodies = {header: _body(blocks, header, ends) for header, ends in latches.items()}
+
+    def holds(body: set[int], test: Test) -> bool:
+        return any(test(instruction) for index in body for instruction in blocks[index].instructions)
+
     working = {
-        header: body
-        for header, body in bodies.items()
-        if any(works(instruction) for index in body for instruction in blocks[index].instructions)
+        header: body for header, body in bodies.items() if holds(body, multiplies) or holds(body, moves)
     }
-    if not working:
+    # Work that no known branch reaches means that the flow was misread, and then nothing is excused.
+    if not working or holds(set(range(len(blocks))) - dominators.keys(), multiplies):
         return list(listing)
     hot: set[int] = set()
     for header, body in working.items():
-        if not any(other != header and other in body for other in working):
-            hot |= body.intersection(*(dominators[latch] for latch in latches[header]))
+        own = body.difference(*(working[inner] for inner in working if inner != header and inner in body))
+        if own == body or holds(own, multiplies):
+            hot |= own.intersection(*(dominators[latch] for latch in latches[header]))
     return [instruction for index in sorted(hot) for instruction in blocks[index].instructions]
 
 

@@ -45,7 +45,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
         listing = list(parse(_output(triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name)))
     registers, stack = (int(re.findall(rf"\b{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
     mnemonics = Counter(map(_mnemonic, listing))
-    hot = hot_instructions(listing, _works)
+    hot = hot_instructions(listing, _multiplies, _moves)
     metadata = compiled.metadata
     columns = getattr(metadata, "tmem_size", None) or 0
     most_threads, most_programs = _RESIDENT.get(int(target.arch or 0), (2048, 32))
@@ -85,7 +85,9 @@ def parse(text: str) -> Iterator[Instruction]:
             labels.append(label)
             continue
         mnemonic = opcode.split(".")[0]
-        jump = re.findall(r"\.L\w+", operands)[0] if mnemonic == "BRA" else None
+        # Before Hopper, a long loop is left by a call to a label, which never returns.
+        destination = re.search(r"\.L\w+", operands) if mnemonic in ("BRA", "CALL") else None
+        jump = destination[0] if destination else None
         conditional = bool(predicate) or "," in operands
         leaves = mnemonic == "RET" or (mnemonic in ("BRA", "EXIT") and not conditional)
         yield Instruction(opcode, operands, tuple(labels), jump, falls_through=not leaves)
@@ -100,9 +102,12 @@ def _mnemonic(instruction: Instruction) -> str:
     return instruction.opcode.split(".")[0]
 
 
-def _works(instruction: Instruction) -> bool:
-    mnemonic = _mnemonic(instruction)
-    return mnemonic in (*_LOADS, *_STORES, "UTMALDG", "FFMA") or bool(_MATRIX.fullmatch(mnemonic))
+def _multiplies(instruction: Instruction) -> bool:
+    return bool(_MATRIX.fullmatch(_mnemonic(instruction)))
+
+
+def _moves(instruction: Instruction) -> bool:
+    return _mnemonic(instruction) in (*_LOADS, *_STORES, "UTMALDG")
 
 
 def _widths(listing: list[Instruction], mnemonics: tuple[str, ...]) -> dict[int, int]:
