@@ -5,19 +5,32 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Mapping
+import types
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Union, get_args, get_origin
 
 import torch
 import yaml
 
-from flag_gems.backends import ConfigError, read_yaml
+from flag_gems.backends import read_yaml
 from flag_gems.backends.section import Section
 from flag_gems.runtime.registry import OPS, Case, Op
-from flag_gems.runtime.specs import ALIGNMENT, TensorSpec, dense_strides
+from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, dense_strides
 
 HEADER = "format: 1\ncalls:\n"
+
+_PARSERS: dict[Any, tuple[type, ...]] = {int: (int,), float: (float,), ScalarSpec: (int, float), str: (str,)}
+_KIND_NAMES: dict[Any, str] = {
+    TensorSpec: "a tensor such as {shape: [8, 64], dtype: bfloat16}",
+    ScalarSpec: "a number",
+    float: "a number",
+    int: "a whole number",
+    bool: "true or false",
+    str: "text",
+    torch.dtype: "a dtype",
+    type(None): "null",
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,8 @@ def _workload(call: Section, number: int) -> Workload:
     args, signature = call.section("args"), _signature(op)
     args.allow_only(signature.parameters)
     try:
-        bound = signature.bind(**{name: _value(args, name, args.values[name]) for name in args})
+        values = {name: _value(args, name, _kinds(signature.parameters[name].annotation)) for name in args}
+        bound = signature.bind(**values)
     except TypeError as error:
         raise args.error(None, str(error)) from None
     if call.values.get("label"):
@@ -85,19 +99,34 @@ def _workload(call: Section, number: int) -> Workload:
     return Workload(op, Case(label, bound.args, bound.kwargs), call.flag("tf32", False))
 
 
-def _value(args: Section, name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_value(args, name, item) for item in value]
-    if isinstance(value, Mapping):
-        return _tensor(Section(value, args.file, (*args.path, name)))
-    if value is None or value == "None":
+def _value(args: Section, name: str, kinds: tuple[Any, ...]) -> Any:
+    """The argument as the first of `kinds`, the types that the planner declares for it, that it can be."""
+    value = args.values[name]
+    if value in (None, "None") and type(None) in kinds:
         return None
-    with contextlib.suppress(ConfigError):
-        return Section({name: value}, args.file).flag(name, False)
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(value)
-    return _dtype(args, name, value) if value.startswith("torch.") else value
+    if isinstance(value, Mapping) and TensorSpec in kinds:
+        return _tensor(args.section(name))
+    for kind in kinds:
+        if isinstance(value, list) and get_origin(kind) in (list, tuple, Sequence):
+            items = Section(
+                {f"item {n}": item for n, item in enumerate(value, 1)}, args.file, (*args.path, name)
+            )
+            return [_value(items, key, _kinds(get_args(kind)[0])) for key in items]
+        if not isinstance(value, str):
+            continue
+        if kind is bool:
+            return args.flag(name, False)
+        if kind is torch.dtype:
+            return _dtype(args, name, value)
+        for parse in _PARSERS.get(kind, ()):
+            with contextlib.suppress(ValueError):
+                return parse(value)
+    expected = " or ".join(dict.fromkeys(_KIND_NAMES.get(kind, "a list") for kind in kinds))
+    raise args.error(name, f"expected {expected}, found {'nothing' if value is None else repr(value)}")
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
 
 
 def _dtype(section: Section, key: str, name: str) -> torch.dtype:

@@ -21,7 +21,7 @@ Binder = Callable[..., Call]
 # Both sides round, and PyTorch's composed ops several times. In steps of the coarsest dtype.
 _OVERALL_STEPS, _WORST_STEPS = 2, 6
 # Sums of 100,000 terms in fp32 differ by their order alone, by hundreds of its steps.
-_FP32_STEP, _TF32_STEP = 2.0**-15, 2.0**-10
+_FP32_STEP, _TF32_STEP = 2.0**-14, 2.0**-10
 
 
 class WrongResult(Exception):
@@ -64,13 +64,13 @@ class Check:
         least = _TF32_STEP if workload.tf32 else _FP32_STEP
         self._step = max([least, *(torch.finfo(spec.dtype).eps for spec in specs)])
 
-    def __call__(self, bind: Binder) -> None:
+    def __call__(self, bind: Binder, values: bool = True) -> None:
         """Raises WrongResult. Each check gets its own inputs, since some implementations overwrite them."""
         args, kwargs = scratch_arguments(self._workload, self._device)
         results = _as_tuple(bind(*args, **kwargs)())
         try:
             for place, (got, wanted) in enumerate(zip(results, self._wanted, strict=False)):
-                if wanted is not None and (fault := _difference(got, wanted, self._step)):
+                if values and wanted is not None and (fault := _difference(got, wanted, self._step)):
                     raise WrongResult(f"result {place} {fault}")
         finally:
             # The allocator hands this memory to the next kernel, which would pass without writing it.

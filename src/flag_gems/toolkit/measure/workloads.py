@@ -23,7 +23,7 @@ def selected_ops(names: Sequence[str] | None) -> list[Op]:
         if name not in BASELINES:
             raise UnknownNameError(f"there is no op {name!r} to measure; {not_among(name, BASELINES)}")
     wanted = {*names, *(f"{name}_backward" for name in names)} if names else BASELINES
-    return [op for op in OPS.values() if op.name in wanted and op.name in BASELINES]
+    return [OPS[name] for name in sorted(BASELINES) if name in wanted]
 
 
 def declared_workloads(ops: Sequence[Op], dtypes: Sequence[torch.dtype], size: Size) -> Iterator[Workload]:

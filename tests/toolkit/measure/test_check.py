@@ -1,0 +1,105 @@
+import functools
+import math
+
+import pytest
+import torch
+
+from flag_gems.backends import named_target
+from flag_gems.ops.baselines import BASELINES
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.engine import Engine, current_engine
+from flag_gems.runtime.interpreter_executor import InterpreterExecutor
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.shapes_file import Workload
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.measure.check import Check, Refused, WrongResult, on_triton
+from flag_gems.toolkit.measure.local_device import local_device
+from flag_gems.toolkit.measure.scratch import scratch_arguments, torch_settings
+from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
+from flag_gems.toolkit.tune.tasks import make_tasks
+from tests.harness import DTYPES
+
+DEVICE = local_device()
+SQUARE = TensorSpec.dense((256, 256), torch.bfloat16)
+PRODUCT = Workload(OPS["mm"], Case("square", (SQUARE, SQUARE)))
+
+
+def test_every_op_with_model_shapes_declares_a_baseline():
+    assert {name for name, op in OPS.items() if list(op.cases(torch.bfloat16))} == set(BASELINES)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", BASELINES)
+def test_each_stock_call_computes_the_ops_reference(op, dtype):
+    workloads = list(declared_workloads([OPS[op]], [dtype], "tiny"))
+    assert workloads
+    for workload in workloads:
+        check = Check(workload, DEVICE)
+        check(functools.partial(functools.partial, OPS[op].reference))
+
+
+def test_ropes_stock_call_gives_transformers_bits():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    workload = Workload(OPS["rope"], BASELINES["rope"].at_length(torch.bfloat16, 7, 256))
+    args, _ = scratch_arguments(workload, DEVICE)
+    torch.testing.assert_close(
+        BASELINES["rope"].stock(*args), llama.apply_rotary_pos_emb(*args[:4]), rtol=0, atol=0
+    )
+
+
+def _one_element(value):
+    def spoil(product):
+        product[200, 100] += value
+        return product
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda product: product * 1.03, "overall"),
+        (_one_element(10), "at worst"),
+        (_one_element(math.nan), "off by nan"),
+        (lambda product: product[1:], r"has shape \(255, 256\)"),
+    ],
+)
+def test_a_wrong_result_is_caught(spoil, message):
+    with pytest.raises(WrongResult, match=message):
+        Check(PRODUCT, DEVICE)(lambda a, b: lambda: spoil(a @ b))
+
+
+def test_a_kernel_cannot_pass_on_what_the_last_one_left_in_memory():
+    check, memory = Check(PRODUCT, DEVICE), torch.empty(256, 256, dtype=torch.bfloat16, device=DEVICE)
+    check(lambda a, b: lambda: torch.mm(a, b, out=memory))
+    with pytest.raises(WrongResult):
+        check(lambda a, b: lambda: memory)
+
+
+def test_a_call_that_we_decline_is_never_timed_as_ours():
+    x = torch.ones(4, 4, dtype=torch.float64, device=DEVICE)
+    with pytest.raises(Refused, match="no kernel for float64"):
+        on_triton(current_engine(), OPS["mm"])(x, x)()
+
+
+def test_scratch_tensors_are_random_and_keep_their_layout():
+    odd = TensorSpec((8, 16), (1, 24), torch.float16, address=6)
+    (a, b), _ = scratch_arguments(Workload(OPS["mm"], Case("odd", (odd, odd))), DEVICE)
+    assert (a.stride(), a.data_ptr() % 16) == ((1, 24), 6)
+    assert 0.7 < a.std() < 1.3 and not torch.equal(a, b)
+
+
+def test_a_recorded_tf32_call_is_planned_with_tf32():
+    x = TensorSpec.dense((256, 256), torch.float32)
+    workloads = [Workload(OPS["mm"], Case("", (x, x)), tf32) for tf32 in (False, True)]
+    tasks, _ = make_tasks(workloads, named_target("sm_90"))
+    assert len(tasks) == 2
+    engine = Engine(InterpreterExecutor(named_target("sm_90")), "cpu")
+    for task in tasks:
+        with torch_settings(task.workload):
+            plan = engine.plan(OPS["mm"], (x, x), {}, torch.device("cpu"), routed=False)
+        assert plan.choice.shape_class == task.shape_class
+
+
+def test_naming_an_op_brings_its_backward():
+    assert [op.name for op in selected_ops(["rope"])] == ["rope", "rope_backward"]

@@ -1,0 +1,137 @@
+"""The script's own logic, around a Python that only notes its arguments. CI rehearses the real stages."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tools.missing_packages import NEEDED
+
+SCRIPT = Path(__file__).parents[2] / "tools/qualify.sh"
+
+PYTHON = """#!/bin/bash
+printf '%s\\t' "$@" >>"$CALLS"; echo >>"$CALLS"
+case "$*" in
+    *active_backend*) echo nvidia-cuda133 ;;
+    *"${FAIL:-nothing}"*) echo "a failure"; exit 1 ;;
+    *"${HANG:-nothing}"*) exec sleep 60 ;;
+esac
+"""
+SANITIZER = """#!/bin/bash
+echo "sanitizer $2 ${*: -1} $PYTORCH_NO_CUDA_MEMORY_CACHING" >>"$CALLS"
+"""
+
+
+@pytest.fixture
+def device(tmp_path):
+    """The environment of a machine with a device."""
+    for name, text in (("python3", PYTHON), ("compute-sanitizer", SANITIZER)):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CALLS": str(tmp_path / "calls")}
+
+
+def qualify(*arguments, cwd, **variables):
+    environment = {"PATH": os.environ["PATH"]} | variables
+    return subprocess.run([SCRIPT, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def verdicts(folder):
+    return [
+        line.partition(" in ")[0].split(None, 1) for line in (folder / "summary.txt").read_text().splitlines()
+    ]
+
+
+def test_every_stage_runs_though_one_fails_and_paths_stay_text(device, tmp_path):
+    out = "it's $(touch spoiled) *"
+    done = qualify("--out", out, "--commit=a b", cwd=tmp_path, FAIL="tune --budget", **device)
+    assert done.returncode == 1
+    stages = ("kernels", "tune", "benchmark", "training", "sanitizer", "rivals", "tests")
+    assert verdicts(tmp_path / out) == [[name, "failed" if name == "tune" else "passed"] for name in stages]
+    assert "a failure" in (tmp_path / out / "qualify.log").read_text()
+    calls = (tmp_path / "calls").read_text()
+    assert calls.count(f"\t--results={tmp_path / out}/results/") == calls.count("\t--commit=a b\t") == 4
+    assert [line for line in calls.splitlines() if line.startswith("sanitizer")] == [
+        "sanitizer memcheck tiny 1",
+        "sanitizer racecheck tiny 1",
+        "sanitizer memcheck full 1",
+    ]
+    assert not (tmp_path / "spoiled").exists()
+
+
+def test_chosen_stages_run_in_the_order_given(device, tmp_path):
+    assert qualify("--out=out", "rivals", "kernels", cwd=tmp_path, **device).returncode == 0
+    assert verdicts(tmp_path / "out") == [["rivals", "passed"], ["kernels", "passed"]]
+
+
+def test_a_stage_that_hangs_is_stopped_and_the_next_runs(device, tmp_path):
+    hasty = tmp_path / "tools/qualify.sh"
+    hasty.parent.mkdir()
+    hasty.write_text(SCRIPT.read_text().replace("STAGE_SECONDS=480", "STAGE_SECONDS=2"))
+    done = subprocess.run(["bash", hasty, "kernels", "tune"], env=device | {"HANG": "tests/ops"}, timeout=30)
+    assert done.returncode == 1
+    wanted = [["kernels", "ran out of time or was killed"], ["tune", "passed"]]
+    assert verdicts(tmp_path / "build/qualify") == wanted
+
+
+def test_ctrl_c_stops_the_stage_and_the_script(device, tmp_path):
+    running = subprocess.Popen(
+        [SCRIPT, "--out=out", "kernels", "tune"],
+        cwd=tmp_path,
+        env=device | {"HANG": "tests/ops"},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    calls = tmp_path / "calls"
+    while running.poll() is None and not (calls.exists() and "tests/ops" in calls.read_text()):
+        time.sleep(0.05)
+    os.killpg(running.pid, signal.SIGINT)
+    assert running.wait(timeout=15) == 130
+    assert "tune" not in calls.read_text().split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["kernel"], "'kernel' is no option or stage"),
+        (["--out"], "needs a value"),
+        (["--wheels=."], "no .whl"),
+    ],
+)
+def test_a_bad_request_exits_2_before_any_stage(arguments, message, device, tmp_path):
+    done = qualify(*arguments, cwd=tmp_path, **device)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+def test_missing_packages_are_named_and_wheels_supply_them(tmp_path):
+    pip = pytest.importorskip("pip")
+    venv.create(tmp_path / "bare")
+    (tmp_path / "only pip").mkdir()
+    (tmp_path / "only pip/pip").symlink_to(pip.__path__[0])
+    with zipfile.ZipFile(tmp_path / "platformdirs-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("platformdirs.py", "")
+        wheel.writestr(
+            "platformdirs-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: platformdirs\nVersion: 1\n"
+        )
+        wheel.writestr("platformdirs-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("platformdirs-1.dist-info/RECORD", "")
+    bare = {"PYTHON": "bare/bin/python", "PYTHONPATH": str(tmp_path / "only pip")}
+    without, with_wheel = (qualify(*extra, cwd=tmp_path, **bare) for extra in ([], ["--wheels", "."]))
+    assert (without.returncode, with_wheel.returncode) == (2, 2)
+    assert "platformdirs" in without.stderr
+    assert "lacks torch" in with_wheel.stderr and "platformdirs" not in with_wheel.stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="tomllib is new in Python 3.11")
+def test_the_script_asks_for_every_dependency_of_the_package():
+    import tomllib
+
+    project = tomllib.loads((SCRIPT.parents[1] / "pyproject.toml").read_text())["project"]
+    assert {Requirement(text).name for text in project["dependencies"]} <= set(NEEDED)
