@@ -175,6 +175,7 @@ def test_no_queries_or_no_keys(form, queries, keys, masked):
     assert flag_gems.stats()["attention_backward"].triton == 1
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_nan_in_a_query_spoils_only_its_row():
     q, k, v = (x.detach() for x in qkv(Tensors(torch.float16), 8, 8, 16, heads=1))
     q[0, 0, 3, 5] = math.nan

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,8 +24,7 @@ def interpret(
 ) -> None:
     """With `bounds`, touching an address outside all of them is an error."""
     builder = interpreter.interpreter_builder
-    with language_lock, _patched(_patches()), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+    with language_lock, _patched(_patches()), np.errstate(all="ignore"):
         RepairedBuilder.configure(asserts=asserts, bounds=bounds)
         constants = _constexprs(kernel.fn)
         values = {name: value if name in constants else _runtime(value) for name, value in arguments.items()}

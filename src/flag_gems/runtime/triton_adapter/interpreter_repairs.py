@@ -135,10 +135,19 @@ def _cached_numpy_dtypes() -> Callable[[Any], Any]:
     return lambda kind: scalars(kind) if type(kind) is tl.dtype else look_up(kind)
 
 
+def _quiet_extremes() -> Callable[..., Any]:
+    """numpy warns of a row that is all NaN, which is ordinary input for a kernel."""
+    reduce, quiet = interpreter.ReduceOps.min_max, {np.nanmax: np.fmax.reduce, np.nanmin: np.fmin.reduce}
+    return lambda self, values, val_reduce_op, idx_reduce_op=None: reduce(
+        self, values, quiet.get(val_reduce_op, val_reduce_op), idx_reduce_op
+    )
+
+
 def repairs() -> list[Patch]:
     return [
         # numpy 2.4 refuses int() of a one-element array, which is what a run-time loop bound is.
         (tl.tensor, "__index__", lambda value: int(value.handle.data.item())),
+        (interpreter.ReduceOps, "min_max", _quiet_extremes()),
         (interpreter, "_get_np_dtype", _cached_numpy_dtypes()),
         *((libdevice, name, _library_function(function)) for name, function in _LIBDEVICE.items()),
     ]
