@@ -16,6 +16,7 @@ detects one, else takes cpu-interpreter.
   --list    show the backends
 
   COMPILER        flagtree or triton; default: triton with --demo and --test, else flagtree if offered
+  ENABLE_CPP      1 also builds the C++ layer, and turns it on for --demo and --test
   FLAGGEMS_VENV   the venv's folder
 END
 }
@@ -43,7 +44,7 @@ while (($#)); do
   shift
 done
 [[ $(uname) == Linux ]] || fail "Triton runs only on Linux; use WSL or a container"
-[[ ${ENABLE_CPP:-0} == 0 ]] || fail "ENABLE_CPP: this version has no C++ layer" 2
+[[ ${ENABLE_CPP:=0} == [01] ]] || fail "ENABLE_CPP is '$ENABLE_CPP'; it must be 0 or 1" 2
 [[ -z $extras ]] || export COMPILER=${COMPILER:-triton}
 
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/flag_gems/uv
@@ -88,10 +89,23 @@ if [[ -e $venv/pyvenv.cfg ]]; then
 fi
 choice=$(run_module flag_gems.cli.bootstrap "$venv" "$backend" "$version")
 read -ra choice <<<"$choice"
+if ((ENABLE_CPP)); then
+  cmake_backend=$(run_module flag_gems.cli.cpp_backend "${choice[0]}")
+  cxx=${CXX:-c++}
+  command -v "${cxx%% *}" >/dev/null || fail "ENABLE_CPP=1 needs a C++20 compiler, and $cxx is not on PATH" 2
+fi
 [[ -n $version ]] || "$uv" venv --quiet --no-project --python "$(find_python "${choice[@]:1}")" "$venv"
 
 (cd "$root" && "$uv" pip install --quiet --python "$venv/bin/python" --editable ".$extras")
 PATH=$(dirname "$uv"):$PATH "$venv/bin/flaggems-setup" "${choice[0]}" ${indexes[@]+"${indexes[@]}"}
+if ((ENABLE_CPP)); then
+  echo "Building the C++ layer" >&2
+  "$uv" pip install --quiet --python "$venv/bin/python" 'scikit-build-core>=0.11' 'cmake>=3.25' ninja pybind11
+  "$uv" pip install --quiet --python "$venv/bin/python" --no-build-isolation "$root/cpp" \
+    -C cmake.define.FLAGGEMS_BUILD_C_EXTENSIONS=ON -C "cmake.define.FLAGGEMS_BACKEND=$cmake_backend"
+  echo "The C++ layer is installed; USE_C_EXTENSION=1 turns it on."
+  export USE_C_EXTENSION=${USE_C_EXTENSION:-1}
+fi
 [[ $action != install ]] || exit 0
 
 # Vendors' scripts are not written for strict mode, and they read the positional parameters.

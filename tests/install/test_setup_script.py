@@ -29,6 +29,8 @@ def setup_sh(venv, *arguments, **variables):
         (["nvidia", "amd"], {}, "name one backend"),
         (["nvidia-cuda13", "--test"], {}, "did you mean 'nvidia-cuda133'"),
         (["cpu-interpreter"], {"COMPILER": "flagtree"}, "has only triton"),
+        (["cpu-interpreter"], {"ENABLE_CPP": "yes"}, "it must be 0 or 1"),
+        (["cpu-interpreter"], {"ENABLE_CPP": "1", "CXX": "no-such-c++"}, "needs a C++20 compiler"),
         ([OTHER_PYTHON.name], {}, f"needs Python {OTHER_PYTHON.python[0]}"),
     ],
 )
@@ -40,6 +42,12 @@ def test_a_bad_request_stops_before_any_change(arguments, variables, message, py
 
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert snapshot(environment) == before
+
+
+def test_a_backend_with_no_cpp_layer_is_refused_before_a_venv_is_made(tmp_path):
+    done = setup_sh(tmp_path / "venv", "hygon-dtk2604", ENABLE_CPP="1")
+    assert (done.returncode, "hygon-dtk2604 has no C++ layer" in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "venv").exists()
 
 
 @pytest.mark.slow

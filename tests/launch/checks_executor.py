@@ -56,7 +56,7 @@ def test_a_kernel_that_fails_is_a_decline_with_one_warning(kernel, cause):
     assert kernel.fn.__name__ in str(warning.message) and cause in str(warning.message)
 
 
-def _run_echo(launch):
+def run_echo(launch):
     """Does what the self-check's kernel would, from the bytes that the driver got."""
     out, number, scalar = struct.unpack("<Qif", bytes.fromhex("".join(launch.parameters[:3])))
     values = struct.pack("4f", 1, 3, number, scalar) * launch.grid[0]
@@ -77,7 +77,7 @@ def test_a_fork_launches_directly_only_once_the_self_check_passes(launcher, monk
                 raise TypeError("function takes exactly 12 arguments")
             with recording() as launches:
                 real(launch, *args)(slots if launcher == "as stock" else [slots[0], 0.0])
-            _run_echo(*launches)
+            run_echo(*launches)
 
         return action
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import using_engine
@@ -18,8 +19,11 @@ every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
 
 @pytest.fixture(autouse=True)
-def _enabled():
+def _enabled(monkeypatch):
+    if extension.is_asked_for() and not extension.build_facts().USES_TRITON_JIT:
+        monkeypatch.delattr(extension.native(), "general_launcher")  # It would pass for the CUDA launcher.
     with using_engine(fresh_engine()), flag_gems.use_gems(strict=True):
+        assert layer.is_active() == extension.is_asked_for()
         yield
 
 

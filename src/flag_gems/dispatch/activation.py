@@ -13,6 +13,7 @@ import torch
 from flag_gems.backends import active_backend
 from flag_gems.dispatch import patch_set
 from flag_gems.dispatch.aten import can_patch
+from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
@@ -161,16 +162,17 @@ def _request(
     backend = active_backend()
     current_engine()  # Says so, once, if it is the interpreter.
     routed = policy == "auto" and not backend.interpreted and (include is None or is_default(include))
+    cpp = extension.should_dispatch()
 
     def is_open(route: Route) -> bool:
         if route.overload is None:
             return models and route.op in transformers_patches.OPS
-        return OPS[route.op].heavy or backend.light_ops or not routed
+        return OPS[route.op].heavy or backend.light_ops or cpp or not routed
 
     routes = _patchable(frozenset(filter(is_open, routes)))
     patched = frozenset(route.op for route in routes if route.overload)
     settings = Settings(routed=routed, strict=strict, record=record, once=once, patched=patched)
-    return PatchSet(routes, settings, Recording(path) if record else None)
+    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp)
 
 
 def _patchable(routes: frozenset[Route]) -> frozenset[Route]:

@@ -8,6 +8,7 @@ import torch.compiler.config
 import flag_gems
 from flag_gems.backends import active_backend
 from flag_gems.dispatch.aten import Override
+from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route
 from flag_gems.integrations import transformers_patches
@@ -24,6 +25,8 @@ class PatchSet:
     recording: Recording | None = None
     lent: dict[Route, Override] | None = None
     """The overrides, if they were registered into the caller's `lib`."""
+    cpp: bool = False
+    """Whether the C++ layer dispatches."""
 
     @property
     def compile_tag(self) -> str:
@@ -35,7 +38,7 @@ class PatchSet:
 
 
 current = PatchSet()
-_overrides: dict[Route, Override] = {}
+_overrides: dict[Route, Override | layer.NativeOverride] = {}
 
 
 def override(route: Route, library: torch.library.Library | None = None) -> Override:
@@ -53,9 +56,13 @@ def apply(wanted: PatchSet) -> None:
     calls.settings = wanted.settings
 
     own = frozenset(route for route in wanted.routes if route.overload and wanted.lent is None)
-    release_own_overrides(keep=own)
+    release_own_overrides(keep=own if wanted.cpp == previous.cpp else frozenset())
+    if wanted.cpp:
+        layer.activate(wanted.settings)
+    else:
+        layer.deactivate()
     for route in own - _overrides.keys():
-        _overrides[route] = override(route)
+        _overrides[route] = layer.override(OPS[route.op], route.overload or "") or override(route)
     for patch_set, active in ((previous, False), (wanted, True)):
         for lent in (patch_set.lent or {}).values():
             lent.active = active

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from flag_gems.backends import Target, active_backend, device_module, device_target
+from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.runtime import tuning
 from flag_gems.runtime.stats import stats
 
@@ -24,6 +25,7 @@ def report(file: IO[str] | None = None) -> None:
     console.print(
         f"flag_gems on {backend.name}" + (" (for checking, not speed)" if backend.interpreted else "")
     )
+    console.print(f"Dispatch: {extension.layer_name(layer.is_active())}", soft_wrap=True)
     console.print(table if table.rows else "No calls yet.")
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())

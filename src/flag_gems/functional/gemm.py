@@ -49,7 +49,8 @@ def _product(op: Op, tensors: Any, factors: dict[str, float]) -> Tensor:
 
 
 def _refused(op: Op, tensors: Any, factors: dict[str, float]) -> bool:
-    return isinstance(current_engine().look_up(op, tensors, factors, routed=False)[0], Refusal)
+    engine = calls.replaying or current_engine()
+    return isinstance(engine.look_up(op, tensors, factors, routed=False)[0], Refusal)
 
 
 class _Product(torch.autograd.Function):

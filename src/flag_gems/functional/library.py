@@ -13,6 +13,7 @@ from flag_gems.runtime.engine import Refusal, current_engine
 from flag_gems.runtime.registry import Op
 
 _library = torch.library.Library("flag_gems", "DEF")
+LIBRARY_OPS: dict[str, "LibraryOp"] = {}
 
 Orders = Callable[..., Sequence[Sequence[int] | None]]
 """From an op's arguments, as specs, to the memory order of its first results. The rest are contiguous."""
@@ -47,11 +48,12 @@ class LibraryOp:
         orders: Orders = lambda *args: (),
         tags: Sequence[torch.Tag] = (),
     ) -> None:
+        LIBRARY_OPS[op.name] = self
         self.op = op
         self._orders = orders
         self._function = None if gradient is None else _autograd_function(op, gradient)
         _library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(op.name, self._kernel, "CompositeExplicitAutograd")
+        _library.impl(op.name, self.kernel, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.flag_gems, op.name).default
         torch.library.register_fake(self._overload, self._reference, lib=_library)
         if gradient is not None:
@@ -91,7 +93,8 @@ class LibraryOp:
         return not isinstance(plan, Refusal)
 
     @hidden_from_dynamo
-    def _kernel(self, *args: Any) -> Any:
+    def kernel(self, *args: Any) -> Any:
+        """What the dispatcher op does with real tensors."""
         if prepared := calls.prepare(self.op, args):
             program, slots = prepared
             return program(slots)

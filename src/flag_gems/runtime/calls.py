@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flag_gems.runtime.engine import Refusal, current_engine
+from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op
 
@@ -31,6 +31,8 @@ class Settings:
 
 
 settings = Settings()
+replaying: Engine | None = None
+"""While the C++ layer is on, the engine whose programs it runs."""
 
 
 def prepare(
@@ -41,7 +43,7 @@ def prepare(
     differentiated: bool = False,
 ) -> tuple[Action, list[Any]] | None:
     """A program that the caller must now run, and its slots; or None, and the caller must fall back."""
-    entry, slots = current_engine().look_up(op, args, kwargs, routed, differentiated)
+    entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, routed, differentiated)
     if isinstance(entry, Refusal):
         fall_back(op, entry.reason, entry.by_policy)
         return None

@@ -5,7 +5,7 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -147,6 +147,8 @@ def _default_engine() -> Engine:
 
 
 _substitute: Engine | None = None
+on_change: list[Callable[[], None]] = []
+"""Called when another engine becomes current, by whoever keeps plans of its own."""
 
 
 def current_engine() -> Engine:
@@ -156,9 +158,16 @@ def current_engine() -> Engine:
 @contextlib.contextmanager
 def using_engine(engine: Engine) -> Iterator[Engine]:
     """For tests and tools. It holds for every thread, since autograd runs backward on its own."""
-    global _substitute
-    previous, _substitute = _substitute, engine
+    previous = _substitute
+    _make_current(engine)
     try:
         yield engine
     finally:
-        _substitute = previous
+        _make_current(previous)
+
+
+def _make_current(engine: Engine | None) -> None:
+    global _substitute
+    _substitute = engine
+    for notify in on_change:
+        notify()

@@ -66,6 +66,8 @@ class Plan:
     choice: Choice | None
     weakness: str | None
     """Why PyTorch's kernel is expected to be faster, if the planner knows of a reason."""
+    first_buffer: int = 0
+    """The number of slots that the arguments fill."""
 
     @property
     def launches(self) -> list[Launch]:

@@ -34,5 +34,6 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
             least_bytes=sum(moved.values()),
             choice=ctx.choice,
             weakness=ctx.weakness,
+            first_buffer=len(specs),
         )
     raise decline

@@ -1,6 +1,7 @@
 """How many calls of each op ran on Triton, and why the others did not."""
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -26,6 +27,8 @@ class _Stats(dict[str, OpStats]):
 
 
 _counters: dict[str, Counter] = {}
+collectors: list[Callable[[], None]] = []
+"""Each adds to the counters the calls that ran no Python."""
 
 
 def counter(name: str) -> Counter:
@@ -34,6 +37,7 @@ def counter(name: str) -> Counter:
 
 def stats() -> dict[str, OpStats]:
     """A snapshot of the ops called since the last reset. Any other name gives a record of zeros."""
+    _collect()
     snapshot = _Stats()
     for name, counts in sorted(_counters.items()):
         reasons = dict(counts.reasons)
@@ -42,7 +46,13 @@ def stats() -> dict[str, OpStats]:
     return snapshot
 
 
+def _collect() -> None:
+    for collect in collectors:
+        collect()
+
+
 def reset_stats() -> None:
+    _collect()
     for counts in _counters.values():
         counts.triton = 0
         counts.reasons.clear()

@@ -67,7 +67,7 @@ def examine() -> list[Check]:
         checks += _sdk(expected, environment)
     if running is None:
         return [*checks, Check("kernel", "skipped", "there is no backend to run it on")]
-    return [*checks, *_devices(running), *_host_compiler(running), _kernel(running)]
+    return [*checks, *_devices(running), *_host_compiler(running), _dispatch(), _kernel(running)]
 
 
 def _detection() -> tuple[Check, Backend | None]:
@@ -211,6 +211,20 @@ def _host_compiler(backend: Backend) -> list[Check]:
     needs, packages = zip(*missing, strict=True)
     fix = f"sudo apt-get install {' '.join(packages)}  # or your system's equivalent"
     return [Check("c compiler", "warning", f"Triton's launcher needs {' and '.join(needs)}", fix)]
+
+
+def _dispatch() -> Check:
+    try:
+        from flag_gems.dispatch.cpp import extension  # It imports torch.
+
+        problem, asked_for = extension.problem(), extension.is_asked_for()
+        layer = extension.layer_name(active=asked_for and not problem)
+    except Exception as error:  # A broken torch can raise anything.
+        return Check("dispatch", "skipped", f"torch does not work: {error}")
+    if asked_for:
+        return Check("dispatch", "warning" if problem else "ok", layer)
+    hint = "" if problem else f" The C++ layer is built, and {extension.VARIABLE}=1 turns it on."
+    return Check("dispatch", "ok", layer + hint)
 
 
 def _kernel(backend: Backend) -> Check:

@@ -36,6 +36,10 @@ void stand_in_start_recording(void) {
   log_stream = open_memstream(&log_text, &log_size);
 }
 
+// While recording, a launch waits between these two.
+void stand_in_hold(void) { pthread_mutex_lock(&log_lock); }
+void stand_in_release(void) { pthread_mutex_unlock(&log_lock); }
+
 // One line of JSON for each launch.
 const char* stand_in_stop_recording(void) {
   pthread_mutex_lock(&log_lock);

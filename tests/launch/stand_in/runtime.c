@@ -6,6 +6,8 @@
 
 #include "machine.h"
 
+static const size_t MEMORY = 80UL << 30;
+
 _Atomic(void*) capturing_stream;
 atomic_long native_launches;
 static atomic_long handles;
@@ -45,7 +47,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
   *properties = (struct cudaDeviceProp){
       .name = "NVIDIA H100 (recording stand-in)",
       .major = 9,
-      .totalGlobalMem = 80UL << 30,
+      .totalGlobalMem = MEMORY,
       .multiProcessorCount = PROCESSORS,
       .warpSize = 32,
       .maxThreadsPerBlock = 1024,
@@ -64,6 +66,11 @@ cudaError_t cudaMalloc(void** memory, size_t size) {
   if (current_context < 0) current_context = 0;
   *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *memory == MAP_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
+  *available = *total = MEMORY;
+  return cudaSuccess;
 }
 
 cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned flags) { return cudaMalloc(memory, size); }

@@ -1,0 +1,42 @@
+#include "aten/program.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided_ops.h>
+#include <c10/core/DeviceGuard.h>
+
+namespace flag_gems {
+namespace {
+
+// Straight to the backend's kernel: the keys above it have nothing to do for a buffer.
+at::Tensor allocate(const Buffer& buffer, c10::Device device) {
+  const c10::DispatchKeySet backend(c10::computeDispatchKey(buffer.dtype, c10::kStrided, device));
+  return at::_ops::empty_strided::redispatch(backend, c10::fromIntArrayRefKnownNonNegative(buffer.shape),
+                                             c10::fromIntArrayRefKnownNonNegative(buffer.strides),
+                                             buffer.dtype, c10::kStrided, device, std::nullopt);
+}
+
+}  // namespace
+
+Values Program::run(Slots arguments) const {
+  const c10::DeviceGuard guard(device);
+  Values allocated;
+  for (const Buffer& buffer : buffers) allocated.emplace_back(allocate(buffer, device));
+  SlotList slots(arguments.begin(), arguments.end());
+  for (const c10::IValue& buffer : allocated) slots.push_back(&buffer);
+
+  for (const Step& step : steps) {
+    if (const auto* launcher = std::get_if<std::shared_ptr<Launcher>>(&step)) {
+      (*launcher)->launch(slots, device);
+    } else if (const auto* resize = std::get_if<Resize>(&step)) {
+      slots.at(resize->slot)->toTensor().resize_(resize->shape);
+    } else {
+      slots.at(std::get<DrawSeed>(step).slot)->toTensor().random_();
+    }
+  }
+
+  Values results;
+  for (const auto& slot : outputs) results.push_back(slot ? *slots.at(*slot) : c10::IValue());
+  return results;
+}
+
+}  // namespace flag_gems
