@@ -93,7 +93,8 @@ def gemm(
     """A program takes one unit, or every `num_programs`th."""
     if SCHEDULE == "pipelined":
         # Flattening the two loops lets the next tile's loads overlap this tile's epilogue.
-        tl.assume(steps > 0)
+        # Triton 3.0 lacks `assume`, and looks up `tl.assume` even in a branch that it does not compile.
+        getattr(tl, "assume")(steps > 0)  # noqa: B009
         for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=True):
             _multiply_tile(
                 unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
