@@ -61,7 +61,27 @@ def test_default_tiles_are_accurate_with_gradients(dtype, form, is_causal):
     inputs = qkv(Tensors(dtype), 150, 150, 64, kv_heads=1)
     ran = check_attention(*inputs, form=form, is_causal=is_causal, enable_gqa=True)
     assert ran.kernels == ALL_THREE
-    assert {isinstance(launch.arguments["k"], DescriptorSpec) for launch in ran.launches} == {form == "sm_90"}
+    described = form == "sm_90" and dtype != torch.float32  # Exact fp32 is read in chunks, through pointers.
+    assert {isinstance(launch.arguments["k"], DescriptorSpec) for launch in ran.launches} == {described}
+
+
+@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (72, 40), (64, 128)])
+def test_products_over_chunks_of_the_head_are_accurate(is_causal, dim, v_dim):
+    inputs = qkv(Tensors(), 37, 50, dim, v_dim=v_dim, kv_heads=1, batch=2)
+    forced = {**SMALL_TILE, "chunk": 32, "wide": is_causal}
+    ran = check_attention(*inputs, form="sm_80", forced=forced, is_causal=is_causal, enable_gqa=True)
+    assert [launch.arguments["CHUNK"] for launch in ran.launches] == [32] * 3
+
+
+def test_fp32_rounded_to_tf32_goes_through_the_copy_engine():
+    x = TensorSpec.dense((1, 2, 256, 64), torch.float32)
+    arguments = (x, x, x, None, 0.0, True, 0.125, "input")
+    (launch,) = make_plan(
+        planner.attention, arguments, {}, Conditions(named_target("sm_90"), tf32=True)
+    ).launches
+    assert isinstance(launch.arguments["k"], DescriptorSpec)
+    assert (launch.arguments["CHUNK"], launch.arguments["PRECISION"]) == (None, "tf32")
 
 
 @every_form

@@ -79,10 +79,19 @@ def test_any_number_of_leading_dimensions(tokens):
     assert flag_gems.stats()["rope"].triton == 1
 
 
-def test_any_strides():
+@both_styles
+def test_any_strides(interleaved):
     r = Tensors()
     q, k = r(2, 4, 5, 32).transpose(1, 2)[..., ::2], r(1, 5, 1, 16).expand(2, -1, 3, -1)
-    check_rope(q.requires_grad_(), k.requires_grad_(), r(8, 20).T, r(20, 16)[:, 8:], positions_of(5))
+    inputs = q.requires_grad_(), k.requires_grad_(), r(8, 20).T, r(20, 16)[:, 8:], positions_of(5)
+    check_rope(*inputs, rotary_interleaved=interleaved)
+
+
+@both_styles
+def test_a_program_with_one_token_finds_its_position(interleaved):
+    r = Tensors()
+    inputs = r(3, 4, 2, 16, grad=True), r(3, 4, 2, 16, grad=True), r(20, 8), r(20, 8), positions_of(3, 4)
+    check_rope(*inputs, rotary_interleaved=interleaved, form="sm_80", tokens=1)
 
 
 @every_dtype

@@ -12,7 +12,9 @@ import triton.language as tl
 
 from flag_gems.ops.attention.tile_kernels import (
     apply_mask,
+    chunked_product,
     dropout_keys,
+    head_start,
     kept,
     key_range,
     load_rows,
@@ -33,7 +35,7 @@ def attention_grad_q(
     mask_batch, mask_head, mask_row, mask_col,
     DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_V_DIM: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr, NATURAL: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    CHUNK: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns BLOCK_Q queries of one head.
 
@@ -80,8 +82,20 @@ def attention_grad_q(
                 v, batch, kv_head, col, keys if edge else None, v_batch, v_head, v_row, BLOCK_K, V_DIM,
                 BLOCK_V_DIM, INDEX,
             )  # fmt: skip
-            scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
-            dp = tl.dot(upstream, tl.trans(value), input_precision=PRECISION)
+            if CHUNK is None:
+                scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
+                dp = tl.dot(upstream, tl.trans(value), input_precision=PRECISION)
+            else:
+                scores = chunked_product(
+                    head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
+                    head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, keys, k_row,
+                    BLOCK_Q, BLOCK_K, DIM, CHUNK, PRECISION, INDEX,
+                )  # fmt: skip
+                dp = chunked_product(
+                    head_start(grad, batch, head, grad_batch, grad_head, INDEX), row, queries, grad_row,
+                    head_start(v, batch, kv_head, v_batch, v_head, INDEX), col, keys, v_row,
+                    BLOCK_Q, BLOCK_K, V_DIM, CHUNK, PRECISION, INDEX,
+                )  # fmt: skip
             if mask is None:
                 scores = apply_mask(scores, None, scale, NATURAL)
             else:
@@ -121,7 +135,7 @@ def attention_grad_kv(
     mask_batch, mask_head, mask_row, mask_col,
     DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_V_DIM: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr, NATURAL: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    CHUNK: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns BLOCK_K keys, and sums over the queries of every head that shares them.
 
@@ -155,23 +169,36 @@ def attention_grad_kv(
             grad, batch, head, row, queries, grad_batch, grad_head, grad_row,
             BLOCK_Q, V_DIM, BLOCK_V_DIM, INDEX,
         )  # fmt: skip
-        scores = tl.dot(key, tl.trans(query), input_precision=PRECISION)
-        dp = tl.dot(value, tl.trans(upstream), input_precision=PRECISION)
+        if CHUNK is None:
+            scores = tl.dot(key, tl.trans(query), input_precision=PRECISION)
+            dp = tl.dot(value, tl.trans(upstream), input_precision=PRECISION)
+        else:
+            scores = chunked_product(
+                head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, keys, k_row,
+                head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
+                BLOCK_K, BLOCK_Q, DIM, CHUNK, PRECISION, INDEX,
+            )  # fmt: skip
+            dp = chunked_product(
+                head_start(v, batch, kv_head, v_batch, v_head, INDEX), col, keys, v_row,
+                head_start(grad, batch, head, grad_batch, grad_head, INDEX), row, queries, grad_row,
+                BLOCK_K, BLOCK_Q, V_DIM, CHUNK, PRECISION, INDEX,
+            )  # fmt: skip
         if mask is None:
             scores = apply_mask(scores, None, scale, NATURAL)
         else:
             own = mask + batch.to(INDEX) * mask_batch + head.to(INDEX) * mask_head
             bias = load_tile(own, col, row, keys, queries, mask_col, mask_row, BLOCK_K, BLOCK_Q, INDEX)
             scores = apply_mask(scores, bias, scale, NATURAL)
-        if CAUSAL:
-            # A branch, where the other kernels have a second loop: that would not fit in the registers.
-            if row < col + BLOCK_K - 1:
-                scores = tl.where(cols <= row + tl.arange(0, BLOCK_Q)[None, :], scores, float("-inf"))
         # Loaded only now, and delta later still: at head size 128 no register is to spare.
         note = (batch * heads + head) * (3 if NATURAL else 2)
         log_sum = _load_note(notes, note, row, notes_row, BLOCK_Q, INDEX)
         peak = _load_note(notes, note + 2, row, notes_row, BLOCK_Q, INDEX) if NATURAL else 0.0
         p = weights(scores, peak, log_sum, scale, NATURAL)
+        if CAUSAL:
+            # A branch, where the other kernels have a second loop: that would not fit in the registers.
+            # It acts on p because Ascend's compiler cannot pass a product's own result through a branch.
+            if row < col + BLOCK_K - 1:
+                p = tl.where(cols <= row + tl.arange(0, BLOCK_Q)[None, :], p, 0.0)
         used = p
         if seed is not None:
             row_keys = dropout_keys(seed, batch * heads + head, row + tl.arange(0, BLOCK_Q))

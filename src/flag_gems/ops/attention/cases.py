@@ -39,6 +39,8 @@ def _training(dtype: torch.dtype) -> Iterator[Case]:
         yield _case(f"head {dim} boolean mask", dtype, 2048, dim, group=4, mask=torch.bool)
     yield _case("head 64 additive mask dropout", dtype, 512, 64, mask=dtype, dropout_p=0.1)
     yield _case("head 256 causal", dtype, 4096, 256, causal=True)
+    yield _case("head 72 full", dtype, 1024, 72)  # SigLIP's: not a multiple of 16.
+    yield _case("head 80 causal", dtype, 2048, 80, causal=True)  # Phi-2's: padded to a power of two.
 
 
 def attention(dtype: torch.dtype) -> Iterator[Case]:

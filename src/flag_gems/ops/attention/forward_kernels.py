@@ -5,7 +5,9 @@ import triton.language as tl
 from flag_gems.ops.attention.tile_kernels import (
     LOG2_E,
     apply_mask,
+    chunked_product,
     dropout_keys,
+    head_start,
     kept,
     key_range,
     load_rows,
@@ -24,7 +26,7 @@ def attention(
     out_batch, out_head, out_row, mask_batch, mask_head, mask_row, mask_col,
     DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_V_DIM: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr, NATURAL: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    CHUNK: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """out = softmax(scale * q @ k^T + mask) @ v, on (batch, head, length, dim); `group` heads share k and v.
 
@@ -53,7 +55,14 @@ def attention(
                 k, batch, kv_head, col, keys if edge else None, k_batch, k_head, k_row, BLOCK_K, DIM,
                 BLOCK_DIM, INDEX,
             )  # fmt: skip
-            scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
+            if CHUNK is None:
+                scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
+            else:
+                scores = chunked_product(
+                    head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
+                    head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, keys, k_row,
+                    BLOCK_Q, BLOCK_K, DIM, CHUNK, PRECISION, INDEX,
+                )  # fmt: skip
             if mask is None:
                 scores = apply_mask(scores, None, scale, NATURAL)
             else:

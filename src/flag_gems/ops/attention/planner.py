@@ -217,6 +217,7 @@ def _choose(
         keys=k.shape[2],
         dim=power_of_two(max(q.shape[3], v.shape[3]), SMALLEST_DOT),
         itemsize=q.dtype.itemsize,
+        exact=q.dtype == torch.float32 and ctx.dot_precision(q.dtype) == "ieee",
         causal=causal,
         extras=extras,
         vectorised=all(x.aligned for x in loaded.values()) and all(step % 16 == 0 for step in steps),
@@ -226,6 +227,7 @@ def _choose(
     default = tiles.default_variant(problem, ctx.target)
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
+    require(not (variant.tma and variant.chunk), "chunks are not read through the copy engine")
     return variant
 
 
@@ -275,6 +277,7 @@ def _shared(
         "V_DIM": v.shape[3],
         "BLOCK_DIM": power_of_two(q.shape[3], SMALLEST_DOT),
         "BLOCK_V_DIM": power_of_two(v.shape[3], SMALLEST_DOT),
+        "CHUNK": variant.chunk or None,
         "CAUSAL": causal,
         "NATURAL": len(planes) > 1,
         # Three TF32 products are as exact as one in fp32, and are what PyTorch's own fused kernel uses.

@@ -17,6 +17,11 @@ def locate(program, batches, heads, tiles, band):
 
 
 @triton.jit
+def head_start(x, batch, head, x_batch, x_head, INDEX: tl.constexpr):
+    return x + tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head
+
+
+@triton.jit
 def load_rows(
     x, batch, head, row, length, x_batch, x_head, x_row,
     ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
@@ -25,7 +30,7 @@ def load_rows(
     if x_row is None:
         tile = x.load([batch, head, row, 0]).reshape(ROWS, BLOCK)
     else:
-        first = x + tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head
+        first = head_start(x, batch, head, x_batch, x_head, INDEX)
         tile = load_tile(first, row, 0, length, DIM if DIM < BLOCK else None, x_row, 1, ROWS, BLOCK, INDEX)
     return tile
 
@@ -34,8 +39,26 @@ def load_rows(
 def store_rows(
     x, tile, batch, head, row, length, x_batch, x_head, x_row, DIM: tl.constexpr, INDEX: tl.constexpr
 ):
-    first = x + tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head
+    first = head_start(x, batch, head, x_batch, x_head, INDEX)
     store_tile(first, tile, row, 0, length, DIM if DIM < tile.shape[1] else None, x_row, 1, INDEX)
+
+
+@triton.jit
+def chunked_product(
+    x, x_first, x_length, x_row, y, y_first, y_length, y_row,
+    X_ROWS: tl.constexpr, Y_ROWS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Rows of the head at x times rows of the head at y, reading CHUNK features of both at a time.
+
+    It reads the rows that a program owns again at every step, where holding them would spill.
+    """
+    product = tl.zeros((X_ROWS, Y_ROWS), tl.float32)
+    for col in range(0, DIM, CHUNK):
+        a = load_tile(x, x_first, col, x_length, DIM if DIM % CHUNK else None, x_row, 1, X_ROWS, CHUNK, INDEX)
+        b = load_tile(y, y_first, col, y_length, DIM if DIM % CHUNK else None, y_row, 1, Y_ROWS, CHUNK, INDEX)
+        product = tl.dot(a, tl.trans(b), product, input_precision=PRECISION)
+    return product
 
 
 @triton.jit

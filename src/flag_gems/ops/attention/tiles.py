@@ -16,6 +16,8 @@ class AttentionVariant:
     stages: int
     warps: int
     tma: bool = False
+    chunk: int = 0
+    """Features that a product over the head size reads at a time; with 0 the owned rows stay on the chip."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Problem:
     dim: int
     """The larger of the two head sizes, padded to a power of two."""
     itemsize: int
+    exact: bool
+    """fp32 that may not be rounded to TF32."""
     causal: bool
     extras: bool
     """A mask or dropout: one more tile to hold."""
@@ -36,7 +40,12 @@ class Problem:
 
     @property
     def shape_class(self) -> str:
-        flags = {"causal": self.causal, "extras": self.extras, "unaligned": not self.vectorised}
+        flags = {
+            "exact": self.exact,
+            "causal": self.causal,
+            "extras": self.extras,
+            "unaligned": not self.vectorised,
+        }
         named = [name for name, value in {**flags, "tma": self.describable}.items() if value]
         sizes = {"heads": self.heads, "q": self.queries, "k": self.keys, "dim": self.dim}
         sized = [f"{name}{power_of_two(size)}" for name, size in sizes.items()]
@@ -75,26 +84,41 @@ _SMALL_TILES = {
     128: (_V(32, 32, 2, 4), _V(32, 16, 2, 8)),
     256: (_V(32, 16, 1, 8), _V(16, 16, 1, 8)),
 }
+# Exact fp32 products hold each operand twice, as a rounded part and a remainder.
+_CHUNKED_TILES = {
+    64: (_V(64, 32, 2, 4, chunk=32), _V(32, 32, 2, 4, chunk=32)),
+    128: (_V(32, 32, 2, 8, chunk=32), _V(32, 16, 2, 8, chunk=32)),
+    256: (_V(32, 16, 2, 8, chunk=32), _V(16, 16, 2, 8, chunk=32)),
+}
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     if target.tiles == "interpreter":
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
-    if problem.itemsize == 4 or not (problem.vectorised or problem.describable):
+    if problem.exact and target.tiles != "cube":
+        table = _CHUNKED_TILES
+    elif problem.itemsize == 4 or not (problem.vectorised or problem.describable):
         table = _SMALL_TILES
     elif target.descriptors and not problem.describable:
         table = _TILES["ampere"]
     else:
         table = _TILES[target.tiles]
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
+    if variant.chunk and not problem.vectorised:
+        variant = replace(variant, walked=SMALLEST_DOT, chunk=SMALLEST_DOT)
     if problem.extras and variant.owned == 128 and variant.warps == 4:
         variant = replace(variant, warps=8)
     elif problem.extras:
         variant = replace(variant, walked=max(variant.walked // 2, SMALLEST_DOT))
     if problem.queries <= SMALLEST_DOT and not problem.backward:
-        variant = replace(variant, owned=SMALLEST_DOT, walked=min(variant.walked, 64), warps=4)
-    return replace(variant, tma=problem.describable)
+        stages = 2 if variant.walked > 64 else variant.stages
+        variant = replace(variant, owned=SMALLEST_DOT, stages=stages, warps=4)
+    tma = problem.describable and not variant.chunk
+    if problem.causal and not tma and variant.owned * variant.walked * problem.dim >= 2**20:
+        # The diagonal's own loop needs a second set of addresses.
+        variant = replace(variant, walked=variant.walked // 2)
+    return replace(variant, tma=tma)
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:

@@ -49,8 +49,10 @@ def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue
         a.dtype.itemsize,
         matrix_units=a.dtype != torch.float32 or precision != "ieee",
         layout=_layout(a) + _layout(b),
+        vectorised=_vectorised(a) and _vectorised(b),
         describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
         loads_tile=epilogue.arguments["extra_row"] is not None,
+        gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
     )
     variant = ctx.choose(
         problem.shape_class,
@@ -74,6 +76,12 @@ def _stored(x: TensorSpec) -> TensorSpec:
     """The distinct matrices of x, with the contiguous dimension last."""
     x = x.transpose(1, 2) if _layout(x) == "t" else x
     return x if x.strides[0] else x.view((1, *x.shape[1:]), x.strides)
+
+
+def _vectorised(x: TensorSpec) -> bool:
+    x = _stored(x.expand(x.shape))
+    steps = (x.shape[2], *x.strides[:2])
+    return x.aligned and x.strides[2] == 1 and all(step % 16 == 0 for step in steps)
 
 
 def _operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flag_gems.backends import Target
-from flag_gems.ops.tile.sizes import SMALLEST_DOT, ceil_div, power_of_two
+from flag_gems.ops.tile.sizes import SMALLEST_DOT, ceil_div, gather_cost, power_of_two
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,21 @@ class Problem:
     """False for IEEE fp32, which runs on the ordinary multipliers."""
     layout: str
     """Of a and b: "n" for contiguous rows, "t" for contiguous columns, "s" for neither."""
+    vectorised: bool
+    """Whether Triton can tell that rows of a and b may be read 16 bytes at a time."""
     describable: bool
     loads_tile: bool
     """Whether the epilogue reads a whole tile, which passes through shared memory."""
+    gathers: bool
+    """Whether the elements of a row of the result, or of what the epilogue reads, are not adjacent."""
 
     @property
     def shape_class(self) -> str:
         arithmetic = f"{self.itemsize * 8}bit" if self.matrix_units else "ieee"
         sizes = f"b{power_of_two(self.batch)} m{power_of_two(self.m, SMALLEST_DOT)}"
         sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
-        flags = " tma" * self.describable + " addend" * self.loads_tile
+        flags = " tma" * self.describable + " addend" * self.loads_tile + " gathered" * self.gathers
+        flags += "" if self.vectorised else " unaligned"
         return f"{arithmetic} {self.layout}{flags} {sizes}"
 
 
@@ -121,9 +126,11 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
 
 
 def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
+    if _cramped(problem, target):
+        return {GemmVariant(32, 32, 32, 2, 4): 1.0}
     if problem.itemsize == 4:
         return _FP32_TILES if problem.matrix_units else _IEEE_TILES
-    if problem.layout.count("s") or not (problem.describable or _wide_loads(problem)):
+    if not (problem.describable or problem.vectorised):
         # Loads of single elements need an address each, which only a small tile has registers for.
         return {GemmVariant(64, 64, 32, 3, 4): 1.0}
     if target.descriptors and not problem.describable:
@@ -131,10 +138,8 @@ def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
     return _TILES[target.tiles]
 
 
-def _wide_loads(problem: Problem) -> bool:
-    a_rows = problem.k if problem.layout[0] == "n" else problem.m
-    b_rows = problem.n if problem.layout[1] == "n" else problem.k
-    return a_rows % 16 == 0 and b_rows % 16 == 0
+def _cramped(problem: Problem, target: Target) -> bool:
+    return gather_cost(target) > 1 and (problem.gathers or "s" in problem.layout)
 
 
 def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
@@ -151,10 +156,12 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
 def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
     """Reading b is all the cost, so split k until every multiprocessor has a share of it."""
     block_k = 16 if not problem.matrix_units else 256 // problem.itemsize
-    if problem.layout.count("s") or not _wide_loads(problem):
+    if not problem.vectorised:
         block_k = min(block_k, 32)
     stages = 5 if problem.m <= 32 else 3  # Few enough that two programs share a multiprocessor.
     tile = GemmVariant(power_of_two(problem.m, SMALLEST_DOT), block_n, block_k, stages, 4)
+    if _cramped(problem, target):
+        tile = replace(tile, block_m=min(tile.block_m, 32), block_n=32, block_k=32)
     for variant in _splits(_fitted(tile, problem, target), problem, target):
         if units(variant, problem) >= target.processors * 3 // 4:
             break

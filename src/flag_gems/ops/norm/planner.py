@@ -137,10 +137,11 @@ def _choose(
     ctx: Context, rows: int, width: int, arguments: dict[str, Any], backward: bool
 ) -> tiles.RowVariant:
     matrices = [value for value in arguments.values() if isinstance(value, TensorSpec)]
-    vectorised = width % 16 == 0 and all(
-        x.aligned and x.strides[0] % 16 == 0 and x.strides[1] <= 1 for x in matrices
+    gathered = width > 1 and any(x.strides[1] != 1 for x in matrices)
+    vectorised = (
+        not gathered and width % 16 == 0 and all(x.aligned and x.strides[0] % 16 == 0 for x in matrices)
     )
-    problem = tiles.Problem(rows, width, arguments["x"].dtype.itemsize, vectorised, backward)
+    problem = tiles.Problem(rows, width, arguments["x"].dtype.itemsize, vectorised, gathered, backward)
     default = tiles.default_variant(problem, ctx.target)
     return ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
 

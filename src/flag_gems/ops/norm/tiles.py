@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flag_gems.backends import Target
-from flag_gems.ops.tile.sizes import power_of_two, warps_for
+from flag_gems.ops.tile.sizes import gather_cost, power_of_two, warps_for
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,21 @@ class Problem:
     itemsize: int
     vectorised: bool
     """Whether rows can be read 16 bytes at a time. Otherwise each element needs an address register."""
+    gathered: bool = False
+    """Whether some row's elements are not adjacent."""
     backward: bool = False
 
     @property
     def shape_class(self) -> str:
-        access = "" if self.vectorised else " unaligned"
+        access = "" if self.vectorised else " gathered" if self.gathered else " unaligned"
         return f"{self.itemsize * 8}bit{access} rows{power_of_two(self.rows)} width{power_of_two(self.width)}"
 
 
 def default_variant(problem: Problem, target: Target) -> RowVariant:
     # The limits keep each kernel within its registers on sm_90, as `flaggems audit` shows.
     most = target.max_block // (2 if problem.backward else 1) // (1 if problem.vectorised else 2)
+    if problem.gathered:
+        most //= gather_cost(target)
     block = power_of_two(problem.width)
     if block > most:
         block = most // 2

@@ -26,3 +26,7 @@ def rope_(dtype: torch.dtype) -> Iterator[Case]:
     table, positions = dense((8192, 64), dtype), dense((_BATCH, _LENGTH), torch.int64)
     yield Case("positions", (q, k, table, table, positions, False))
     yield Case("interleaved", (q, k, table, table, None, True))
+    q, k = (dense((64, 1, heads, 128), dtype) for heads in _HEADS)
+    for interleaved in (False, True):
+        label = "interleaved decoding" if interleaved else "decoding"
+        yield Case(label, (q, k, table, table, dense((64, 1), torch.int64), interleaved))

@@ -15,16 +15,19 @@ def _rotate_heads(
     x, out, batch, tokens, live, heads, cos_a, sin_a, cos_b, sin_b,
     x_batch, x_token, x_head, x_col, out_batch, out_token, out_head, out_col,
     DIM: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr, REST: tl.constexpr,
-    INTERLEAVED: tl.constexpr, INDEX: tl.constexpr,
+    INTERLEAVED: tl.constexpr, GATHERED: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = cos_a.shape[0]
     BLOCK: tl.constexpr = cos_a.shape[2]
+    # Adjacent pairs move together and part in registers. Ascend's compiler cannot part gathered ones.
+    SPLIT: tl.constexpr = INTERLEAVED and (not GATHERED)
+    PARTNER: tl.constexpr = 1 if INTERLEAVED else PAIRS
     for first in range(0, heads, HEADS):
         head = (first + tl.arange(0, HEADS)).to(INDEX)[None, :, None]
         source = x + batch * x_batch + tokens * x_token + head * x_head
         target = out + batch * out_batch + tokens * out_token + head * out_head
         present = live & (head < heads)
-        if INTERLEAVED:
+        if SPLIT:
             col = tl.arange(0, 2 * BLOCK).to(INDEX)[None, None, :]
             inside = present & (col < 2 * PAIRS)
             both = tl.load(source + col * x_col, inside).to(tl.float32)
@@ -32,17 +35,19 @@ def _rotate_heads(
         else:
             col = tl.arange(0, BLOCK).to(INDEX)[None, None, :]
             inside = present & (col < PAIRS)
+            if INTERLEAVED:
+                col *= 2
             a = tl.load(source + col * x_col, inside).to(tl.float32)
-            b = tl.load(source + (col + PAIRS) * x_col, inside).to(tl.float32)
+            b = tl.load(source + (col + PARTNER) * x_col, inside).to(tl.float32)
         new_a = (a * cos_a - b * sin_a).to(out.dtype.element_ty)
         new_b = (b * cos_b + a * sin_b).to(out.dtype.element_ty)
-        if INTERLEAVED:
+        if SPLIT:
             tl.store(
                 target + col * out_col, tl.reshape(tl.join(new_a, new_b), (TOKENS, HEADS, 2 * BLOCK)), inside
             )
         else:
             tl.store(target + col * out_col, new_a, inside)
-            tl.store(target + (col + PAIRS) * out_col, new_b, inside)
+            tl.store(target + (col + PARTNER) * out_col, new_b, inside)
         if REST > 0:
             rest = (2 * PAIRS + tl.arange(0, REST)).to(INDEX)[None, None, :]
             kept = tl.load(source + rest * x_col, present & (rest < DIM))
@@ -57,7 +62,7 @@ def rope(
     cos_batch, cos_token, cos_col, sin_batch, sin_token, sin_col, positions_batch, positions_token,
     DIM: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
     REST: tl.constexpr, INTERLEAVED: tl.constexpr, PER_FEATURE: tl.constexpr, TRANSPOSED: tl.constexpr,
-    INDEX: tl.constexpr,
+    GATHERED: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns TOKENS tokens of one sequence, and reads their angles once for all heads of q and k.
 
@@ -72,8 +77,14 @@ def rope(
     rows = tokens
     known = live
     if positions is not None:
-        wanted = tl.load(positions + batch * positions_batch + tokens * positions_token, live, other=0)
-        in_table = (wanted >= 0) & (wanted < table_rows)
+        positions += batch * positions_batch
+        if TOKENS == 1:
+            # As a scalar: Ascend's compiler cannot take an address from a loaded tensor of one element.
+            wanted = tl.load(positions + (program % tiles).to(INDEX) * positions_token)
+        else:
+            wanted = tl.load(positions + tokens * positions_token, live, other=0)
+        each = tl.broadcast_to(wanted, (TOKENS, 1, 1))
+        in_table = (each >= 0) & (each < table_rows)
         tl.device_assert(in_table, "position_ids holds a position outside the cos and sin tables")
         rows = wanted.to(INDEX)
         known = live & in_table
@@ -96,10 +107,10 @@ def rope(
     _rotate_heads(
         q, q_out, batch, tokens, live, q_heads, cos_a, sin_a, cos_b, sin_b,
         q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
-        DIM, PAIRS, HEADS, REST, INTERLEAVED, INDEX,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, INDEX,
     )  # fmt: skip
     _rotate_heads(
         k, k_out, batch, tokens, live, k_heads, cos_a, sin_a, cos_b, sin_b,
         k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
-        DIM, PAIRS, HEADS, REST, INTERLEAVED, INDEX,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, INDEX,
     )  # fmt: skip

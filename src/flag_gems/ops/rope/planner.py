@@ -93,9 +93,10 @@ def _rotate(
         require(positions.broadcasts_to((batch, length)), "position_ids do not match the tokens")
 
     heads = min(q_heads, k.shape[2])
-    default = tiles.default_variant(length, heads, pairs, ctx.target)
+    gathered = any(x.strides[-1] != 1 for x in (cos, sin, *operands.values()))
+    default = tiles.default_variant(length, heads, pairs, gathered, ctx.target)
     shape_class = f"{q.dtype.itemsize * 8}bit tokens{power_of_two(batch * length)} heads{heads} pairs{pairs}"
-    variant = ctx.choose(shape_class, default, lambda: tiles.candidates(default))
+    variant = ctx.choose(shape_class + " gathered" * gathered, default, lambda: tiles.candidates(default))
 
     arguments: dict[str, Any] = strided(
         "positions", positions and positions.expand((batch, length)), "batch", "token"
@@ -122,6 +123,7 @@ def _rotate(
         BLOCK=power_of_two(pairs),
         REST=power_of_two(dim - 2 * pairs) if copies_rest else 0,
         INTERLEAVED=interleaved,
+        GATHERED=gathered,
         PER_FEATURE=per_feature,
         TRANSPOSED=transposed,
         INDEX=ctx.index_type(cos, sin, positions, *operands.values()),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flag_gems.backends import Target
-from flag_gems.ops.tile.sizes import power_of_two, warps_for
+from flag_gems.ops.tile.sizes import gather_cost, power_of_two, warps_for
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,10 @@ class RopeVariant:
     warps: int
 
 
-def default_variant(length: int, heads: int, pairs: int, target: Target) -> RopeVariant:
+def default_variant(length: int, heads: int, pairs: int, gathered: bool, target: Target) -> RopeVariant:
     """`heads` is the fewer of q's and k's, so that neither wastes lanes."""
-    tile = max(power_of_two(pairs), target.max_block // (4 if target.tiles == "cube" else 16))
+    room = target.max_block // (4 if target.tiles == "cube" else 16)
+    tile = max(power_of_two(pairs), room // gather_cost(target) if gathered else room)
     block_heads = power_of_two(heads, most=tile // power_of_two(pairs))
     tokens = tile // power_of_two(pairs) // block_heads
     if length == 1 or target.tiles == "interpreter":
