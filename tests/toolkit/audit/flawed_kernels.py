@@ -15,6 +15,7 @@ def copy(x, out, size, opaque_size, BLOCK: tl.constexpr):
     inside = at < size
     if opaque_size is not None:
         inside = at < opaque_size
+    tl.device_assert(size > 0, "nothing to copy")
     tl.store(out + at, tl.load(x + at, inside), inside)
 
 

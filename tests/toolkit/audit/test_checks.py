@@ -107,6 +107,13 @@ def test_narrow_access_to_an_unaligned_tensor_is_not_a_finding(target):
 
 
 @both_vendors
+def test_the_code_that_prints_a_failed_assertion_is_not_counted(target):
+    plain, checked = (inspect_launch(copying(target, checks_indices=x), target) for x in (False, True))
+    assert checked.findings == ()
+    assert (checked.code.loads, checked.code.stores) == (plain.code.loads, plain.code.stores)
+
+
+@both_vendors
 def test_division_in_a_loop_is_counted(target):
     assert inspect_launch(summing(target, 32), target).code.hot_divisions == 0
     assert inspect_launch(summing(target, 32, divisor=77), target).code.hot_divisions > 0

@@ -30,7 +30,8 @@ def read(compiled: Any, target: Target) -> MachineCode:
         int(re.findall(rf"{name}:\s+(\d+)", text)[0])
         for name in (r"\.vgpr_count", r"\.private_segment_fixed_size", "; Occupancy")
     )
-    listing = list(parse(text))
+    # The functions that print a failed assertion come first, and are no part of the kernel's work.
+    listing = list(parse(text[text.index(f"\n{metadata.name}:") :].partition(".Lfunc_end")[0]))
     hot = hot_instructions(listing, _multiplies, _moves)
     resident = min(waves * _SIMDS // metadata.num_warps, target.shared_memory // max(metadata.shared, 1))
     products = sum(map(_multiplies, listing))

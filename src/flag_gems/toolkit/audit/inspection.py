@@ -45,5 +45,6 @@ def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
-    telling = [line for line in lines if "error" in line.lower()][:2] or lines[-2:]
+    first = next((index for index, line in enumerate(lines) if "error:" in line), None)
+    telling = lines[-2:] if first is None else lines[first : first + 3]
     return f"{type(error).__name__}: {' | '.join(telling)}"[:600]

@@ -1,0 +1,127 @@
+"""What the tuned kernels compile to on sm_90. This needs no GPU, and says nothing of measured speed."""
+
+import pytest
+import torch
+
+from flag_gems.backends import named_target
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.planning import make_plan
+from flag_gems.toolkit.audit import inspect_launch
+from flag_gems.toolkit.audit.calls import Call
+
+SM_90 = named_target("sm_90")
+
+
+def plan_of(op, label):
+    (case,) = (case for case in OPS[op].cases(torch.bfloat16) if case.label == label)
+    return make_plan(OPS[op], case.args, case.kwargs, Conditions(SM_90))
+
+
+def sound_code(op, label):
+    """Each launch's code. All of it fits, has no stack, and divides in no inner loop."""
+    codes = []
+    for launch in plan_of(op, label).launches:
+        inspection = inspect_launch(launch, SM_90)
+        assert inspection.findings == ()
+        assert (inspection.code.stack_bytes, inspection.code.hot_divisions) == (0, 0)
+        codes.append(inspection.code)
+    return codes
+
+
+def assert_asynchronous(code):
+    assert list(code.matrix) == ["HGMMA"]
+    assert code.tma_loads
+    assert not code.serialised
+
+
+@pytest.mark.parametrize(
+    ("op", "label"),
+    [
+        ("mm", "up 4096 forward"),
+        ("mm", "up 4096 input gradient"),
+        ("mm", "up 4096 weight gradient"),
+        ("mm", "square 4096 both transposed"),
+        ("addmm", "bert up"),
+        ("addmm", "residual 4096"),
+        ("bmm", "experts"),
+    ],
+)
+def test_large_products_use_warpgroups_and_the_copy_engine_both_ways(op, label):
+    (code,) = sound_code(op, label)
+    assert_asynchronous(code)
+    assert code.tma_stores
+    assert not code.stores
+
+
+def test_a_long_product_is_split_and_summed_with_wide_accesses():
+    product, total = sound_code("mm", "long k")
+    assert_asynchronous(product)
+    assert list(total.loads) == list(total.stores) == [128]
+
+
+@pytest.mark.parametrize(("label", "mnemonic"), [("up 16 rows", "HMMA"), ("up 64 rows", "HGMMA")])
+def test_few_rows_stream_the_weight_two_programs_at_a_time(label, mnemonic):
+    (code,) = sound_code("mm", label)
+    assert list(code.matrix) == [mnemonic]
+    assert list(code.loads) == [128]
+    assert code.resident_programs >= 2
+
+
+@pytest.mark.parametrize(
+    ("op", "label"),
+    [
+        ("attention", "head 64 length 4096 full"),
+        ("attention", "head 128 grouped"),
+        ("attention", "head 128 boolean mask"),
+        ("attention", "head 64 additive mask dropout"),
+        ("attention", "head 256 causal"),
+        ("attention_backward", "head 64 length 4096 full"),
+        ("attention_backward", "head 128 grouped"),
+        ("attention_backward", "head 64 boolean mask"),
+    ],
+)
+def test_attention_uses_warpgroups_and_the_copy_engine(op, label):
+    for code in sound_code(op, label):
+        assert_asynchronous(code)
+        assert (
+            code.occupancy >= 256 / 2048
+        )  # Two warpgroups, so that one multiplies during the other's softmax.
+
+
+@pytest.mark.parametrize(
+    ("op", "label", "occupancy"),
+    [
+        ("rms_norm", "width 4096 llama", 0.5),
+        ("rms_norm", "width 131072", 0.5),
+        ("fused_add_rms_norm", "width 16384", 0.25),
+        ("rms_norm_backward", "width 4096 residual", 0.25),
+        ("rms_norm_backward", "width 32768", 0.25),
+        ("rope", "transformers head 128", 0.25),
+        ("rope_", "interleaved", 0.25),
+    ],
+)
+def test_memory_bound_kernels_move_16_bytes_at_a_time(op, label, occupancy):
+    codes = sound_code(op, label)
+    main = codes[-2] if op.endswith("backward") else codes[0]
+    for widths in (main.loads, main.stores):
+        # All but the one statistic of each row.
+        assert 128 * widths[128] >= 0.8 * sum(bits * count for bits, count in widths.items())
+    assert main.occupancy >= occupancy
+
+
+@pytest.mark.parametrize(
+    ("op", "label", "most"),
+    [
+        ("mm", "up 4096 forward", 1.0),
+        ("mm", "kv 16 rows", 1.2),
+        ("attention", "head 128 grouped", 1.0),
+        ("attention_backward", "head 128 length 4096 causal", 1.55),  # Both kernels read q, k, v and grad.
+        ("rms_norm", "width 4096 residual", 1.0),
+        ("rms_norm_backward", "width 4096", 1.05),
+        ("rope", "transformers head 128", 1.0),
+    ],
+)
+def test_plans_move_little_more_than_their_arguments_and_results(op, label, most):
+    plan = plan_of(op, label)
+    assert 1 <= Call(op, "bfloat16", label, plan).moved_bytes / plan.least_bytes <= most
