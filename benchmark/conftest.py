@@ -61,9 +61,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     """An option that narrows the run leaves out the suites that it does not apply to."""
     options = config.option
     only_ops = options.shapes or options.clock == "host" or options.size == "tiny"
-    unwanted = {"test_growth.py": only_ops, "test_training.py": only_ops or options.op}
+    unwanted = {
+        "test_growth.py": only_ops,
+        "test_training.py": only_ops or options.op,
+        "test_host_time.py": options.shapes or options.op,
+    }
     ours = [item for item in items if "keep" in getattr(item, "fixturenames", ())]
-    left_out = [item for item in ours if unwanted.get(item.path.name)]
+    left_out = [item for item in items if unwanted.get(item.path.name)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     for item in ours:

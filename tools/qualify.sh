@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Everything that needs a device, from a plain checkout, with the Python that is there and no network.
+# shellcheck disable=SC2329  # Stages are called by name.
 set -uo pipefail
 
 STAGES=(kernels tune benchmark training sanitizer rivals tests)
@@ -103,7 +104,7 @@ run_tests() {
 
 # run_benchmark NAME ARGUMENT...
 run_benchmark() {
-    local options=(-q --tb=short -p no:cacheprovider --benchmark-quiet --benchmark-columns=median,iqr,rounds)
+    local options=(-q --tb=short -p no:cacheprovider --benchmark-quiet)
     $rehearsal || options+=("--results=$out/results/$1-$(date -u +%Y%m%d-%H%M%S).json")
     [[ -z $commit ]] || options+=("--commit=$commit")
     timed "$python" -m pytest "${options[@]}" "${@:2}"
@@ -141,7 +142,8 @@ stage_sanitizer() {
     # With torch's pool, a stray access would land in memory that the sanitizer counts as allocated.
     for check in memcheck:tiny racecheck:tiny memcheck:full; do
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 timed compute-sanitizer --tool "${check%:*}" --error-exitcode 1 \
-            --report-api-errors no --print-limit 20 "$python" -m benchmark.launch_kernels "${check#*:}" || status=$?
+            --launch-timeout 300 --report-api-errors no --print-limit 20 \
+            "$python" -m benchmark.launch_kernels "${check#*:}" || status=$?
     done
     return "$status"
 }

@@ -156,3 +156,18 @@ def test_the_sanitizer_sees_every_variant_that_model_shapes_use():
         return {(workload.op, plan_of(workload, target).choice.variant) for workload in workloads}
 
     assert variants(chosen) == variants(every) and len(chosen) < len(every)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "op",
+    # FlexAttention has no backward on the CPU.
+    [
+        name
+        for name, baseline in BASELINES.items()
+        if baseline.compiled_rivals and name != "attention_backward"
+    ],
+)
+def test_compiled_rivals_agree_with_pytorch(op):
+    row, _ = time_op(dataclasses.replace(self_test(), compiled_rivals=True), tiny(op))
+    assert set(BASELINES[op].compiled_rivals) <= set(row.seconds), row.absent

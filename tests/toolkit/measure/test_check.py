@@ -16,7 +16,7 @@ from flag_gems.toolkit.measure.check import Check, Refused, WrongResult, on_trit
 from flag_gems.toolkit.measure.local_device import local_device
 from flag_gems.toolkit.measure.scratch import scratch_arguments, torch_settings
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
-from flag_gems.toolkit.tune.tasks import make_tasks
+from flag_gems.toolkit.tune.tasks import make_tasks, plan_of
 from tests.harness import DTYPES
 
 DEVICE = local_device()
@@ -103,3 +103,18 @@ def test_a_recorded_tf32_call_is_planned_with_tf32():
 
 def test_naming_an_op_brings_its_backward():
     assert [op.name for op in selected_ops(["rope"])] == ["rope", "rope_backward"]
+
+
+@pytest.mark.parametrize("op", BASELINES)
+def test_stock_calls_take_every_model_shape_and_give_results_like_the_plans(op):
+    baseline = BASELINES[op]
+    workloads = list(declared_workloads([OPS[op]], [torch.bfloat16], "full"))
+    if baseline.at_length:
+        workloads.append(Workload(OPS[op], baseline.at_length(torch.bfloat16, 40960, 4096)))
+    for workload in workloads:
+        args, kwargs = scratch_arguments(workload, torch.device("meta"))
+        results = baseline.bind(baseline.stock, *args, **kwargs)()
+        planned = plan_of(workload, named_target("sm_90")).outputs
+        results, planned = (x if isinstance(x, tuple) else (x,) for x in (results, planned))
+        found = [x if x is None else (x.shape, x.dtype) for x in results]
+        assert found == [x and (x.shape, x.dtype) for x in planned[: len(results)]], workload.case.label
