@@ -17,7 +17,7 @@ from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.shapes_file import Workload, read_shapes
 from flag_gems.toolkit.measure.clocks import HostClock, device_clock
 from flag_gems.toolkit.measure.local_device import local_device, training_dtype
-from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
+from flag_gems.toolkit.measure.workloads import Size, declared_workloads, selected_ops
 
 _SECONDS_A_CASE = {"tiny": 0.3, "quick": 0.5, "full": 1.0}
 
@@ -51,7 +51,7 @@ class Session:
 
     def _workloads(self) -> list[Workload]:
         if not self.options.shapes:
-            size = "tiny" if self.device.type == "cpu" else self.options.size
+            size: Size = "tiny" if self.device.type == "cpu" else self.options.size
             return list(declared_workloads(self.ops, self.dtypes, size))
         found = [workload for workload in read_shapes(self.options.shapes) if workload.op in self.ops]
         if not found:

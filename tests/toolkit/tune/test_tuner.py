@@ -123,6 +123,14 @@ def test_a_fast_variant_that_is_wrong_or_does_not_fit_never_wins():
     assert outcome.dropped == [f"{unfit}: a kernel did not compile or fit"]
 
 
+def test_a_check_that_the_heuristic_fails_too_prunes_nothing():
+    (task,), chip = norms(64), Chip()
+    task = dataclasses.replace(task, variants=task.variants[:3])
+    objections = ["spill: 8 bytes", "spill: 4 bytes", "width: narrow loads"]
+    outcome = Contest(chip, CPU, chip).run(task, objections, out_of_time=lambda: False)
+    assert (outcome.timed, outcome.dropped) == (2, [f"{task.variants[2]}: width: narrow loads"])
+
+
 def test_a_spent_budget_keeps_what_is_done_and_the_next_run_continues(path):
     tasks, clock = norms(16, 32, 64), [0.0]
 

@@ -67,11 +67,12 @@ class Contest:
     ) -> dict[int, Binder]:
         check = Check(task.workload, self.device)
         entrants = {}
+        # The heuristic's variant runs when there is no table, so a check that it fails rules out no variant.
+        tolerated = (objections[_HEURISTIC] or "").partition(":")[0]
         for place, (variant, objection) in enumerate(zip(task.variants, objections, strict=True)):
             if out_of_time():
                 raise TimeoutError
-            # The heuristic's variant runs when there is no table, so it is timed whatever the audit says.
-            if objection and place != _HEURISTIC:
+            if objection and objection.partition(":")[0] != tolerated:
                 outcome.dropped.append(f"{variant}: {objection}")
                 continue
             bind = on_triton(Engine(self.executor, self.device.type, variant), task.workload.op)

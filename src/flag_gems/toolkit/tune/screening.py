@@ -3,8 +3,8 @@
 They need no device, and leave their binaries in Triton's cache, where the timing process finds them.
 """
 
-import math
 import multiprocessing
+import signal
 from collections.abc import Callable
 from multiprocessing.pool import AsyncResult
 
@@ -35,7 +35,9 @@ class Screen:
     def __init__(self, target: Target, jobs: int, now: Callable[[], float]) -> None:
         self._target, self._now = target, now
         # Spawned, because a forked child cannot use a driver that its parent has started.
-        self._pool = multiprocessing.get_context("spawn").Pool(jobs) if target.compiler else None
+        spawn = multiprocessing.get_context("spawn")
+        leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)
+        self._pool = spawn.Pool(jobs, signal.signal, leave_ctrl_c_to_us) if target.compiler else None
 
     def submit(self, task: Task) -> Objections:
         if self._pool is None:
@@ -45,7 +47,7 @@ class Screen:
             self._pool.apply_async(objection, (*call, variant, self._target)) for variant in task.variants
         ]
 
-        def wait(seconds: float = math.inf) -> list[str | None]:
+        def wait(seconds: float) -> list[str | None]:
             deadline = self._now() + seconds
             return [self._answer(job, deadline) for job in jobs]
 
