@@ -185,7 +185,7 @@ def test_torchs_settings_are_part_of_the_key():
     a @ a
     for change, changed, usual in (
         (torch.set_float32_matmul_precision, "high", "highest"),
-        (torch.use_deterministic_algorithms, True, False),
+        (torch._C._set_deterministic_algorithms, True, False),
         (torch.set_default_dtype, torch.float64, torch.float32),
     ):
         before = count()

@@ -48,8 +48,8 @@ class Override:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
             for key, native in previous.items():
-                kernel = self._composite(composite, native) if composite else self._planned(op, native)
-                _register(library or self._own_library, overload, kernel, key)
+                kernel = self._composite(composite, native) if composite else self._planned(op, native, key)
+                _register(library or self._own_library, overload, kernel, key, with_keyset=bool(composite))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
     def remove(self) -> None:
@@ -66,11 +66,13 @@ class Override:
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
 
-    def _planned(self, op: Op, native: Callable[..., Any]) -> Callable[..., Any]:
+    def _planned(self, op: Op, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         routable = native is not _no_kernel
+        # No key lies below a backend's, so the set is made once, not handed over at each call.
+        keys = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(key))
 
         @hidden_from_dynamo
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
             routed = routable and calls.settings.routed
             if self.active and (prepared := calls.prepare(op, args, kwargs, routed)):
                 return prepared[0](prepared[1])
@@ -87,7 +89,7 @@ class Override:
         return kernel
 
 
-def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str) -> None:
+def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str, with_keyset: bool) -> None:
     # Another library's Python kernel may be there already. Older versions have no way to say so.
     replace = {"allow_override": True} if hasattr(torch.library, "get_kernel") else {}
-    library.impl(overload, kernel, key, with_keyset=True, **replace)
+    library.impl(overload, kernel, key, with_keyset=with_keyset, **replace)

@@ -116,8 +116,10 @@ def _in_four_dims(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
 ) -> Sequence[Any] | None:
     """(batch, heads, length, dim) views, with the batch expanded; None if the shapes do not broadcast."""
-    if q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2]:
-        return (q, k, v, mask) if grouped or k.shape[1] in (1, q.shape[1]) else None
+    if q.ndim == k.ndim == v.ndim == 4:
+        (q_batch, heads, _, _), (k_batch, k_heads, _, _), (v_batch, v_heads, _, _) = q.shape, k.shape, v.shape
+        if q_batch == k_batch == v_batch and k_heads == v_heads:
+            return (q, k, v, mask) if grouped or k_heads in (1, heads) else None
     rank = max(q.ndim, k.ndim)
     if min(q.ndim, k.ndim, v.ndim) < 2 + grouped or v.ndim > rank:
         return None

@@ -28,7 +28,11 @@ class Gradient:
 
 
 def needs_grad(args: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
 
 
 def leave_to_pytorch(op: Op, reason: str) -> None:

@@ -47,7 +47,7 @@ _rms_norm_backward = LibraryOp(
 def _normalised_dims(x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None) -> int:
     """How many dimensions are normalised, or 0 if the shapes disagree."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    agree = x.shape[-len(shape) :] == shape and (weight is None or weight.shape == shape)
+    agree = tuple(x.shape)[-len(shape) :] == shape and (weight is None or weight.shape == shape)
     return len(shape) if agree else 0
 
 

@@ -28,11 +28,13 @@ class DeviceExecutor:
     def program(self, plan: Plan, device: torch.device) -> Action:
         index = device.index or 0
         guard = torch.get_device_module(device).device
-        current_device = triton.runtime.driver.active.get_current_device
-        if current_device is torch.cuda.current_device:
-            current_device = torch._C._cuda_getDevice  # The same, less a check that CUDA has started.
+        current_device, allocate = triton.runtime.driver.active.get_current_device, None
+        if self.backend.stock_triton and device.type == "cuda":
+            # As in the code that torch.compile generates: these skip argument parsing and the dispatcher.
+            current_device = torch._C._cuda_getDevice
+            allocate = torch._C._dynamo.guards._empty_strided_cuda
         with guard(index):
-            program = build_program(plan, device, functools.partial(self._bind, device))
+            program = build_program(plan, device, functools.partial(self._bind, device), allocate)
 
         def on_device(slots: list[Any]) -> Any:
             if current_device() == index:

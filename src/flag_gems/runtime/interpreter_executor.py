@@ -24,7 +24,7 @@ class InterpreterExecutor:
         return self.chip
 
     def program(self, plan: Plan, device: torch.device) -> Action:
-        return build_program(plan, device, self._bind, _poisoned if self.guarded else torch.empty_strided)
+        return build_program(plan, device, self._bind, _poisoned if self.guarded else None)
 
     def _bind(self, launch: Launch) -> Action:
         def action(slots: list[Any]) -> None:
@@ -46,7 +46,7 @@ class InterpreterExecutor:
         return action
 
 
-def _poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
-    buffer = torch.empty_strided(*args, **kwargs)
+def _poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    buffer = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     ctypes.memset(buffer.data_ptr(), 0xFF, buffer.nbytes)
     return buffer

@@ -33,7 +33,7 @@ def launcher_works(launcher: Launcher, device: torch.device, target: Target) -> 
     )
     (launch,) = (step for step in ctx.steps if isinstance(step, Launch))
     try:
-        out = torch.zeros(12, dtype=torch.float32, device=device)
+        out = torch.zeros(12, dtype=torch.float32, device="cpu").to(device)
         compiled = compile_launch(launch)
         load(compiled)
         launcher(launch, compiled, device)([out, 0.25])

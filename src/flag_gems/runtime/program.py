@@ -7,6 +7,7 @@ import torch
 
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import DrawSeed, Launch, Plan, Resize, Step
+from flag_gems.runtime.specs import TensorSpec
 
 Action = Callable[[list[Any]], Any]
 """Does one step, given the call's slots."""
@@ -24,18 +25,28 @@ class KernelFailure(Exception):
 
 
 def build_program(
-    plan: Plan, device: torch.device, bind: Callable[[Launch], Action], allocate: Any = torch.empty_strided
+    plan: Plan, device: torch.device, bind: Callable[[Launch], Action], allocate: Any = None
 ) -> Action:
+    """`allocate(shape, strides, dtype)` makes a buffer on `device`."""
+    allocate = allocate or (
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    )
     buffers = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in plan.buffers]
     actions = [_action(step, bind) for step in plan.steps]
-    collect = _collector(plan)
+    outputs = plan.outputs
+    single = outputs.slot if isinstance(outputs, TensorSpec) else None
+    several = (
+        [None if spec is None else spec.slot for spec in outputs] if isinstance(outputs, tuple) else None
+    )
 
     def program(slots: list[Any]) -> Any:
         for shape, strides, dtype in buffers:
-            slots.append(allocate(shape, strides, dtype=dtype, device=device))
+            slots.append(allocate(shape, strides, dtype))
         for action in actions:
             action(slots)
-        return collect(slots)
+        if several is not None:
+            return tuple([None if slot is None else slots[slot] for slot in several])
+        return None if single is None else slots[single]
 
     return program
 
@@ -48,12 +59,3 @@ def _action(step: Step, bind: Callable[[Launch], Action]) -> Action:
             return lambda slots: slots[tensor.slot].random_()
         case _:
             return bind(step)
-
-
-def _collector(plan: Plan) -> Action:
-    outputs = plan.outputs
-    if outputs is None:
-        return lambda slots: None
-    if isinstance(outputs, tuple):
-        return lambda slots: tuple([None if spec is None else slots[spec.slot] for spec in outputs])
-    return lambda slots: slots[outputs.slot]

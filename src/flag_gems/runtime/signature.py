@@ -13,6 +13,8 @@ from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec
 
 _NUMBERS = (bool, int, float)
 _SEQUENCES = (list, tuple)
+_PLAIN = frozenset([*_NUMBERS, str, torch.dtype])
+"""Tested first, because `isinstance(value, Tensor)` is slow to say no."""
 
 
 def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -23,30 +25,38 @@ def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[li
     if kwargs:
         key += kwargs
         _extend(key, slots, kwargs.items(), op.runtime_scalars)
-    if op.writes and (written := _written(op, args, kwargs)):
+    if op.writes and (written := _written(op, args, kwargs)) and _needs_placement(slots, written):
         key.append(_placement(slots, written))
     return key, slots
 
 
 def _extend(key: list[Any], slots: list[Any], named: Iterable[tuple[Any, Any]], runtime: frozenset) -> None:
     for name, value in named:
-        if isinstance(value, Tensor):
-            slots.append(value)
-            misalignment = value.data_ptr() % ALIGNMENT
-            key += (value.shape, value.stride(), value.dtype, value.device, misalignment, value.is_neg())
-            if value.dtype.is_complex:
-                key.append(value.is_conj())
-        elif value is None:
+        kind = type(value)
+        if value is None:
             key.append(None)
-        elif isinstance(value, _SEQUENCES):
-            key += (list, len(value))
-            _extend(key, slots, [(name, item) for item in value], runtime)
+        elif kind not in _PLAIN and isinstance(value, Tensor):
+            slots.append(value)
+            dtype = value.dtype
+            key += (
+                value.shape,
+                value.stride(),
+                dtype,
+                value.device,
+                value.data_ptr() % ALIGNMENT,
+                value.is_neg(),
+            )
+            if dtype.is_complex:
+                key.append(value.is_conj())
         elif name in runtime and isinstance(value, _NUMBERS):
             slots.append(value)
-            key += (type(value), _known(value))
+            key += (kind, _known(value))
+        elif kind not in _PLAIN and isinstance(value, _SEQUENCES):
+            key += (list, len(value))
+            _extend(key, slots, [(name, item) for item in value], runtime)
         else:
             # True, 1 and 1.0 hash alike, as do 0.0 and -0.0; NaN equals nothing.
-            key += (type(value), value.hex() if isinstance(value, float) else value)
+            key += (kind, value.hex() if isinstance(value, float) else value)
 
 
 def _known(value: float) -> int | None:
@@ -58,8 +68,19 @@ def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ten
     for name in op.writes:
         value = kwargs.get(name) if isinstance(name, str) else args[name] if name < len(args) else None
         if value is not None:
-            written += value if isinstance(value, _SEQUENCES) else [value]
+            written += value if isinstance(value, _SEQUENCES) else (value,)
     return written
+
+
+def _needs_placement(slots: list[Any], written: list[Tensor]) -> bool:
+    """A tensor that has elements, and its storage to itself, is placed by the rest of the key."""
+    storages = set()
+    for value in slots:
+        if type(value) not in _PLAIN and isinstance(value, Tensor):
+            if (storage := value.untyped_storage()) in storages:
+                return True
+            storages.add(storage)
+    return not all(map(Tensor.numel, written))
 
 
 def _placement(slots: list[Any], written: list[Tensor]) -> tuple[tuple[int, int | None, int], ...]:

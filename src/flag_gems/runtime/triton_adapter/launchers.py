@@ -1,5 +1,6 @@
 """Two ways to launch on a device: straight into the compiled kernel's launcher, or as any script would."""
 
+import copy
 import functools
 import inspect
 import types
@@ -15,7 +16,8 @@ from flag_gems.runtime.program import Action
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
 from flag_gems.runtime.triton_adapter.parameters import TensorMap, declared_parameters, machine_parameters
 
-_STREAM = 3  # Its place among a launcher's arguments.
+_STREAM = object()
+_ALLOCATED_AT_LAUNCH = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
 
 
 def public_launch(launch: Launch) -> Action:
@@ -30,40 +32,55 @@ def public_launch(launch: Launch) -> Action:
 
 
 def direct_launch(launch: Launch, compiled: Any, device: torch.device) -> Action:
-    """Builds the launcher's argument list once; a call fills in the stream, addresses and scalars."""
+    """Writes the launcher's call out as one expression, with blanks for the stream, addresses and scalars."""
     typed, run = declared_parameters(launch, compiled), compiled.run
     if any(isinstance(value, DescriptorSpec) for _, value in typed):
         typed = machine_parameters(launch, compiled)
         run = _launcher_for(tuple(kind for kind, _ in typed), compiled)
-
-    template = [launch.programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None]
-    pointers: list[tuple[int, int, int]] = []
-    scalars: list[tuple[int, int, type]] = []
-    maps: list[tuple[int, int, TensorMap]] = []
-    for _, value in typed:
-        place = len(template)
-        if isinstance(value, TensorSpec):
-            pointers.append((place, value.slot, value.offset * value.dtype.itemsize))
-        elif isinstance(value, ScalarSpec):
-            scalars.append((place, value.slot, value.kind))
-        elif isinstance(value, TensorMap):
-            maps.append((place, value.spec.tensor.slot, value))
-        template.append(value)
-    current_stream, index = triton.runtime.driver.active.get_current_stream, device.index or 0
+    head = [launch.programs, 1, 1, _STREAM, compiled.function, compiled.packed_metadata, None, None, None]
+    run, head, nested = _unwrapped(run, head, compiled.metadata)
 
     # Holding `compiled` keeps its module loaded.
-    def action(slots: list[Any], compiled: Any = compiled) -> None:
-        arguments = template.copy()
-        arguments[_STREAM] = current_stream(index)
-        for place, slot, offset in pointers:
-            arguments[place] = slots[slot].data_ptr() + offset
-        for place, slot, kind in scalars:
-            arguments[place] = kind(slots[slot])
-        for place, slot, tensor_map in maps:
-            arguments[place] = _encode(tensor_map, slots[slot].data_ptr(), index)
-        run(*arguments)
+    names = {"run": run, "encode": _encode, "compiled": compiled}
+    current_stream, index = triton.runtime.driver.active.get_current_stream, device.index or 0
 
-    return action
+    def named(value: Any) -> str:
+        names[name := f"value{len(names)}"] = value
+        return name
+
+    def expression(value: Any) -> str:
+        match value:
+            case TensorSpec(slot=slot, offset=offset, dtype=dtype):
+                return f"slots[{slot}].data_ptr()" + (f" + {offset * dtype.itemsize}" if offset else "")
+            case ScalarSpec(slot, kind):
+                return f"{named(kind)}(slots[{slot}])"
+            case TensorMap(spec):
+                return f"encode({named(value)}, slots[{spec.tensor.slot}].data_ptr(), {index})"
+        if value is _STREAM:
+            return f"{named(current_stream)}({index})"
+        return repr(value) if value is None or type(value) is int else named(value)
+
+    arguments = "".join(f"{expression(value)}, " for _, value in typed)
+    call = ", ".join([*map(expression, head), f"({arguments})" if nested else arguments])
+    return eval(f"lambda slots: run({call})", names)
+
+
+def _unwrapped(run: Any, head: list[Any], metadata: Any) -> tuple[Any, list[Any], bool]:
+    """The C function under NVIDIA's launcher, what precedes the kernel's arguments in a call of it, and
+    whether those follow as one tuple. For most kernels the Python wrapper adds only time.
+    """
+    allocates = any(getattr(metadata, name, None) for name in _ALLOCATED_AT_LAUNCH)
+    if type(run).__module__ != "triton.backends.nvidia.driver" or allocates:
+        return run, head, False
+    # Versions differ in how they arrange the call, so a copy of the wrapper is asked to show it.
+    calls: list[tuple[Any, ...]] = []
+    spy, argument = copy.copy(run), object()
+    spy.launch = lambda *arguments: calls.append(arguments)
+    spy(*head, argument)
+    *arranged, last = calls[0]
+    if last not in (argument, (argument,)):
+        return run, head, False
+    return run.launch, arranged, last is not argument
 
 
 # Encoding costs more than the rest of a launch, and torch's allocator hands out the same addresses again.
