@@ -43,6 +43,10 @@ def _session(config: pytest.Config) -> Session:
     return config.stash[_SESSION]
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    _session(session.config)  # Here a bad option costs one line; during collection, a traceback a file.
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not {"workload", "growing_op", "bench_dtype"} & set(metafunc.fixturenames):
         return
