@@ -41,17 +41,17 @@ void constants_and_pointers_keep_their_order_and_width() {
                           Values(4096), encode);
   check(read<std::int32_t>(packed, 0) == -5);
   check(read<std::uintptr_t>(packed, 1) == 8198);
-  check(read<std::int64_t>(packed, 2) == 1L << 40U);
+  check(read<std::int64_t>(packed, 2) == 0x100'0000'0000);
 }
 
 void scalars_take_the_kernels_type() {
   using enum ScalarType;
   PackedParameters packed({Scalar{0, kFloat32}, Scalar{0, kFloat64}, Scalar{0, kBool}, Scalar{1, kInt64},
                            Scalar{1, kFloat32}, Scalar{2, kFloat32}},
-                          Values(0, {0.1, -(1L << 60U) - 1, true}), encode);
+                          Values(0, {0.1, -0x1000'0000'0000'0001, true}), encode);
   check(read<float>(packed, 0) == 0.1F && read<double>(packed, 1) == 0.1 &&
         read<std::uint8_t>(packed, 2) == 1);
-  check(read<std::int64_t>(packed, 3) == -(1L << 60U) - 1);
+  check(read<std::int64_t>(packed, 3) == -0x1000'0000'0000'0001);
   check(read<float>(packed, 4) == -std::ldexp(1.0F, 60) && read<float>(packed, 5) == 1);
 }
 

@@ -1,10 +1,12 @@
 """Calls that the C++ layer has seen before behave as under Python dispatch."""
 
 import concurrent.futures
+import dataclasses
 import io
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flag_gems
+from flag_gems.dispatch import activation
 from flag_gems.dispatch.cpp import extension
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
@@ -162,6 +165,14 @@ def test_selections_and_disable_hold_for_cached_calls():
     assert tables() == before
 
 
+def test_light_ops_are_registered_even_where_python_dispatch_leaves_them(monkeypatch):
+    as_on_nvidia = types.SimpleNamespace(interpreted=False, light_ops=False)
+    monkeypatch.setattr(activation, "active_backend", lambda: as_on_nvidia)
+    monkeypatch.setitem(OPS, "bmm", dataclasses.replace(OPS["bmm"], heavy=False))
+    flag_gems.enable(policy="auto")
+    assert "bmm" in flag_gems.all_registered_ops()
+
+
 def test_report_and_the_doctor_name_the_layer():
     text = io.StringIO()
     flag_gems.enable()
@@ -239,7 +250,7 @@ def test_a_cached_composite_still_shows_to_a_dispatch_mode_and_obeys_sdpa_kernel
     q, seen = Tensors()(1, 1, 8, 16), []
 
     class Watching(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        def __torch_dispatch__(self, function, subclasses, args=(), kwargs=None):
             seen.append(function)
             return function(*args, **kwargs or {})
 

@@ -58,6 +58,7 @@ def test_what_decides_whether_a_small_call_is_taken(as_on_a_gpu, options, on_tri
 
 
 def test_a_light_op_is_left_unregistered(as_on_a_gpu, monkeypatch):
+    monkeypatch.setenv("USE_C_EXTENSION", "0")  # The C++ layer registers them.
     monkeypatch.setitem(OPS, "bmm", dataclasses.replace(OPS["bmm"], heavy=False))
     for policy, registered in (("auto", False), ("triton", True)):
         with flag_gems.use_gems(policy=policy):

@@ -77,7 +77,8 @@ def test_a_run_records_one_call_of_each_shape_class_backward_included(recording)
     product, norm, backward = read_shapes(recording)
     assert [w.op.name for w in (product, norm, backward)] == ["addmm", "rms_norm", "rms_norm_backward"]
     assert (product.case.args[1].shape, product.case.args[2].strides) == ((5, 32), (1, 32))
-    assert (product.case.kwargs, norm.case.args[4]) == ({"alpha": 0.25}, 1e-3)
+    # The C++ layer passes arguments that are at their defaults too.
+    assert ({"beta": 1, **product.case.kwargs}, norm.case.args[4]) == ({"beta": 1, "alpha": 0.25}, 1e-3)
     assert plan_of(product, ran.target(None)).launches[0].arguments["m"] == ran.launches[0].arguments["m"]
 
 

@@ -69,7 +69,7 @@ class Override:
     def _planned(self, op: Op, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         routable = native is not _no_kernel
         # No key lies below a backend's, so the set is made once, not handed over at each call.
-        keys = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(key))
+        keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
 
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:

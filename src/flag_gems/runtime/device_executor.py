@@ -32,7 +32,7 @@ class DeviceExecutor:
         if self.backend.stock_triton and device.type == "cuda":
             # As in the code that torch.compile generates: these skip argument parsing and the dispatcher.
             current_device = torch._C._cuda_getDevice
-            allocate = torch._C._dynamo.guards._empty_strided_cuda
+            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         with guard(index):
             program = build_program(plan, device, functools.partial(self._bind, device), allocate)
 

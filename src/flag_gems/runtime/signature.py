@@ -21,39 +21,37 @@ def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[li
     """The parts of the key, and the tensors and run-time scalars in slot order. This is the hot path."""
     key: list[Any] = []
     slots: list[Any] = []
-    _extend(key, slots, enumerate(args), op.runtime_scalars)
+    written: list[Tensor] = []
+    _extend(key, slots, written, enumerate(args), op)
     if kwargs:
         key += kwargs
-        _extend(key, slots, kwargs.items(), op.runtime_scalars)
-    if op.writes and (written := _written(op, args, kwargs)) and _needs_placement(slots, written):
+        _extend(key, slots, written, kwargs.items(), op)
+    if written and _needs_placement(slots, written):
         key.append(_placement(slots, written))
     return key, slots
 
 
-def _extend(key: list[Any], slots: list[Any], named: Iterable[tuple[Any, Any]], runtime: frozenset) -> None:
+def _extend(
+    key: list[Any], slots: list[Any], written: list[Tensor], named: Iterable[tuple[Any, Any]], op: Op
+) -> None:
     for name, value in named:
         kind = type(value)
         if value is None:
             key.append(None)
         elif kind not in _PLAIN and isinstance(value, Tensor):
             slots.append(value)
-            dtype = value.dtype
-            key += (
-                value.shape,
-                value.stride(),
-                dtype,
-                value.device,
-                value.data_ptr() % ALIGNMENT,
-                value.is_neg(),
-            )
+            dtype, misalignment = value.dtype, value.data_ptr() % ALIGNMENT
+            key += (value.shape, value.stride(), dtype, value.device, misalignment, value.is_neg())
             if dtype.is_complex:
                 key.append(value.is_conj())
-        elif name in runtime and isinstance(value, _NUMBERS):
+            if name in op.writes:
+                written.append(value)
+        elif name in op.runtime_scalars and isinstance(value, _NUMBERS):
             slots.append(value)
             key += (kind, _known(value))
         elif kind not in _PLAIN and isinstance(value, _SEQUENCES):
             key += (list, len(value))
-            _extend(key, slots, [(name, item) for item in value], runtime)
+            _extend(key, slots, written, [(name, item) for item in value], op)
         else:
             # True, 1 and 1.0 hash alike, as do 0.0 and -0.0; NaN equals nothing.
             key += (kind, value.hex() if isinstance(value, float) else value)
