@@ -113,6 +113,13 @@ def test_an_odd_width_still_loads_through_the_copy_engine():
     assert launch.arguments["C_ACCESS"] == "pointers"
 
 
+def test_rows_that_end_inside_a_16_byte_unit_are_not_stored_through_the_copy_engine():
+    r = Tensors(torch.bfloat16)
+    with running_as("sm_90") as ran:
+        torch.mm(r(80, 32), r(51, 32).T, out=r(80, 64)[:, :51])
+    assert ran.launches[0].arguments["C_ACCESS"] == "pointers"
+
+
 @every_form
 @pytest.mark.parametrize("shape", [(0, 4, 5), (3, 0, 5), (80, 0, 80), (3, 4, 0)])
 def test_empty_dimensions_give_pytorchs_result(form, shape):

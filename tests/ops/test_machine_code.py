@@ -8,7 +8,7 @@ from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
 from flag_gems.toolkit.audit import inspect_launch
-from flag_gems.toolkit.audit.calls import Call
+from flag_gems.toolkit.audit.calls import Call, plan_calls
 
 SM_90 = named_target("sm_90")
 
@@ -125,3 +125,18 @@ def test_memory_bound_kernels_move_16_bytes_at_a_time(op, label, occupancy):
 def test_plans_move_little_more_than_their_arguments_and_results(op, label, most):
     plan = plan_of(op, label)
     assert 1 <= Call(op, "bfloat16", label, plan).moved_bytes / plan.least_bytes <= most
+
+
+@pytest.mark.parametrize(
+    ("chip", "op", "dtype", "label"),
+    [
+        ("sm_80", "mm", "bfloat16", "q 4096 forward, unaligned"),
+        ("sm_80", "attention", "bfloat16", "head 128 grouped"),
+        ("sm_90", "attention_backward", "float32", "head 128 grouped"),
+    ],
+)
+def test_the_forms_that_press_hardest_on_registers_do_not_spill(chip, op, dtype, label):
+    target = named_target(chip)
+    (call,) = (call for call in plan_calls([OPS[op]], [dtype], target, False) if call.label == label)
+    for launch in call.plan.launches:
+        assert inspect_launch(launch, target).findings == ()

@@ -73,6 +73,17 @@ def test_the_fused_residual_works_in_place_in_one_launch(dtype, forced):
     assert_accurate(residual, wanted[1])
 
 
+def test_rows_that_cannot_be_written_in_place_are_computed_apart_and_copied():
+    r = Tensors()
+    x, residual, weight = r(3, 4, 8).transpose(0, 1), r(4, 3, 8), r(8)
+    wanted = add_norm(*exact(x, residual, weight))
+    with running_as() as ran:
+        flag_gems.fused_add_rms_norm(x, residual, (8,), weight, EPS)
+    assert ran.kernels == ["pack", "rms_norm"]
+    assert_accurate(x, wanted[0])
+    assert_accurate(residual, wanted[1])
+
+
 @pytest.mark.parametrize(
     ("view", "copies"),
     [

@@ -172,6 +172,15 @@ def test_a_call_that_needs_gradients_is_judged_on_both_passes(forward, backward,
     assert [result is not None for result in results] == on_triton
 
 
+def test_a_call_with_dropout_goes_to_the_same_side_with_and_without_gradients():
+    x = TensorSpec.dense((8, 16, 2048, 64), torch.bfloat16)
+    args = (x, x, x, None, 0.1, True, 0.125, "input")
+    slower_in_all = {"attention": Entry({}, 90, 100), "attention_backward": Entry({}, 400, 300)}
+    save(untuned("attention", args).shape_class, **slower_in_all)
+    for differentiated in (False, True):
+        assert planned("attention", args, routed=True, differentiated=differentiated).by_policy
+
+
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.aten and f"{name}_backward" in OPS])
 def test_a_backward_op_names_its_shape_classes_as_its_forward_does(op):
     def classes(name):

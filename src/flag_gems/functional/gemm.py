@@ -9,7 +9,6 @@ from flag_gems.functional.library import leave_to_pytorch, needs_grad
 from flag_gems.functional.tracing import autocast, is_traced, obstacle
 from flag_gems.ops.gemm import planner
 from flag_gems.runtime import calls
-from flag_gems.runtime.engine import Refusal, current_engine
 from flag_gems.runtime.registry import Op
 
 
@@ -31,26 +30,18 @@ def baddbmm(bias: Tensor, A: Tensor, B: Tensor, *, beta: float = 1, alpha: float
 
 def _product(op: Op, tensors: Any, factors: dict[str, float]) -> Tensor:
     tensors = autocast(*tensors)
-    reason = obstacle(tensors) or (
-        "a compiler or a dispatch mode is tracing" if is_traced(tensors[0]) else None
-    )
-    if op.name in calls.settings.patched and (reason or _refused(op, tensors, factors)):
-        return op.reference(*tensors, **factors)  # It comes back through ATen, and is counted there.
-    if reason:
+    reason = obstacle(tensors) or ("it is being traced" if is_traced(tensors[0]) else None)
+    # While the op is patched, the fallback comes back through ATen and is counted there.
+    patched = op.name in calls.settings.patched
+    if reason and not patched:
         leave_to_pytorch(op, reason)
-        return op.reference(*tensors, **factors)
-    prepared = calls.prepare(op, tensors, factors)
+    prepared = None if reason else calls.prepare(op, tensors, factors, tentative=patched)
     if prepared is None:
         return op.reference(*tensors, **factors)
     if needs_grad(tensors):
         return _Product.apply(prepared, factors, *tensors)
     program, slots = prepared
     return program(slots)
-
-
-def _refused(op: Op, tensors: Any, factors: dict[str, float]) -> bool:
-    engine = calls.replaying or current_engine()
-    return isinstance(engine.look_up(op, tensors, factors, routed=False)[0], Refusal)
 
 
 class _Product(torch.autograd.Function):

@@ -139,6 +139,10 @@ def attempt_in_place(op: Op, written: Sequence[Tensor], *args: Any) -> bool:
         return False
     if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):
         return False  # PyTorch refuses this write.
-    calls.run(op, *args)
+    prepared = calls.prepare(op, args, tentative=True)
+    if prepared is None:
+        return False
+    program, slots = prepared
+    program(slots)
     torch.autograd.graph.increment_version(written)
     return True

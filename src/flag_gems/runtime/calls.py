@@ -41,11 +41,16 @@ def prepare(
     kwargs: Mapping[str, Any] = NO_KEYWORDS,
     routed: bool = False,
     differentiated: bool = False,
+    tentative: bool = False,
 ) -> tuple[Action, list[Any]] | None:
-    """A program that the caller must now run, and its slots; or None, and the caller must fall back."""
+    """A program that the caller must now run, and its slots; or None, and the caller must fall back.
+
+    A `tentative` caller has another way in to try, which accounts for the call if this one refuses it.
+    """
     entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, routed, differentiated)
     if isinstance(entry, Refusal):
-        fall_back(op, entry.reason, entry.by_policy)
+        if not tentative:
+            fall_back(op, entry.reason, entry.by_policy)
         return None
     op.counter.triton += 1
     if settings.record:

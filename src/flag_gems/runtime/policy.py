@@ -2,7 +2,7 @@
 
 from flag_gems.backends import Target
 from flag_gems.runtime import tuning
-from flag_gems.runtime.plan import Plan
+from flag_gems.runtime.plan import DrawSeed, Plan
 
 # Round figures for one multiprocessor of a recent GPU and for one Python launch. They only have to
 # tell calls that the host bounds from calls that the device bounds.
@@ -23,7 +23,9 @@ def reason_for_native(op: str, plan: Plan, target: Target, differentiated: bool 
         return "too small to hide the launch"
     if plan.choice is None:
         return plan.weakness
-    passes = (op, f"{op}_backward") if differentiated else (op,)
+    # Reentrant checkpointing runs a call without gradients and again with them. Both must drop the same.
+    random = any(isinstance(step, DrawSeed) for step in plan.steps)
+    passes = (op, f"{op}_backward") if differentiated or random else (op,)
     found = (next(tuning.entries(target, name, plan.choice.shape_class), None) for name in passes)
     measured = [entry for entry in found if entry]
     if not measured:

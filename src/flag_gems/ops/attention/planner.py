@@ -64,6 +64,8 @@ def attention(
     programs = q.shape[0] * q.shape[1] * ceil_div(q.shape[2], variant.owned)
     if programs < ctx.target.processors // 2 and k.shape[2] > 4 * q.shape[2]:
         ctx.weakness = "few queries on many keys leave most of the chip idle"
+    if variant.chunk:
+        ctx.weakness = "fp32 without TF32 needs small tiles"
     ctx.flops += _products(q, k, causal) * (q.shape[3] + v.shape[3])
     ctx.launch(
         forward_kernels.attention,
@@ -136,6 +138,8 @@ def attention_backward(
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
     )
+    # Each stage of a pipeline must start at a multiple of 128 bytes for the copy engine to fill it.
+    copies_notes = variant.tma and variant.walked * notes.dtype.itemsize % 128 == 0
     ctx.launch(
         backward_kernels.attention_grad_kv,
         k.shape[0] * k.shape[1] * ceil_div(k.shape[2], variant.owned),
@@ -144,8 +148,8 @@ def attention_backward(
         **_loaded(ctx, variant, variant.owned, k=k, v=v),
         **strided("grad_k", grad_k, *_DIMS),
         **strided("grad_v", grad_v, *_DIMS),
-        notes=ctx.descriptor(notes, (1, variant.walked)) if variant.tma else notes,
-        notes_row=None if variant.tma else padded,
+        notes=ctx.descriptor(notes, (1, variant.walked)) if copies_notes else notes,
+        notes_row=None if copies_notes else padded,
         band=ceil_div(_band(q, grad), q.shape[1] // k.shape[1]),
         BLOCK_Q=variant.walked,
         BLOCK_K=variant.owned,

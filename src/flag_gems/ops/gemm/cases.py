@@ -33,6 +33,8 @@ def mm(dtype: torch.dtype) -> Iterator[Case]:
         yield Case(f"square {size}", (dense((size, size), dtype),) * 2)
     square = dense((4096, 4096), dtype, order=(1, 0))
     yield Case("square 4096 both transposed", (square, square))
+    grad, x = dense((16384, 512), dtype), dense((16384, 2048), dtype)
+    yield Case("1B kv weight gradient", (grad.transpose(0, 1), x))
     yield Case("long k", (dense((256, 65536), dtype, order=(1, 0)), dense((65536, 256), dtype)))
 
 

@@ -9,7 +9,7 @@ from flag_gems.ops.gemm import kernels, tiles
 from flag_gems.ops.tile.sizes import ceil_div, power_of_two
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.specs import ScalarSpec, TensorSpec, describable
+from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, describable
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
 _DIMS = ("batch", "row", "col")
@@ -60,6 +60,8 @@ def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue
         lambda: tiles.candidates(problem, ctx.target),
     )
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
+    if not problem.matrix_units:
+        ctx.weakness = "fp32 without TF32 has no matrix units to use"
     if variant.splits == 1:
         _launch_tiles(ctx, a, b, c, epilogue, problem, variant, precision)
     else:
@@ -100,6 +102,8 @@ def _operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma
 def _result(ctx: Context, c: TensorSpec, variant: tiles.GemmVariant) -> dict[str, Any]:
     # Parts are fp32, and a staging buffer for a whole tile of them would not fit beside the pipeline.
     tma = variant.tma and variant.splits == 1 and describable(c)
+    # The copy engine writes in 16-byte units, and what follows a row may belong to another tensor.
+    tma = tma and c.shape[2] * c.dtype.itemsize % ALIGNMENT == 0
     if tma and variant.halve_store:
         return {
             **_operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),

@@ -170,7 +170,8 @@ def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
 
 def _splits(tile: GemmVariant, problem: Problem, target: Target) -> Iterator[GemmVariant]:
     for splits in _SPLITS:
-        variant = replace(tile, splits=splits)
+        # An fp32 part is staged in the pipeline's memory, which a persistent program never gives up.
+        variant = replace(tile, splits=splits, persistent=tile.persistent and not (tile.tma and splits > 1))
         too_short = problem.k < splits * _LEAST_STEPS * tile.block_k
         if splits > 1 and (too_short or units(variant, problem) > 4 * target.processors):
             return
