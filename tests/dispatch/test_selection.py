@@ -60,11 +60,11 @@ def test_an_empty_include_enables_nothing():
     "content",
     [
         b"- mm.out\n- rms_norm\n",
-        b"version: 1\ninclude: [mm.out, rms_norm]\nexclude: [bmm]\n",
+        b"format: 1\ninclude: [mm.out, rms_norm]\nexclude: [bmm]\n",
         b"\xef\xbb\xbf# mine\r\ninclude:\r\n  - mm.out  \r\n  - 'rms_norm'\r\nexclude:\r\n",
         "include: [mm.out, rms_norm]".encode("utf-16"),
     ],
-    ids=["list", "version 1", "windows", "utf-16"],
+    ids=["list", "format 1", "windows", "utf-16"],
 )
 def test_a_yaml_file_reads_as_people_save_it(tmp_path, content):
     (file := tmp_path / "ops.yaml").write_bytes(content)
@@ -87,7 +87,7 @@ def test_unused_reads_the_exclude_list(tmp_path):
         ("include: mm, bmm", "include: expected a list"),
         ("include:\n- mm: yes", "include: expected an op name"),
         ("mm\nbmm", "the top level: expected a list"),
-        ("version: 2\ninclude: [mm]", "version: is 2; this release reads 1"),
+        ("format: 2\ninclude: [mm]", "format: is 2; this release reads 1"),
         ("include: [mm", "line 1"),
         (None, "cannot be read"),
     ],

@@ -70,10 +70,10 @@ def _read(path: Path, section: str) -> list[str]:
     if not isinstance(content, dict):
         return _name_list(content, path, "the top level")
     for key in content:
-        if key not in (*_SECTIONS, "version"):
-            raise ConfigError(f"{path}: {key}: unknown key; the keys are include, exclude and version")
-    if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise ConfigError(f"{path}: version: is {content['version']}; this release reads {FORMAT_VERSION}")
+        if key not in (*_SECTIONS, "format"):
+            raise ConfigError(f"{path}: {key}: unknown key; the keys are include, exclude and format")
+    if str(content.get("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise ConfigError(f"{path}: format: is {content['format']}; this release reads {FORMAT_VERSION}")
     lists = {key: _name_list(content.get(key), path, key) for key in _SECTIONS}
     if section not in content and any(lists.values()):
         warnings.warn(f"{path} has no {section}: list, so it selects nothing here", stacklevel=6)
