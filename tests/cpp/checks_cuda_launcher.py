@@ -1,5 +1,7 @@
 """The CUDA launcher on the stand-in: what needs no Python, and what it leaves to the general launcher."""
 
+import collections
+import concurrent.futures
 import ctypes
 import dataclasses
 import sys
@@ -76,6 +78,22 @@ def test_hits_go_on_while_another_thread_holds_the_gil():
         sys.setswitchinterval(interval)
         worker.join()
     assert launched == products
+
+
+def test_threads_on_two_devices_each_launch_on_their_own_stream():
+    streams = [torch.cuda.Stream(index % 2) for index in range(4)]
+
+    def multiply(stream):
+        with torch.cuda.stream(stream):
+            a = empty(64, 64, device=stream.device)
+            for _ in range(300):
+                a @ a
+
+    with recording() as launches, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(multiply, streams))
+    counts = collections.Counter((launch.device, launch.stream) for launch in launches)
+    assert counts == {(stream.device.index, stream.cuda_stream): 300 for stream in streams}
+    assert flag_gems.stats()["mm"].triton == 1200
 
 
 def test_a_call_that_policy_leaves_to_pytorch_runs_no_python_even_under_strict():
