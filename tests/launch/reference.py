@@ -1,6 +1,7 @@
 """Triton's own launches of a call, made with `kernel[grid](...)` and none of our launching code."""
 
 import dataclasses
+import gc
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -14,6 +15,9 @@ from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.signature import call_device, call_key
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
 from tests.launch.stand_in import recording
+
+# A collection between two runs of a call could free an old tensor, and so move the second run's buffers.
+gc.disable()
 
 
 def fresh_engine(forced=None, **backend):
