@@ -61,7 +61,7 @@ def spoiling(kernel):
     return Engine(types.SimpleNamespace(target=executor.target, program=program), "cpu")
 
 
-def test_a_run_on_a_device_saves_and_prints_its_figures(tmp_path):
+def test_a_run_on_a_device_saves_and_prints_its_figures(tmp_path, monkeypatch):
     command = [
         sys.executable,
         "-m",
@@ -73,6 +73,8 @@ def test_a_run_on_a_device_saves_and_prints_its_figures(tmp_path):
     ]
     command += ["benchmark/test_ops.py", "benchmark/test_growth.py", "--op=mm", "--commit=abc"]
     command += [f"--results={tmp_path}/new/run.json", f"--benchmark-json={tmp_path}/theirs.json"]
+    # pytest-benchmark turns itself off in what it takes for one of xdist's workers.
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     run = read_run(tmp_path / "new/run.json")
