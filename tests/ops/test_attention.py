@@ -267,6 +267,11 @@ def test_the_result_has_pytorchs_strides(layout, v_dim):
     assert got.stride() == sdpa(*inputs).stride()
 
 
+def test_a_result_that_pytorch_would_compose_may_be_overwritten():
+    q = Tensors()(1, 2, 2, 5, 16, grad=True)  # No fused kernel of PyTorch's takes five dimensions.
+    assert check(lambda q: sdpa(q, q, q).mul_(2), q, roundings=ROUNDINGS).kernels == ALL_THREE
+
+
 def test_memory_is_linear_in_length():
     def allocated(length):
         x = TensorSpec.dense((1, 8, length, 64), torch.bfloat16)

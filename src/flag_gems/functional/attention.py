@@ -94,6 +94,8 @@ def attempt_attention(
     if results is None:
         return None
     out = results[0]
+    if layout == "contiguous" and out.requires_grad:
+        out = out.clone()  # PyTorch's composed path lets a script overwrite the result; backward reads ours.
     if query.ndim == key.ndim == 4:
         return out
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
