@@ -78,6 +78,9 @@ def test_unused_reads_the_exclude_list(tmp_path):
     file.write_text("include: [mm]\n")
     with pytest.warns(UserWarning, match="has no exclude: list"):
         flag_gems.enable(unused=file)
+    file.write_text("")
+    with pytest.warns(UserWarning, match="is empty"):
+        flag_gems.enable(unused=file)
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,14 @@ def _names(selection: Selection, section: str) -> list[str]:
 
 def _read(path: Path, section: str) -> list[str]:
     content = read_yaml(path)
+    if content is None:
+        warnings.warn(f"{path} is empty, so it selects nothing", stacklevel=6)
     if not isinstance(content, dict):
         return _name_list(content, path, "the top level")
     for key in content:
         if key not in (*_SECTIONS, "format"):
             raise ConfigError(f"{path}: {key}: unknown key; the keys are include, exclude and format")
-    if str(content.get("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    if content.get("format") not in (None, str(FORMAT_VERSION)):
         raise ConfigError(f"{path}: format: is {content['format']}; this release reads {FORMAT_VERSION}")
     lists = {key: _name_list(content.get(key), path, key) for key in _SECTIONS}
     if section not in content and any(lists.values()):
