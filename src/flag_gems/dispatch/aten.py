@@ -25,6 +25,15 @@ def can_patch(overload: str) -> bool:
     return hasattr(torch.library, "get_kernel") or overload in COMPOSITES
 
 
+def aten_overload(overload: str) -> Any:
+    name, _, variant = overload.partition(".")
+    return getattr(getattr(torch.ops.aten, name), variant or "default")
+
+
+def patched_keys(overload: str, backend_key: str) -> list[str]:
+    return [f"Autograd{backend_key}", backend_key] if overload in COMPOSITES else [backend_key]
+
+
 def _no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands for the kernel underneath on a new chip that has none."""
     raise NotImplementedError(
@@ -39,12 +48,10 @@ class Override:
     def __init__(self, op: Op, overload: str, key: str, library: torch.library.Library | None) -> None:
         self.active = True
         self._own_library = None if library else torch.library.Library("aten", "IMPL")
-        name, _, variant = overload.partition(".")
-        self._aten = getattr(getattr(torch.ops.aten, name), variant or "default")
+        self._aten = aten_overload(overload)
         composite = COMPOSITES.get(overload)
-        keys = [f"Autograd{key}", key] if composite else [key]
         # Taken first: a kernel on the backend key changes what the autograd key resolves to.
-        previous = {key: self._previous(key) for key in keys}
+        previous = {key: self._previous(key) for key in patched_keys(overload, key)}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
             for key, native in previous.items():

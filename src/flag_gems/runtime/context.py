@@ -15,6 +15,9 @@ from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, ScalarSpec, Tenso
 
 Variant = TypeVar("Variant")
 
+INT32_LIMIT = 2**31 - 2**21
+"""Offsets below this fit in 32 bits, with room for a tile that overhangs the end."""
+
 
 @dataclass(frozen=True)
 class Conditions:
@@ -93,9 +96,9 @@ class Context:
         return DescriptorSpec(tensor.view(tensor.shape, [*strides, 1]), tuple(block))
 
     def index_type(self, *tensors: TensorSpec | None) -> tl.dtype:
-        """The narrowest integer that holds every offset, with room for a tile that overhangs the end."""
+        """The narrowest integer that holds every offset."""
         reach = max(max(tensor.span, *tensor.shape, 0) for tensor in tensors if tensor is not None)
-        return tl.int64 if reach >= 2**31 - 2**21 or self.conditions.forced.get("wide") else tl.int32
+        return tl.int64 if reach >= INT32_LIMIT or self.conditions.forced.get("wide") else tl.int32
 
     def dot_precision(self, dtype: torch.dtype, exact: str = "ieee") -> str:
         """`tl.dot`'s `input_precision` under torch's TF32 setting; `exact` is preferred when it is off."""

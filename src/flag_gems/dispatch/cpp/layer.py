@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch.aten import COMPOSITES
+from flag_gems.dispatch.aten import COMPOSITES, aten_overload, patched_keys
 from flag_gems.dispatch.cpp import verdicts
 from flag_gems.dispatch.cpp.executor import ReplayExecutor
 from flag_gems.dispatch.cpp.extension import build_facts, native
@@ -78,12 +78,10 @@ def override(op: Op, overload: str) -> "NativeOverride | None":
     """None if the layer is off, or if it would have no kernel to hand a declined call to."""
     if not is_active() or not hasattr(torch.library, "get_kernel"):
         return None
-    name, _, variant = overload.partition(".")
-    aten, key = getattr(getattr(torch.ops.aten, name), variant or "default"), active_backend().dispatch_key
+    aten, key = aten_overload(overload), active_backend().dispatch_key
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(aten.name(), key):
         return None
-    keys = [f"Autograd{key}", key] if overload in COMPOSITES else [key]
-    return NativeOverride(aten, keys, _aten_entrance(op, overload, aten))
+    return NativeOverride(aten, patched_keys(overload, key), _aten_entrance(op, overload, aten))
 
 
 class NativeOverride:

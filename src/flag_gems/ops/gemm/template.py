@@ -7,7 +7,7 @@ import torch
 
 from flag_gems.ops.gemm import kernels, tiles
 from flag_gems.ops.tile.sizes import ceil_div, power_of_two
-from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, describable
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
@@ -123,7 +123,7 @@ def _launch_tiles(
     precision: str,
 ) -> None:
     units = tiles.units(variant, problem)
-    require(max(units, problem.m, problem.n, problem.k) < 2**31 - 2**21, "a dimension is too long")
+    require(max(units, problem.m, problem.n, problem.k) < INT32_LIMIT, "a dimension is too long")
     steps = ceil_div(problem.k, variant.block_k * variant.splits)
     programs = min(units, ctx.target.processors if variant.persistent else ctx.target.max_programs)
     if variant.persistent and variant.tma:

@@ -6,7 +6,7 @@ import torch
 from flag_gems.ops.layout.planner import as_matrix
 from flag_gems.ops.norm import cases, kernels, reference, tiles
 from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
-from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
@@ -122,7 +122,7 @@ def _check(
     )
     rows, width = _extent(x, dims)
     require(width > 0, "rows are empty")
-    require(max(rows, width) < 2**31 - 2**21, "a dimension is too long")
+    require(max(rows, width) < INT32_LIMIT, "a dimension is too long")
 
 
 def _matrices(ctx: Context, dims: int, **tensors: TensorSpec | None) -> dict[str, Any]:
