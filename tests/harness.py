@@ -14,6 +14,8 @@ from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 DEVICE = flag_gems.device
 INTERPRETED = active_backend().interpreted
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+MODEL_OPS = ("mm", "bmm", "addmm", "baddbmm", "attention", "rms_norm", "rope")
+"""With only these enabled, a test's own arithmetic is PyTorch's, and every launch is the tested op's."""
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 every_form = pytest.mark.parametrize("form", ["sm_90", "sm_80"], ids=["hopper", "portable"])
@@ -58,15 +60,16 @@ def _target(form):
 
 
 @contextlib.contextmanager
-def running_as(form=None, *, strict=True, limits=None, **forced):
-    """Enables flag_gems with the plans of `form`, a target's name, and these variant fields imposed.
+def running_as(form=None, *, ops=MODEL_OPS, strict=True, limits=None, **forced):
+    """Enables `ops`, or all if None, with the plans of `form`, a target's name, and these variant fields imposed.
 
     In the interpreter, unwritten output is NaN and a stray access raises. A GPU runs the same plans for real.
     """
     target = dataclasses.replace(_target(form), **(limits or {}))
     executor = InterpreterExecutor(target, guarded=True) if INTERPRETED else current_engine().executor
     witness = Witness(executor, target)
-    with using_engine(Engine(witness, DEVICE, forced)), flag_gems.use_gems(policy="triton", strict=strict):
+    enabled = flag_gems.use_gems(include=ops, policy="triton", strict=strict)
+    with using_engine(Engine(witness, DEVICE, forced)), enabled:
         yield witness
 
 

@@ -33,6 +33,7 @@ bool add_tensor(const at::Tensor& tensor, bool written, KeyBuilder& key) {
   // From the storage, as a tensor with no elements reports none. Asking to write ends a copy-on-write share.
   const c10::Storage& storage = impl.unsafe_storage();
   const auto base = reinterpret_cast<std::uintptr_t>(written ? storage.mutable_data() : storage.data());
+  if (base == 0 && impl.numel() != 0) return false;  // FSDP frees a parameter's memory and keeps its shape.
   const c10::Device device = impl.device();
   const c10::IntArrayRef sizes = impl.sizes();
   const c10::IntArrayRef strides = impl.strides();
@@ -70,6 +71,9 @@ bool add_value(const c10::IValue& value, Role role, KeyBuilder& key, SlotList& s
     key.list(items.size());
     return std::ranges::all_of(items,
                                [&](const c10::IValue& item) { return add_value(item, role, key, slots); });
+  } else if (value.isGenerator()) {
+    slots.push_back(&value);
+    key.fact(packed(value.toGenerator().device().type()));
   } else if (value.isString()) {
     key.text(value.toStringRef());
   } else if (value.isDevice()) {

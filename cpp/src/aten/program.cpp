@@ -28,9 +28,14 @@ Values Program::run(Slots arguments) const {
     if (const auto* launcher = std::get_if<std::shared_ptr<Launcher>>(&step)) {
       (*launcher)->launch(slots, device);
     } else if (const auto* resize = std::get_if<Resize>(&step)) {
-      slots.at(resize->slot)->toTensor().resize_(resize->shape);
+      const at::Tensor& out = slots.at(resize->slot)->toTensor();
+      if (out.resize_(resize->shape).strides() != resize->strides) {
+        out.as_strided_(resize->shape, resize->strides);
+      }
     } else {
-      slots.at(std::get<DrawSeed>(step).slot)->toTensor().random_();
+      const auto& [slot, generator] = std::get<DrawSeed>(step);
+      slots.at(slot)->toTensor().random_(generator ? std::optional(slots.at(*generator)->toGenerator())
+                                                   : std::nullopt);
     }
   }
 

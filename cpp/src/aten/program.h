@@ -23,9 +23,11 @@ struct Buffer {
 struct Resize {
   std::size_t slot;
   std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
 };
 struct DrawSeed {
   std::size_t slot;
+  std::optional<std::size_t> generator;  // A slot.
 };
 using Step = std::variant<Resize, DrawSeed, std::shared_ptr<Launcher>>;
 

@@ -1,12 +1,23 @@
 #include "core/key.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cmath>
+#include <limits>
 
 namespace flag_gems {
 namespace {
 
 constexpr std::uintptr_t kAlignment = 16;
+
+// A planner knows which two of these a run-time number lies between. runtime/scalars.py has the same list.
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kFloatMax = 0x1.fffffep127;
+constexpr double kBfloatMax = 0x1.fep127;
+constexpr std::array<double, 21> kEdges = {
+    -kInfinity, -kFloatMax, -kBfloatMax, -0x1p63, -0x1p31, -65504,     -32768, -255,       -128,      -1,       0,
+    1,          127,        255,         32767,   65504,   0x1p31 - 1, 0x1p63, kBfloatMax, kFloatMax, kInfinity};
 
 enum Tag : std::uint8_t { kNone, kList, kText, kNumber, kRuntimeNumber, kTensor, kFact, kOverlap };
 
@@ -46,7 +57,8 @@ void KeyBuilder::number(const Number& number) {
 void KeyBuilder::runtime_number(const Number& number) {
   const auto value = as<double>(number);
   key_.push_back(tagged(kRuntimeNumber, number.index()));
-  key_.push_back(value == 0 || value == 1 ? static_cast<std::int64_t>(value) : -1);
+  const auto [first, last] = std::ranges::equal_range(kEdges, value);
+  key_.push_back(std::isnan(value) ? -1 : (first - kEdges.begin()) + (last - kEdges.begin()));
 }
 
 void KeyBuilder::tensor(const TensorFacts& tensor, bool written) {

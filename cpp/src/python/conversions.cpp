@@ -68,6 +68,7 @@ py::object to_python(const c10::IValue& value, const c10::Argument& argument) {
 c10::IValue from_python(py::handle value) {
   if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
   if (value.is_none()) return {};
+  if (THPGenerator_Check(value.ptr())) return THPGenerator_Unwrap(value.ptr());
   if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
   if (py::isinstance<py::int_>(value)) return value.cast<std::int64_t>();
   return value.cast<double>();

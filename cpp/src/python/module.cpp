@@ -74,8 +74,8 @@ void bind_programs(py::module_& module) {
   py::class_<Buffer>(module, "Buffer").def(py::init([](Sizes shape, Sizes strides, py::handle dtype) {
     return Buffer{.shape = std::move(shape), .strides = std::move(strides), .dtype = to_dtype(dtype)};
   }));
-  py::class_<Resize>(module, "Resize").def(py::init<std::size_t, Sizes>());
-  py::class_<DrawSeed>(module, "DrawSeed").def(py::init<std::size_t>());
+  py::class_<Resize>(module, "Resize").def(py::init<std::size_t, Sizes, Sizes>());
+  py::class_<DrawSeed>(module, "DrawSeed").def(py::init<std::size_t, std::optional<std::size_t>>());
   py::class_<Action>(module, "Program")
       .def(py::init([](const std::string& device, std::vector<Buffer> buffers, std::vector<Step> steps,
                        Outputs outputs, bool returns_tuple) {

@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.functional.attention import attempt_attention
 from flag_gems.functional.norm import attempt_rms_norm
 from flag_gems.functional.tracing import hidden_from_dynamo
+from flag_gems.ops.forms import form
 from flag_gems.runtime import calls
-from flag_gems.runtime.registry import Op
+from flag_gems.runtime.registry import Op, aten_overload
 
 # PyTorch composes these from other ops, so they have no gradient of their own. Each is replaced together
 # with its gradient, on the autograd key as well as the backend's.
@@ -23,11 +25,6 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
 def can_patch(overload: str) -> bool:
     """Before torch 2.9 a replaced kernel is out of reach, so only composites can be handed back."""
     return hasattr(torch.library, "get_kernel") or overload in COMPOSITES
-
-
-def aten_overload(overload: str) -> Any:
-    name, _, variant = overload.partition(".")
-    return getattr(getattr(torch.ops.aten, name), variant or "default")
 
 
 def patched_keys(overload: str, backend_key: str) -> list[str]:
@@ -55,7 +52,10 @@ class Override:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
             for key, native in previous.items():
-                kernel = self._composite(composite, native) if composite else self._planned(op, native, key)
+                if composite:
+                    kernel = self._composite(composite, native)
+                else:
+                    kernel = self._planned(form(op, overload), native, key)
                 _register(library or self._own_library, overload, kernel, key, with_keyset=bool(composite))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
@@ -75,6 +75,7 @@ class Override:
 
     def _planned(self, op: Op, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         routable = native is not _no_kernel
+        native = accepting_numbers(self._aten, native)
         # No key lies below a backend's, so the set is made once, not handed over at each call.
         keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from flag_gems.runtime.plan import Launch
+from flag_gems.runtime.scalars import DoubleBits
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
 
 # Values on which Triton does not specialise, so that one compilation serves whatever a call brings.
-_UNREMARKABLE = {bool: True, int: 2**40 + 1, float: 0.5}
+_UNREMARKABLE = {bool: True, int: 2**40 + 1, DoubleBits: 2**40 + 1, float: 0.5}
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,11 @@ def declare_baseline(op: Op, baseline: Baseline) -> None:
     BASELINES[op.name] = baseline
 
 
+def plain_baseline(op: Op, **details: Any) -> Baseline:
+    """Against the op's reference, on its own tiny cases. An ATen op that declares no baseline gets this."""
+    return Baseline(op.reference, functools.partial(op.cases, tiny=True), **details)
+
+
 def backward_call(forward: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Call:
     """Runs `forward` once. The call that it returns gives the gradients of `inputs`, as often as asked."""
     leaves = [x.detach().requires_grad_() for x in inputs]

@@ -49,6 +49,8 @@ def prepare(
     """
     entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, routed, differentiated)
     if isinstance(entry, Refusal):
+        if host := entry.host:
+            return lambda slots: host(*args, **kwargs), slots
         if not tentative:
             fall_back(op, entry.reason, entry.by_policy)
         return None

@@ -10,8 +10,16 @@ import triton.language as tl
 from flag_gems.backends import Target
 from flag_gems.runtime import tuning
 from flag_gems.runtime.overlap import overlap, overlaps_itself
-from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, require
-from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, ScalarSpec, TensorSpec, dense_strides
+from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, Transfer, require
+from flag_gems.runtime.scalars import DoubleBits
+from flag_gems.runtime.specs import (
+    ALIGNMENT,
+    DescriptorSpec,
+    GeneratorSpec,
+    ScalarSpec,
+    TensorSpec,
+    dense_strides,
+)
 
 Variant = TypeVar("Variant")
 
@@ -29,6 +37,8 @@ class Conditions:
     default_dtype: torch.dtype = torch.float32
     forced: Mapping[str, Any] = field(default_factory=dict)
     """Fields to impose on whichever variant has them; `wide` imposes 64-bit indices."""
+    on_cpu: bool = False
+    """A few ATen ops give other dtypes or layouts on the CPU than on every accelerator."""
 
 
 class Context:
@@ -42,9 +52,18 @@ class Context:
         self.weakness: str | None = None
         self._first_buffer = first_buffer
         self._op = op
+        self.stand_ins: dict[int, TensorSpec] = {}
+        """By the order of the request, arguments to hand out in place of new buffers."""
+        self.requested: list[TensorSpec] = []
 
-    def require_dtypes(self, accepted: Sequence[torch.dtype], *tensors: TensorSpec | None) -> None:
-        for dtype in {tensor.dtype for tensor in tensors if tensor is not None}:
+    def rehearsal(self) -> "Context":
+        """A context in which to plan the same call and throw the plan away."""
+        return Context(self.conditions, self._first_buffer, self._op)
+
+    def require_dtypes(
+        self, accepted: Sequence[torch.dtype], *tensors: TensorSpec | torch.dtype | None
+    ) -> None:
+        for dtype in dict.fromkeys(getattr(x, "dtype", x) for x in tensors if x is not None):
             name = str(dtype).removeprefix("torch.")
             require(dtype in accepted, f"no kernel for {name}")
             require(name in self.target.dtypes, f"{self.target.name} has no {name}")
@@ -52,20 +71,32 @@ class Context:
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
     ) -> TensorSpec:
-        buffer = TensorSpec(
-            tuple(shape), dense_strides(shape, order), dtype, self._first_buffer + len(self.buffers)
-        )
-        self.buffers.append(buffer)
+        return self.empty_strided(shape, dense_strides(shape, order), dtype)
+
+    def empty_strided(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+        buffer = self.stand_ins.get(len(self.requested))
+        if buffer is None:
+            buffer = TensorSpec(tuple(shape), tuple(strides), dtype, self._first_buffer + len(self.buffers))
+            self.buffers.append(buffer)
+        self.requested.append(buffer)
         return buffer
 
-    def output(self, out: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+    def output(
+        self,
+        out: TensorSpec | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        strides: Sequence[int] | None = None,
+    ) -> TensorSpec:
         """The caller's `out=`, resized if it is empty, or else a new buffer."""
+        strides = dense_strides(shape) if strides is None else strides
         if out is None:
-            return self.empty(shape, dtype)
+            return self.empty_strided(shape, strides, dtype)
         require(out.dtype == dtype, "out= has another dtype")
+        require(not out.on_host, "out= is on another device")
         if out.shape != tuple(shape):
             require(not out.numel and out.storage is None, "out= has another shape")
-            out = out.view(shape, dense_strides(shape))
+            out = out.view(shape, strides)
             self.steps.append(Resize(out))
         return out
 
@@ -74,10 +105,10 @@ class Context:
         clashes = any(other is not None and overlap(written, other) for other in others)
         require(not clashes, "a written tensor overlaps another argument")
 
-    def seed(self) -> TensorSpec:
-        """One random int64 from the device's default generator."""
+    def seed(self, generator: GeneratorSpec | None = None) -> TensorSpec:
+        """One random int64 from `generator`, or from the device's default one."""
         seed = self.empty((1,), torch.int64)
-        self.steps.append(DrawSeed(seed))
+        self.steps.append(DrawSeed(seed, generator))
         return seed
 
     def scalar(self, value: ScalarSpec | TensorSpec | float, kind: type = float) -> ScalarSpec | float:
@@ -85,7 +116,17 @@ class Context:
         if isinstance(value, TensorSpec):
             require(value.on_host, "expected a number or a 0-dim CPU tensor")
             return ScalarSpec(value.slot, kind)
+        require(isinstance(value, ScalarSpec | int | float), "a scalar is not a real number")
         return value.to(kind) if isinstance(value, ScalarSpec) else kind(value)
+
+    def number(self, value: ScalarSpec | TensorSpec | float, dtype: torch.dtype) -> ScalarSpec | float:
+        """As `scalar`, with all the bits that `dtype` needs. The kernel reads it with `tile.kernels.number`."""
+        if dtype == torch.float64:
+            return self.scalar(value, DoubleBits)
+        if dtype == torch.bool:
+            truth = self.scalar(value, bool)
+            return truth if isinstance(truth, ScalarSpec) else int(truth)
+        return self.scalar(value, float if dtype.is_floating_point else int)
 
     def descriptor(self, tensor: TensorSpec, block: Sequence[int]) -> DescriptorSpec:
         # A dimension of one element may have any stride in torch, but not in a descriptor.
@@ -136,8 +177,8 @@ class Context:
         A kernel with a `first_program` parameter is launched in pieces where the chip's grid is too small.
         `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
         """
-        on_host = any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values())
-        require(not on_host, "tensors are on different devices")
+        if any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values()):
+            raise Transfer("tensors are on different devices")
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         if checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}

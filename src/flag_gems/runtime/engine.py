@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from flag_gems.backends import active_backend, device_target
+from flag_gems.backends import Target, active_backend, device_target
 from flag_gems.runtime import shape_recorder
 from flag_gems.runtime.context import Conditions
-from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.policy import reason_for_native
 from flag_gems.runtime.program import Action, Executor, KernelFailure
@@ -29,6 +29,15 @@ class Refusal:
     reason: str
     by_policy: bool = False
     """We could have run the call, and chose not to."""
+    host: Callable[..., Any] | None = None
+    """Computes the call from other planned ops, where no one plan can."""
+
+
+def _refusal(decline: Decline, routed: bool) -> Refusal:
+    if isinstance(decline, NeedsData):
+        # It waits for the device between launches, so none of our host time is hidden.
+        return Refusal(str(decline), by_policy=routed, host=None if routed else decline.host)
+    return Refusal(str(decline), by_policy=isinstance(decline, Transfer))
 
 
 _NO_STORAGE = Refusal("not a dense tensor")
@@ -90,13 +99,16 @@ class Engine:
             return Refusal(f"tensors are on {device.type}, not {self.device_type}")
         target = self.executor.target(device)
         try:
-            plan = make_plan(op, args, kwargs, Conditions(target, *_torch_settings(), self.forced))
+            plan = make_plan(op, args, kwargs, self._conditions(target))
         except Decline as decline:
-            return Refusal(str(decline))
+            return _refusal(decline, routed)
         shape_recorder.record(op, args, kwargs, plan, _tf32())
         if routed and (reason := reason_for_native(op.name, plan, target, differentiated)):
             return Refusal(reason, by_policy=True)
         return plan
+
+    def _conditions(self, target: Target) -> Conditions:
+        return Conditions(target, *_torch_settings(), self.forced, on_cpu=self.device_type == "cpu")
 
     def _build(
         self,
@@ -118,10 +130,10 @@ class Engine:
                 if not (plan.choice and plan.choice.measured):
                     raise
             # The table's variant fitted the call that was timed, but not this one.
-            untuned = Conditions(replace(self.executor.target(device), device_name=None), *_torch_settings())
+            untuned = self._conditions(replace(self.executor.target(device), device_name=None))
             return self.executor.program(make_plan(op, args, kwargs, untuned), device)
         except Decline as decline:
-            return Refusal(str(decline))
+            return _refusal(decline, routed)
         except KernelFailure as failure:
             if op.name not in self._warned:
                 self._warned.add(op.name)

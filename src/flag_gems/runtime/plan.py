@@ -4,11 +4,25 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import GeneratorSpec, TensorSpec
 
 
 class Decline(Exception):
     """Raised by a planner that cannot compute a call. Its message is the reason that users read."""
+
+
+class Transfer(Decline):
+    """The call moves data between devices. No kernel could do that, so `strict` allows it."""
+
+
+class NeedsData(Decline):
+    """A shape depends on the data, so no one plan serves. `host` takes the call's real arguments and
+    computes it from other planned ops, reading what it must between them.
+    """
+
+    def __init__(self, host: Callable[..., Any]) -> None:
+        super().__init__("its shapes depend on data")
+        self.host = host
 
 
 def require(condition: object, reason: str) -> None:
@@ -28,7 +42,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Resize:
-    """Gives an empty `out=` argument its shape."""
+    """Gives an empty `out=` argument its shape and strides."""
 
     tensor: TensorSpec
 
@@ -38,6 +52,7 @@ class DrawSeed:
     """Fills a buffer from torch's generator, on the device, so that a replayed graph draws afresh."""
 
     tensor: TensorSpec
+    generator: GeneratorSpec | None = None
 
 
 Step = Launch | Resize | DrawSeed

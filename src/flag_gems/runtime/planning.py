@@ -25,6 +25,7 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
             decline = error
             continue
         results = outputs if isinstance(outputs, tuple) else (outputs,)
+        _check_whole(results, ctx)
         moved = {spec.slot: spec.nbytes for spec in (*specs, *results) if isinstance(spec, TensorSpec)}
         return Plan(
             buffers=tuple(ctx.buffers),
@@ -37,3 +38,10 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
             first_buffer=len(specs),
         )
     raise decline
+
+
+def _check_whole(results: Sequence[TensorSpec | None], ctx: Context) -> None:
+    """A program returns its slots as allocated, so a planner that returned a view would lose it."""
+    buffers = {buffer.slot: buffer for buffer in ctx.buffers}
+    if any(result is not None and buffers.get(result.slot, result) != result for result in results):
+        raise TypeError("a planner returned a view of a buffer; allocate each result in its final shape")

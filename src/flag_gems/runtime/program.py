@@ -7,7 +7,7 @@ import torch
 
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import DrawSeed, Launch, Plan, Resize, Step
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import GeneratorSpec, TensorSpec
 
 Action = Callable[[list[Any]], Any]
 """Does one step, given the call's slots."""
@@ -51,10 +51,17 @@ def build_program(
     return program
 
 
+def resize(tensor: torch.Tensor, wanted: TensorSpec) -> None:
+    if tensor.resize_(wanted.shape).stride() != wanted.strides:
+        tensor.as_strided_(wanted.shape, wanted.strides)
+
+
 def _action(step: Step, bind: Callable[[Launch], Action]) -> Action:
     match step:
         case Resize(tensor):
-            return lambda slots: slots[tensor.slot].resize_(tensor.shape)
+            return lambda slots: resize(slots[tensor.slot], tensor)
+        case DrawSeed(tensor, GeneratorSpec(generator)):
+            return lambda slots: slots[tensor.slot].random_(generator=slots[generator])
         case DrawSeed(tensor):
             return lambda slots: slots[tensor.slot].random_()
         case _:

@@ -44,38 +44,52 @@ class Op:
     """Positions and names of the arguments that reach the planner as ScalarSpec."""
     writes: frozenset[int | str]
     """Positions and names of the arguments that it may write."""
-    cases: Callable[[torch.dtype], Iterable[Case]]
+    cases: Callable[..., Iterable[Case]]
+    """From a dtype to calls at real models' shapes; with `tiny=True`, to calls for the interpreter."""
     counter: Counter
 
 
 OPS: dict[str, Op] = {}
 
 
+def aten_overload(overload: str) -> Any:
+    name, _, variant = overload.partition(".")
+    return getattr(getattr(torch.ops.aten, name), variant or "default")
+
+
+def _first_overload(aten: Sequence[str]) -> Callable[..., Any]:
+    first = aten[0]
+    return lambda *args, **kwargs: aten_overload(first)(*args, **kwargs)
+
+
 def declare(
     name: str,
     *,
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | None = None,
     aten: Sequence[str] = (),
     aliases: Sequence[str] = (),
     heavy: bool = True,
-    runtime_scalars: Sequence[str] = (),
+    runtime_scalars: Sequence[str | int] = (),
     writes: Sequence[str] = (),
-    cases: Callable[[torch.dtype], Iterable[Case]] = lambda dtype: (),
+    cases: Callable[..., Iterable[Case]] = lambda dtype, tiny=False: (),
 ) -> Callable[[Planner], Op]:
-    """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op."""
+    """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op.
+
+    The reference defaults to the first ATen overload, whose arguments the planner takes.
+    """
 
     def register(planner: Planner) -> Op:
         parameters = list(inspect.signature(planner).parameters)[1:]
 
-        def locate(names: Sequence[str]) -> frozenset[int | str]:
-            return frozenset([*names, *map(parameters.index, names)])
+        def locate(names: Sequence[str | int]) -> frozenset[int | str]:
+            return frozenset([*names, *(parameters.index(name) for name in names if name in parameters)])
 
         OPS[name] = Op(
             name=name,
             providers=[Provider("flag_gems", planner)],
             aten=tuple(aten),
             aliases=tuple(aliases),
-            reference=reference,
+            reference=reference or _first_overload(aten),
             heavy=heavy,
             runtime_scalars=locate(runtime_scalars),
             writes=locate(writes),

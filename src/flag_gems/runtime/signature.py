@@ -1,5 +1,6 @@
 """Reduces a call to a cache key and its slots, and on a miss to the specs that a planner reads."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.runtime.plan import require
+from flag_gems.runtime.plan import Transfer, require
 from flag_gems.runtime.registry import Op
-from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec
+from flag_gems.runtime.scalars import EDGES, scalar_spec
+from flag_gems.runtime.specs import ALIGNMENT, GeneratorSpec, ScalarSpec, TensorSpec
 
 _NUMBERS = (bool, int, float)
 _SEQUENCES = (list, tuple)
@@ -40,7 +42,8 @@ def _extend(
             key.append(None)
         elif kind not in _PLAIN and isinstance(value, Tensor):
             slots.append(value)
-            dtype, misalignment = value.dtype, value.data_ptr() % ALIGNMENT
+            dtype, address = value.dtype, value.data_ptr()
+            misalignment = address % ALIGNMENT if address else None
             key += (value.shape, value.stride(), dtype, value.device, misalignment, value.is_neg())
             if dtype.is_complex:
                 key.append(value.is_conj())
@@ -48,17 +51,16 @@ def _extend(
                 written.append(value)
         elif name in op.runtime_scalars and isinstance(value, _NUMBERS):
             slots.append(value)
-            key += (kind, _known(value))
+            key += (kind, bisect_left(EDGES, value), bisect_right(EDGES, value))
         elif kind not in _PLAIN and isinstance(value, _SEQUENCES):
             key += (list, len(value))
             _extend(key, slots, written, [(name, item) for item in value], op)
+        elif kind is torch.Generator:
+            slots.append(value)
+            key += (kind, value.device)
         else:
             # True, 1 and 1.0 hash alike, as do 0.0 and -0.0; NaN equals nothing.
             key += (kind, value.hex() if isinstance(value, float) else value)
-
-
-def _known(value: float) -> int | None:
-    return int(value) if value in (0, 1) else None
 
 
 def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -104,13 +106,14 @@ def _placement(slots: list[Any], written: list[Tensor]) -> tuple[tuple[int, int 
 def call_device(slots: Sequence[Any]) -> torch.device:
     """The one device of a call; 0-dim CPU tensors may stand beside tensors on any."""
     devices = {t.device for t in slots if isinstance(t, Tensor) and (t.ndim or not t.is_cpu)}
-    require(len(devices) <= 1, "tensors are on different devices")
+    if len(devices) > 1:
+        raise Transfer("tensors are on different devices")
     return devices.pop() if devices else torch.device("cpu")
 
 
 def describe(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any], list[TensorSpec | ScalarSpec]]:
+) -> tuple[list[Any], dict[str, Any], list[TensorSpec | ScalarSpec | GeneratorSpec]]:
     """The call with specs for its tensors and run-time scalars, and those specs in slot order.
 
     Tensors may be given as specs already, which is how tools plan with no device.
@@ -121,7 +124,8 @@ def describe(
         if isinstance(value, _SEQUENCES):
             return [walk(name, item, visit) for item in value]
         is_scalar = name in op.runtime_scalars and isinstance(value, _NUMBERS)
-        return visit(value) if is_scalar or isinstance(value, Tensor | TensorSpec) else value
+        has_slot = is_scalar or isinstance(value, Tensor | TensorSpec) or type(value) is torch.Generator
+        return visit(value) if has_slot else value
 
     def rebuild(visit: Any) -> tuple[list[Any], dict[str, Any]]:
         positional = [walk(position, value, visit) for position, value in enumerate(args)]
@@ -140,8 +144,13 @@ def describe(
 def _spec(slot: int, value: Any, device: torch.device) -> Any:
     if isinstance(value, TensorSpec):
         return replace(value, slot=slot)
+    if type(value) is torch.Generator:
+        require(value.device.type == device.type, "the generator is for another device")
+        return GeneratorSpec(slot)
     if not isinstance(value, Tensor):
-        return ScalarSpec(slot, type(value), _known(value))
+        require(type(value) is float or -(2**63) <= value < 2**63, "an integer has more than 64 bits")
+        return scalar_spec(slot, value)
+    require(value.data_ptr() or not value.numel(), "a tensor has no memory")
     require(not value.is_neg() and not value.is_conj(), "a lazily negated or conjugated tensor")
     address = value.data_ptr() % ALIGNMENT
     on_host = value.device != device

@@ -73,6 +73,15 @@ class TensorSpec:
         return self.start % ALIGNMENT == 0
 
     @property
+    def contiguous(self) -> bool:
+        return not self.numel or self.coalesced().strides in ((), (1,))
+
+    @property
+    def packed(self) -> bool:
+        """Whether it is contiguous in some order of its dimensions: ATen's "non-overlapping and dense"."""
+        return self.permute(*self.order).contiguous
+
+    @property
     def order(self) -> tuple[int, ...]:
         """Its dimensions from the outermost in memory to the innermost, as `torch.empty_like` keeps them."""
         moving = [dim for dim in range(self.ndim) if self.strides[dim] and self.shape[dim] > 1]
@@ -89,6 +98,14 @@ class TensorSpec:
         dims = list(range(self.ndim))
         dims[first], dims[second] = dims[second], dims[first]
         return self.permute(*dims)
+
+    def narrow(self, dim: int, start: int, length: int) -> "TensorSpec":
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return self.view(shape, self.strides, start * self.strides[dim])
+
+    def unsqueeze(self, dim: int) -> "TensorSpec":
+        shape, strides = self.shape, self.strides
+        return self.view((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], 0, *strides[dim:]))
 
     def broadcasts_to(self, shape: Sequence[int]) -> bool:
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
@@ -128,16 +145,24 @@ class ScalarSpec:
 
     slot: int
     kind: type
-    known: int | None = None
-    """0 or 1 if it has that value: ops give those two meanings of their own."""
+    low: float = -math.inf
+    high: float = math.inf
+    """Its value if the two are equal; else it lies strictly between them. Both are NaN for NaN."""
 
     def to(self, kind: type) -> "ScalarSpec":
         return replace(self, kind=kind)
 
 
-def equals(scalar: ScalarSpec | float, value: Literal[0, 1]) -> bool:
+def equals(scalar: ScalarSpec | float, value: Literal[-1, 0, 1]) -> bool:
     """An argument left at its default reaches the planner as a plain number."""
-    return (scalar.known if isinstance(scalar, ScalarSpec) else scalar) == value
+    return scalar.low == scalar.high == value if isinstance(scalar, ScalarSpec) else scalar == value
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratorSpec:
+    """A `generator=` argument."""
+
+    slot: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,15 @@ import torch
 
 from flag_gems.dispatch.cpp.extension import native
 from flag_gems.runtime.plan import Launch
+from flag_gems.runtime.scalars import DoubleBits
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from flag_gems.runtime.triton_adapter.machine_launch import map_layout, plain_kernel
 from flag_gems.runtime.triton_adapter.parameters import TensorMap, machine_parameters
 
 _REALS = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
 _INTEGERS = {f"{sign}{bits}" for sign in "iu" for bits in (1, 8, 16, 32, 64)}
-_SCALARS = {(bool, "i1"): "u1", (bool, "u1"): "u1", (int, "i64"): "i64"} | {(float, t): t for t in _REALS}
+_SCALARS = {(bool, "i1"): "u1", (bool, "u1"): "u1", (int, "i64"): "i64", (DoubleBits, "i64"): "fp64"}
+_SCALARS |= {(float, kind): kind for kind in _REALS}
 
 
 def cuda_launcher(

@@ -34,9 +34,9 @@ class ReplayExecutor:
         def step(step: Step) -> Any:
             match step:
                 case Resize(tensor):
-                    return cpp.Resize(tensor.slot, tensor.shape)
-                case DrawSeed(tensor):
-                    return cpp.DrawSeed(tensor.slot)
+                    return cpp.Resize(tensor.slot, tensor.shape, tensor.strides)
+                case DrawSeed(tensor, generator):
+                    return cpp.DrawSeed(tensor.slot, generator and generator.slot)
                 case _:
                     return self._on_driver(step, device, scratch) or self._general(step, plan, device)
 

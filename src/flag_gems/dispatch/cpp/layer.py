@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch.aten import COMPOSITES, aten_overload, patched_keys
+from flag_gems.dispatch.aten import COMPOSITES, patched_keys
 from flag_gems.dispatch.cpp import verdicts
 from flag_gems.dispatch.cpp.executor import ReplayExecutor
 from flag_gems.dispatch.cpp.extension import build_facts, native
 from flag_gems.functional.library import LIBRARY_OPS
+from flag_gems.ops.forms import form
 from flag_gems.runtime import calls, engine, stats
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
-from flag_gems.runtime.registry import Op
+from flag_gems.runtime.registry import Op, aten_overload
 
 
 class _ReplayEngine(Engine):
@@ -120,6 +121,8 @@ def _replay_engine() -> _ReplayEngine:
 
 @functools.cache
 def _aten_entrance(op: Op, overload: str, aten: Any) -> Any:
+    op = op if overload in COMPOSITES else form(op, overload)
+
     def planned(*args: Any, **kwargs: Any) -> Any:
         prepared = calls.prepare(op, args, kwargs, calls.settings.routed)
         return NotImplemented if prepared is None else prepared[0](prepared[1])

@@ -1,1 +1,1 @@
-"""Copies between memory layouts, for inputs whose strides a kernel cannot take."""
+"""Ops that move elements and compute nothing, and the layouts that ATen gives to results."""

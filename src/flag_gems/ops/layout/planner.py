@@ -1,32 +1,16 @@
-from typing import Any
+"""Copies between memory layouts, for inputs whose strides a kernel cannot take."""
 
-from flag_gems.ops.layout.kernels import pack
-from flag_gems.ops.tile.sizes import ceil_div, power_of_two
-from flag_gems.runtime.context import Context, strided
-from flag_gems.runtime.plan import require
+from flag_gems.ops.mapping.planner import copy
+from flag_gems.runtime.context import Context
 from flag_gems.runtime.specs import TensorSpec
-
-_RANK = 6
 
 
 def contiguous_copy(ctx: Context, x: TensorSpec) -> TensorSpec:
-    out = ctx.empty(x.shape, x.dtype)
-    x = x.coalesced()
-    require(x.ndim <= _RANK, f"more than {_RANK} dimensions with unrelated strides")
-    x = x.expand((1,) * (_RANK - x.ndim) + x.shape)
-    block = power_of_two(ctx.target.max_block // 16)
-    sizes: dict[str, Any] = {f"size_{dim}": size for dim, size in enumerate(x.shape)}
-    ctx.launch(
-        pack,
-        ceil_div(x.numel, block),
-        **strided("x", x, *map(str, range(_RANK))),
-        **sizes,
-        out=out,
-        count=x.numel,
-        BLOCK=block,
-        INDEX=ctx.index_type(x, out),
-    )
-    return out
+    return copy(ctx, x, ctx.empty(x.shape, x.dtype))
+
+
+def contiguous(ctx: Context, x: TensorSpec) -> TensorSpec:
+    return x if x.contiguous else contiguous_copy(ctx, x)
 
 
 def as_matrix(ctx: Context, x: TensorSpec, split: int) -> TensorSpec:

@@ -60,3 +60,35 @@ def store_tile(x, tile, row, col, rows, cols, row_stride, col_stride, INDEX: tl.
     pointers = tile_pointers(x, row, col, row_stride, col_stride, tile.shape[0], tile.shape[1], INDEX)
     inside = tile_mask(row, col, rows, cols, tile.shape[0], tile.shape[1])
     tl.store(pointers, tile.to(x.dtype.element_ty), inside)
+
+
+@triton.jit
+def number(value, DTYPE: tl.constexpr):
+    """What `Context.number` passed for this dtype."""
+    if DTYPE == tl.float64:
+        result = tl.cast(value, tl.int64).to(tl.float64, bitcast=True)
+    else:
+        result = cast(tl.cast(value, tl.float32 if DTYPE.is_floating() else tl.int64), DTYPE)
+    return result
+
+
+@triton.jit
+def cast(x, DTYPE: tl.constexpr):
+    """Converts as ATen does: to a half type through fp32, and from a float to a narrow integer through int64."""
+    if x.dtype == DTYPE:
+        result = x
+    elif DTYPE == tl.int1:
+        result = x != 0
+    elif DTYPE.is_floating():
+        if x.dtype.is_int_unsigned():
+            wide = x.to(tl.int32)  # Ascend cannot make a float of an unsigned integer.
+        elif x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32:
+            wide = x.to(tl.float32)
+        else:
+            wide = x
+        result = wide.to(tl.float64 if DTYPE == tl.float64 else tl.float32).to(DTYPE)
+    elif x.dtype.is_floating() and DTYPE.primitive_bitwidth < 32:
+        result = x.to(tl.int64).to(DTYPE)
+    else:
+        result = x.to(DTYPE)
+    return result

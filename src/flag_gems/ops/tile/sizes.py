@@ -5,6 +5,10 @@ import torch
 from flag_gems.backends import Target
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+ALL_FLOATS = (*FLOATS, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+NUMERIC = (*ALL_FLOATS, *INTEGERS)
+ALL_DTYPES = (*NUMERIC, torch.bool)
 SMALLEST_DOT = 16
 """The shortest side that `tl.dot` takes on every chip."""
 

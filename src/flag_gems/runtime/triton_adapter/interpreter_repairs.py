@@ -25,6 +25,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     },
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
+    "nearbyint": np.rint,
     "pow": np.power,
 }
 
@@ -108,6 +109,10 @@ class RepairedBuilder(InterpreterBuilder):
         self._check_bounds(pointers, mask, "writes")
         super().create_masked_store(pointers, value, mask, *args, **kwargs)
 
+    def create_atomic_rmw(self, kind: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> TensorHandle:
+        self._check_bounds(pointers, mask, "writes")
+        return super().create_atomic_rmw(kind, pointers, value, mask, *args)
+
     def _check_bounds(self, pointers: TensorHandle, mask: Any, verb: str) -> None:
         if self._bounds is None:
             return
@@ -121,6 +126,8 @@ class RepairedBuilder(InterpreterBuilder):
 def _library_function(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(first: Any, *others: Any) -> Any:
         operands = [first, *(tl.cast(other, first.dtype) for other in others)]
+        if any(operand.dtype not in (tl.float32, tl.float64) for operand in operands):
+            raise TypeError("libdevice takes only fp32 and fp64")
         result = function(*(operand.handle.data.astype(np.float64) for operand in operands))
         kind = max(operands, key=lambda operand: operand.handle.data.size).type
         return tl.tensor(TensorHandle(result.astype(first.handle.data.dtype), first.dtype), kind)
@@ -143,8 +150,43 @@ def _quiet_extremes() -> Callable[..., Any]:
     )
 
 
+def _combined(operation: Any, left: np.ndarray, right: np.ndarray, dtype: Any) -> np.ndarray:
+    """`combine_fn` on whole arrays. Triton calls it for each element, at 0.1 ms a call."""
+    size = left.size
+    kind = tl.block_type(dtype, [1 << (size - 1).bit_length()])
+    operands = (tl.tensor(TensorHandle(np.resize(x, kind.numel), dtype), kind) for x in (left, right))
+    return operation.combine_fn(*operands).handle.data[:size].reshape(left.shape)
+
+
+def _reduce_by_halves(self: Any, values: Any) -> list[Any]:
+    (value,), axis = self.unravel(values, self.axis)
+    data = value.handle.data
+    while data.shape[axis] > 1:
+        pairs = np.moveaxis(data, axis, 0)
+        data = np.moveaxis(_combined(self, pairs[::2], pairs[1::2], value.dtype), 0, axis)
+    if self.keep_dims and self.axis is None:
+        data = data.reshape((1,) * len(values[0].shape))
+    return [self.to_tensor(data if self.keep_dims else data.squeeze(axis)[()], value.dtype)]
+
+
+def _scan_by_doubling(self: Any, values: Any) -> list[Any]:
+    (value,) = values
+    data, step = np.moveaxis(value.handle.data, self.axis, 0).copy(), 1
+    while step < len(data):
+        data[step:] = _combined(self, data[:-step], data[step:], value.dtype)
+        step *= 2
+    return [self.to_tensor(np.ascontiguousarray(np.moveaxis(data, 0, self.axis)), value.dtype)]
+
+
+def _for_one_value(quick: Callable[..., Any], general: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, values: (quick if len(values) == 1 else general)(self, values)
+
+
 def repairs() -> list[Patch]:
+    reduce, scan = interpreter.ReduceOps, interpreter.ScanOps
     return [
+        (reduce, "generic_reduce", _for_one_value(_reduce_by_halves, reduce.generic_reduce)),
+        (scan, "generic_scan", _for_one_value(_scan_by_doubling, scan.generic_scan)),
         # numpy 2.4 refuses int() of a one-element array, which is what a run-time loop bound is.
         (tl.tensor, "__index__", lambda value: int(value.handle.data.item())),
         (interpreter.ReduceOps, "min_max", _quiet_extremes()),

@@ -1,0 +1,1 @@
+"""Applies a `@triton.jit` function at every element of a shape: the engine under pointwise ops and gathers."""
