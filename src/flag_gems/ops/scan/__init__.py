@@ -1,0 +1,1 @@
+"""Running sums, and the ops that place their results by counting."""

@@ -1,0 +1,37 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""out[row, col] = the sum of x[row, :col + 1]."""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.reduce.kernels import load_block, program_share, row_offsets
+from flag_gems.ops.tile.kernels import cast
+
+
+@triton.jit(do_not_specialize=["steps", "span", "first_program"])
+def running_sum(
+    x, totals, out, rows, inner, length, steps, span, first_program, x_outer, x_inner, x_col,
+    out_inner, out_outer, out_col,
+    STATE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr, RAGGED: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program scans `span` blocks of ROWS rows, from the sum of the earlier splits' `totals`."""
+    own, split = program_share(first_program, rows, ROWS, INDEX)
+    row = tl.expand_dims(own, AXIS)
+    lane = tl.expand_dims(tl.arange(0, BLOCK), 1 - AXIS).to(INDEX)
+    x += row_offsets(row, inner, x_outer, x_inner)
+    out += row_offsets(row, out_inner, out_outer, 1)
+
+    carry = tl.zeros((ROWS,), STATE)
+    if totals is not None:
+        for first in range(0, split, BLOCK):
+            earlier = (row < rows) & (first + lane < split)
+            carry += tl.sum(tl.load(totals + ((first + lane) * rows + row), earlier, other=0), AXIS)
+    for block in range(split * span, tl.minimum(split * span + span, steps)):
+        col = block * BLOCK + lane
+        inside = (row < rows) & (col < length)
+        tile = load_block(x + col * x_col, row < rows, inside, (block + 1) * BLOCK <= length, RAGGED)
+        tile = tl.where(inside, cast(cast(tile, out.dtype.element_ty), STATE), 0)
+        sums = tl.expand_dims(carry, AXIS) + tl.cumsum(tile, AXIS)
+        tl.store(out + col * out_col, cast(sums, out.dtype.element_ty), inside)
+        carry += tl.sum(tile, AXIS)

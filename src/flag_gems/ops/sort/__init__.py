@@ -1,0 +1,1 @@
+"""Ops that order elements, or look one up among others."""

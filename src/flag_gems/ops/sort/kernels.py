@@ -1,0 +1,117 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""A stable merge sort in which every element works out its own rank, so that lanes never exchange data."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def order_key(x, DESCENDING: tl.constexpr):
+    """An integer that ascends as the sort does. All NaNs are one value above infinity, and both zeros one."""
+    if x.dtype == tl.float64:
+        key = _float_key(x.to(tl.int64, bitcast=True), 2**63 - 1, 0x7FF0000000000000)
+    elif x.dtype.is_floating():
+        key = _float_key(x.to(tl.float32).to(tl.int32, bitcast=True), 2**31 - 1, 0x7F800000)
+    elif x.dtype == tl.int64:
+        key = x
+    else:
+        key = x.to(tl.int32)
+    return ~key if DESCENDING else key
+
+
+@triton.jit
+def _float_key(bits, MAGNITUDE: tl.constexpr, INFINITY: tl.constexpr):
+    magnitude = bits & MAGNITUDE
+    return tl.where(magnitude > INFINITY, MAGNITUDE, tl.where(bits < 0, -magnitude, magnitude))
+
+
+@triton.jit
+def _precedes(other, key, came_first):
+    return (other < key) | ((other == key) & came_first)
+
+
+@triton.jit
+def store_result(x, labels, values, indices, row, col, rank, inside, length, keep, x_row):
+    """Puts x[row, col] at `rank` of its row's results, with its column or, if there are any, its label."""
+    kept = inside & (rank < keep)
+    places = row * keep + rank
+    if values is not None:
+        tl.store(values + places, tl.load(x + (row * x_row + col), kept), kept)
+    if labels is not None:
+        col = tl.load(labels + (row * length + col), kept)
+    tl.store(indices + places, col.to(indices.dtype.element_ty), kept)
+
+
+@triton.jit(do_not_specialize=["runs", "keep", "first_program"])
+def sort_runs(
+    x, labels, values, indices, out_keys, out_cols, runs, length, keep, x_row, first_program,
+    DESCENDING: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STEP: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Sorts runs of RUN elements, RUNS of them a program, by counting the elements that precede each.
+
+    Stores keys and columns for `merge_runs`, or the results if a run is a whole row.
+    """
+    run = (first_program + tl.program_id(0)).to(INDEX) * RUNS + tl.arange(0, RUNS)[:, None]
+    runs_in_row = (length + (RUN - 1)) // RUN
+    row, start = run // runs_in_row, run % runs_in_row * RUN
+    lane = tl.arange(0, RUN)[None, :]
+    elements = x + (row * x_row + start)
+    inside = (run < runs) & (start + lane < length)
+    key = order_key(tl.load(elements + lane, inside), DESCENDING)
+
+    rank = tl.zeros((RUNS, RUN), INDEX) + start
+    for first in range(0, tl.minimum(length, RUN), STEP):
+        rival = first + tl.arange(0, STEP)[:, None, None]
+        present = (run < runs)[None, :, :] & (start[None, :, :] + rival < length)
+        other = order_key(tl.load(elements[None, :, :] + rival, present), DESCENDING)
+        ahead = present & _precedes(other, key[None, :, :], rival < lane[None, :, :])
+        rank += tl.sum(ahead.to(tl.int32), 0)
+
+    if out_keys is None:
+        store_result(x, labels, values, indices, row, start + lane, rank, inside, length, keep, x_row)
+    else:
+        tl.store(out_keys + (row * length + rank), key, inside)
+        tl.store(out_cols + (row * length + rank), start + lane, inside)
+
+
+@triton.jit
+def _refined(found, stride, row_keys, key, run, flip, shift, length):
+    """One step of the search for how many keys of a neighbouring run precede `key`."""
+    probe = found + stride
+    col = ((run ^ flip) << shift) + probe - 1
+    present = (probe <= 1 << shift) & (col < length)
+    ahead = present & _precedes(tl.load(row_keys + col, present), key, (run ^ flip) < run)
+    return tl.where(ahead, probe, found)
+
+
+@triton.jit(do_not_specialize=["keep", "shift", "first_program"])
+def merge_runs(
+    x, labels, values, indices, keys, cols, out_keys, out_cols, count, length, keep, shift, x_row,
+    first_program, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Merges sorted runs of 2^shift keys in fours. A program places BLOCK of the `count` keys.
+
+    A key's rank is that in its own run plus a binary search of each of the other three.
+    """
+    flat = (first_program + tl.program_id(0)).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    inside = flat < count
+    # Lanes past the end search the last row.
+    row, place = tl.minimum(flat, count - 1) // length, flat % length
+    row_keys, run, shift = keys + row * length, place >> shift, shift.to(INDEX)
+    key = tl.load(keys + flat, inside)
+
+    first, second, third = tl.zeros_like(place), tl.zeros_like(place), tl.zeros_like(place)
+    stride = 1 << shift
+    for _ in range(shift + 1):
+        first = _refined(first, stride, row_keys, key, run, 1, shift, length)
+        second = _refined(second, stride, row_keys, key, run, 2, shift, length)
+        third = _refined(third, stride, row_keys, key, run, 3, shift, length)
+        stride >>= 1
+    rank = place - ((run & 3) << shift) + first + second + third
+
+    col = tl.load(cols + flat, inside)
+    if out_keys is None:
+        store_result(x, labels, values, indices, row, col, rank, inside, length, keep, x_row)
+    else:
+        tl.store(out_keys + (row * length + rank), key, inside)
+        tl.store(out_cols + (row * length + rank), col, inside)
