@@ -30,6 +30,10 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 }
 
 
+class BadIndex(IndexError, RuntimeError):
+    """A failed device assertion. PyTorch's CPU kernels raise one of these two or the other, op by op."""
+
+
 def _widen(value: TensorHandle) -> TensorHandle:
     """The interpreter keeps bf16 as uint16 and would compute on those bits."""
     if value.dtype.scalar != tl.bfloat16:
@@ -99,7 +103,7 @@ class RepairedBuilder(InterpreterBuilder):
 
     def create_assert(self, condition: TensorHandle, message: str) -> None:
         if not condition:
-            raise IndexError(message)
+            raise BadIndex(message)
 
     def create_masked_load(self, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> TensorHandle:
         self._check_bounds(pointers, mask, "reads")
