@@ -32,6 +32,11 @@ Values Program::run(Slots arguments) const {
       if (out.resize_(resize->shape).strides() != resize->strides) {
         out.as_strided_(resize->shape, resize->strides);
       }
+    } else if (const auto* written = std::get_if<BumpVersions>(&step)) {
+      for (const std::size_t slot : written->slots) {
+        const at::Tensor& tensor = slots.at(slot)->toTensor();
+        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+      }
     } else {
       const auto& [slot, generator] = std::get<DrawSeed>(step);
       slots.at(slot)->toTensor().random_(generator ? std::optional(slots.at(*generator)->toGenerator())

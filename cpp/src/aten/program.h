@@ -29,7 +29,10 @@ struct DrawSeed {
   std::size_t slot;
   std::optional<std::size_t> generator;  // A slot.
 };
-using Step = std::variant<Resize, DrawSeed, std::shared_ptr<Launcher>>;
+struct BumpVersions {
+  std::vector<std::size_t> slots;
+};
+using Step = std::variant<Resize, DrawSeed, BumpVersions, std::shared_ptr<Launcher>>;
 
 using Values = c10::SmallVector<c10::IValue, 8>;
 using SlotList = c10::SmallVector<const c10::IValue*, 24>;

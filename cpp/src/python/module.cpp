@@ -76,6 +76,7 @@ void bind_programs(py::module_& module) {
   }));
   py::class_<Resize>(module, "Resize").def(py::init<std::size_t, Sizes, Sizes>());
   py::class_<DrawSeed>(module, "DrawSeed").def(py::init<std::size_t, std::optional<std::size_t>>());
+  py::class_<BumpVersions>(module, "BumpVersions").def(py::init<std::vector<std::size_t>>());
   py::class_<Action>(module, "Program")
       .def(py::init([](const std::string& device, std::vector<Buffer> buffers, std::vector<Step> steps,
                        Outputs outputs, bool returns_tuple) {

@@ -55,7 +55,14 @@ class DrawSeed:
     generator: GeneratorSpec | None = None
 
 
-Step = Launch | Resize | DrawSeed
+@dataclass(frozen=True)
+class BumpVersions:
+    """Tells autograd that these slots were written. PyTorch leaves that to `_foreach_` kernels."""
+
+    slots: tuple[int, ...]
+
+
+Step = Launch | Resize | DrawSeed | BumpVersions
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from flag_gems.backends import Target
-from flag_gems.runtime.plan import DrawSeed, Launch, Plan, Resize, Step
+from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
 from flag_gems.runtime.specs import GeneratorSpec, TensorSpec
 
 Action = Callable[[list[Any]], Any]
@@ -64,5 +64,7 @@ def _action(step: Step, bind: Callable[[Launch], Action]) -> Action:
             return lambda slots: slots[tensor.slot].random_(generator=slots[generator])
         case DrawSeed(tensor):
             return lambda slots: slots[tensor.slot].random_()
+        case BumpVersions(written):
+            return lambda slots: torch.autograd.graph.increment_version([slots[slot] for slot in written])
         case _:
             return bind(step)

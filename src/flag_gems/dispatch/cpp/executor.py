@@ -10,7 +10,7 @@ from flag_gems.backends import Target
 from flag_gems.dispatch.cpp.cuda_launch import cuda_launcher
 from flag_gems.dispatch.cpp.extension import launches_without_python, native
 from flag_gems.runtime.device_executor import DeviceExecutor
-from flag_gems.runtime.plan import DrawSeed, Launch, Plan, Resize, Step
+from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
 from flag_gems.runtime.program import Action, Executor
 
 
@@ -37,6 +37,8 @@ class ReplayExecutor:
                     return cpp.Resize(tensor.slot, tensor.shape, tensor.strides)
                 case DrawSeed(tensor, generator):
                     return cpp.DrawSeed(tensor.slot, generator and generator.slot)
+                case BumpVersions(slots):
+                    return cpp.BumpVersions(slots)
                 case _:
                     return self._on_driver(step, device, scratch) or self._general(step, plan, device)
 
