@@ -1,0 +1,1 @@
+"""Random fills, dropout and sampling, from a counter-based generator."""
