@@ -1,4 +1,4 @@
-"""Packs work on many tensors into few launches. Pointers travel as kernel arguments, so nothing is uploaded."""
+"""Packs work on many tensors into few launches. Pointers travel as arguments, so nothing is uploaded."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
