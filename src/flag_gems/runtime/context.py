@@ -10,7 +10,7 @@ import triton.language as tl
 from flag_gems.backends import Target
 from flag_gems.runtime import tuning
 from flag_gems.runtime.overlap import overlap, overlaps_itself
-from flag_gems.runtime.plan import BumpVersions, Choice, DrawSeed, Launch, Resize, Step, Transfer, require
+from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, Transfer, require
 from flag_gems.runtime.scalars import DoubleBits
 from flag_gems.runtime.specs import (
     ALIGNMENT,
@@ -104,9 +104,6 @@ class Context:
         require(not overlaps_itself(written), "a written tensor overlaps itself")
         clashes = any(other is not None and overlap(written, other) for other in others)
         require(not clashes, "a written tensor overlaps another argument")
-
-    def bump_versions(self, tensors: Sequence[TensorSpec]) -> None:
-        self.steps.append(BumpVersions(tuple(tensor.slot for tensor in tensors)))
 
     def seed(self, generator: GeneratorSpec | None = None) -> TensorSpec:
         """One random int64 from `generator`, or from the device's default one."""

@@ -12,7 +12,7 @@ from flag_gems.ops.optim.elementwise import Formula, Operand, apply, zero
 from flag_gems.ops.optim.rows import require_lists
 from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.plan import require
+from flag_gems.runtime.plan import BumpVersions, require
 from flag_gems.runtime.registry import Op, Planner, declare
 from flag_gems.runtime.scalars import Scalar, fits, kind_of
 from flag_gems.runtime.specs import TensorSpec
@@ -33,9 +33,13 @@ def _foreach(name: str, variants: tuple[str, ...], *example: Any) -> Callable[[P
     )
 
 
+def _bump_versions(ctx: Context, xs: Tensors) -> None:
+    ctx.steps.append(BumpVersions(tuple(x.slot for x in xs)))
+
+
 def _in_place(ctx: Context, formula: Formula, xs: Tensors, *operands: Any, **factor: Any) -> None:
     apply(ctx, formula, xs, *operands, **factor, in_place=True)
-    ctx.bump_versions(xs)
+    _bump_versions(ctx, xs)
 
 
 def _items(operand: Operand) -> list[Any]:
@@ -171,4 +175,4 @@ def zero_(ctx: Context, xs: Tensors) -> None:
     require_lists(xs)
     ctx.require_dtypes(ALL_DTYPES, *xs)
     zero(ctx, xs)
-    ctx.bump_versions(xs)
+    _bump_versions(ctx, xs)
