@@ -120,7 +120,9 @@ class RepairedBuilder(InterpreterBuilder):
     def _check_bounds(self, pointers: TensorHandle, mask: Any, verb: str) -> None:
         if self._bounds is None:
             return
-        touched = pointers.data[np.broadcast_to(getattr(mask, "data", mask), pointers.data.shape)]
+        # A comparison of scalars keeps their dtype when it is broadcast, and would index rather than select.
+        selected = np.asarray(getattr(mask, "data", mask), dtype=bool)
+        touched = pointers.data[np.broadcast_to(selected, pointers.data.shape)]
         if touched.size:
             low, high = int(touched.min()), int(touched.max())
             if not any(low in extent and high in extent for extent in self._bounds):
