@@ -1,0 +1,1 @@
+"""Gathers and scatters: ops that read or write the elements that index tensors select."""

@@ -1,0 +1,67 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Pools bags of a table's rows. Bag b has the rows `indices[offsets[b] : offsets[b + 1]]`."""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.index.run_kernels import count_up_to, lanes
+from flag_gems.ops.tile.kernels import cast
+
+
+@triton.jit
+def bag_of(entry, offsets, bags, probes, inside):
+    return count_up_to(entry, offsets, bags, probes, inside, entry) - 1
+
+
+@triton.jit(do_not_specialize=["bags", "bounds", "entries", "table_rows", "padding", "first_program"])
+def pool_bags(
+    table, indices, offsets, weights, out, sizes, winners, bags, bounds, entries, table_rows, width, padding,
+    table_row, table_col, first_program,
+    MODE: tl.constexpr, NO_WINNER: tl.constexpr, ACCUMULATOR: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A lane owns a bag. The first `bounds` offsets count; a bag with none after it runs to the last entry.
+
+    `sizes` gets the number of each bag's rows that are not padding, and `winners` the row of each maximum.
+    """
+    bag, col = lanes(first_program, width, ROWS, COLS, INDEX)
+    in_bags, in_cols = bag < bags, col < width
+    first = tl.load(offsets + bag, in_bags, other=0)
+    end = tl.where(bag + 1 < bounds, tl.load(offsets + (bag + 1), bag + 1 < bounds, other=0), entries)
+    ordered = ((first == 0) | ((first > 0) & (bag > 0))) & (first <= end) & (end <= entries)
+    tl.device_assert(ordered | (bag >= bags), "offsets must rise from 0 to at most the number of indices")
+    count = tl.where(ordered & in_bags, end - first, 0).to(INDEX)
+
+    total = tl.zeros((ROWS, COLS), ACCUMULATOR)
+    winner = tl.full((ROWS, COLS), NO_WINNER, INDEX)
+    size = tl.zeros((ROWS, 1), INDEX)
+    strays = tl.zeros((ROWS, 1), tl.int32)
+    for done in range(0, tl.max(count), UNROLL):
+        for ahead in tl.static_range(UNROLL):
+            exists = done + ahead < count
+            entry = first.to(INDEX) + (done + ahead)
+            index = tl.load(indices + entry, exists, other=0)
+            in_range = (index >= 0) & (index < table_rows)
+            strays |= (exists & (in_range == 0)).to(tl.int32)
+            counts = exists & in_range & (index != padding)
+            pointers = table + (index.to(INDEX) * table_row + col * table_col)
+            row = cast(tl.load(pointers, counts & in_cols, other=0), ACCUMULATOR)
+            if MODE == "max":
+                wins = counts & ((size == 0) | (row > total))
+                total = tl.where(wins, row, total)
+                winner = tl.where(wins, index.to(INDEX), winner)
+            elif weights is not None:
+                total += row * cast(tl.load(weights + entry, counts, other=0), ACCUMULATOR)
+            else:
+                total += row
+            size += counts.to(INDEX)
+    # After the loop, because an assertion is a barrier.
+    tl.device_assert(strays == 0, "index out of range")
+
+    if MODE == "mean":
+        total /= tl.maximum(size, 1).to(ACCUMULATOR)
+    tl.store(out + (bag * width + col), cast(total, out.dtype.element_ty), in_bags & in_cols)
+    if MODE == "max":
+        tl.store(winners + (bag * width + col), winner, in_bags & in_cols)
+    if sizes is not None:
+        tl.store(sizes + bag, size, in_bags & (tl.min(col) == 0))
