@@ -2,17 +2,22 @@
 
 def each_scale(first_program, start0, x0, size0, start1, x1, size1, factor, BLOCK: tl.constexpr):
     program = first_program + tl.program_id(0)
-    if program < start1:
-        start, x, size = start0, x0.to(tl.int64), size0
-    else:
-        start, x, size = start1, x1.to(tl.int64), size1
+    start = start0
+    x = x0.to(tl.int64)
+    size = size0
+    reached = program >= start1
+    start = tl.where(reached, start1, start)
+    x = tl.where(reached, x1.to(tl.int64), x)
+    size = tl.where(reached, size1, size)
     x = tl.multiple_of(x.to(x0.dtype), 16)
     body(program - start, x, size, factor, BLOCK)
 
-The branches are a binary search that only picks arguments, so the body is compiled once.
+The body is compiled once. A binary search would be shorter than the chain, but given branches ptxas loads
+every argument into a register first, and spills.
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -57,7 +62,7 @@ def list_kernel(body: Any, signature: Signature, arity: int) -> Any:
     variables = [f"{name}{place}" for place in range(arity) for name in signature.own]
     variables = ["first_program", *variables, *signature.passed(Passed.SHARED)]
     constants = [f"{name}: tl.constexpr" for name in signature.passed(Passed.CONSTANT)]
-    lines = ["program = first_program + tl.program_id(0)", *_search(signature, range(arity))]
+    lines = ["program = first_program + tl.program_id(0)", *_picking(signature, arity)]
     for name in signature.passed(Passed.POINTER):
         pointer = f"{name}.to({name}0.dtype)"
         lines += [
@@ -66,21 +71,14 @@ def list_kernel(body: Any, signature: Signature, arity: int) -> Any:
     arguments = ["None" if how is Passed.ABSENT else name for name, how in signature.parameters]
     lines += [f"body(program - start, {', '.join(arguments)})"]
     header = f"def each_{signature.name}({', '.join(variables + constants)}):"
-    return kernel_from_source("\n".join([header, *_indented(lines), ""]), variables, body=body)
+    return kernel_from_source("\n".join([header, *(f"    {line}" for line in lines), ""]), variables, body=body)
 
 
-def _search(signature: Signature, places: range) -> list[str]:
-    if len(places) == 1:
-        picked = (_PICKED[how].format(f"{name}{places[0]}") for name, how in signature.own.items())
-        return [f"{', '.join(signature.own)} = {', '.join(picked)}"]
-    early, late = places[: len(places) // 2], places[len(places) // 2 :]
-    return [
-        f"if program < start{late[0]}:",
-        *_indented(_search(signature, early)),
-        "else:",
-        *_indented(_search(signature, late)),
-    ]
+def _picking(signature: Signature, arity: int) -> Iterator[str]:
+    def picked(name: str, place: int) -> str:
+        return _PICKED[signature.own[name]].format(f"{name}{place}")
 
-
-def _indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    yield from (f"{name} = {picked(name, 0)}" for name in signature.own)
+    for place in range(1, arity):
+        yield f"reached = program >= start{place}"
+        yield from (f"{name} = tl.where(reached, {picked(name, place)}, {name})" for name in signature.own)

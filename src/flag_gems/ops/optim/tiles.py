@@ -36,7 +36,7 @@ class ChunkVariant:
 
 def most_tensors(target: Target) -> int:
     """In one launch. The interpreter pays for each argument, spare ones too."""
-    return 8 if target.tiles == "interpreter" else 64
+    return 4 if target.tiles == "interpreter" else 64
 
 
 def choose_variant(ctx: Context, tensors: Sequence[TensorSpec], vectors: int = 2) -> ChunkVariant:
@@ -52,13 +52,13 @@ def choose_variant(ctx: Context, tensors: Sequence[TensorSpec], vectors: int = 2
         block, tail = threads * vectors * 16 // max(2, itemsize), threads * 2
     # Longer chunks share the cost of finding the tensor, but must leave many programs for each processor.
     blocks = sum(sizes) // (block * target.processors * 64)
-    default = ChunkVariant(block, tail, power_of_two(blocks, most=256 if target.tiles == "cube" else 4))
+    default = ChunkVariant(block, tail, power_of_two(blocks, 4, 256 if target.tiles == "cube" else 16))
     shape_class = f"{itemsize * 8}bit tensors{power_of_two(len(sizes))} elements{power_of_two(sum(sizes))}"
     return ctx.choose(shape_class, default, lambda: _candidates(default))
 
 
 def _candidates(default: ChunkVariant) -> Iterator[ChunkVariant]:
-    for blocks in dict.fromkeys((default.blocks, 1, 16)):
+    for blocks in dict.fromkeys((default.blocks, 4, 32)):
         yield replace(default, blocks=blocks)
         yield replace(default, blocks=blocks, block=default.block * 2)
         yield replace(default, blocks=blocks, block=default.block * 2, warps=8)
