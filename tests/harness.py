@@ -61,7 +61,7 @@ def _target(form):
 
 @contextlib.contextmanager
 def running_as(form=None, *, ops=MODEL_OPS, strict=True, limits=None, **forced):
-    """Enables `ops`, or all if None, with the plans of `form`, a target's name, and these variant fields imposed.
+    """Enables `ops` (None for all) with the plans of `form`, a target's name, and these variant fields.
 
     In the interpreter, unwritten output is NaN and a stray access raises. A GPU runs the same plans for real.
     """

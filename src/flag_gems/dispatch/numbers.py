@@ -27,7 +27,7 @@ def _run_errand() -> None:
 def _carrier() -> tuple[torch.library.Library, Callable[[], None]]:
     library = torch.library.Library("prims", "FRAGMENT")
     library.define("_flag_gems_with_numbers() -> ()")
-    library.impl("_flag_gems_with_numbers", _run_errand, "CompositeExplicitAutograd")
+    library.impl("_flag_gems_with_numbers", _run_errand, "CPU")
     enter = torch.ops.prims._flag_gems_with_numbers.default._op_dk
     return library, functools.partial(enter, torch._C.DispatchKey.CPU)
 

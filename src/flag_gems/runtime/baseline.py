@@ -31,6 +31,9 @@ class Baseline:
     """From an implementation and the op's arguments to the call to time. A backward op runs forward here."""
     is_random: Callable[..., bool] = lambda *args, **kwargs: False
     """Whether this call draws random numbers, so that only the op's reference can give the same values."""
+    comparable: Callable[..., Sequence[Tensor | None]] = lambda results, *args, **kwargs: results
+    """From a list of results and the op's arguments to tensors on which all right answers agree. For ties,
+    and for results that PyTorch leaves unwritten."""
     at_length: Callable[[torch.dtype, int, int], Case] | None = None
     """The call for a sequence's length and a model's width, to show how its cost grows."""
 

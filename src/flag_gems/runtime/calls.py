@@ -51,7 +51,7 @@ def prepare(
     if isinstance(entry, Refusal):
         if host := entry.host:
             return lambda slots: host(*args, **kwargs), slots
-        if not tentative:
+        if entry.reason and not tentative:
             fall_back(op, entry.reason, entry.by_policy)
         return None
     op.counter.triton += 1

@@ -37,8 +37,13 @@ class Conditions:
     default_dtype: torch.dtype = torch.float32
     forced: Mapping[str, Any] = field(default_factory=dict)
     """Fields to impose on whichever variant has them; `wide` imposes 64-bit indices."""
-    on_cpu: bool = False
-    """A few ATen ops give other dtypes or layouts on the CPU than on every accelerator."""
+    device: torch.device | None = None
+    """None when planning for a chip that is not there."""
+
+    @property
+    def on_cpu(self) -> bool:
+        """A few ATen ops give other dtypes or layouts on the CPU than on every accelerator."""
+        return self.device is not None and self.device.type == "cpu"
 
 
 class Context:
@@ -120,7 +125,7 @@ class Context:
         return value.to(kind) if isinstance(value, ScalarSpec) else kind(value)
 
     def number(self, value: ScalarSpec | TensorSpec | float, dtype: torch.dtype) -> ScalarSpec | float:
-        """As `scalar`, with all the bits that `dtype` needs. The kernel reads it with `tile.kernels.number`."""
+        """As `scalar`, with all the bits that `dtype` needs. Kernels read it with `tile.kernels.number`."""
         if dtype == torch.float64:
             return self.scalar(value, DoubleBits)
         if dtype == torch.bool:

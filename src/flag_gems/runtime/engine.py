@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.backends import Target, active_backend, device_target
+from flag_gems.backends import active_backend, device_target
 from flag_gems.runtime import shape_recorder
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
@@ -27,6 +27,7 @@ CAPACITY = 8192
 @dataclass(frozen=True, slots=True)
 class Refusal:
     reason: str
+    """Empty for a call that a tool makes to get PyTorch's own result, which is not counted."""
     by_policy: bool = False
     """We could have run the call, and chose not to."""
     host: Callable[..., Any] | None = None
@@ -96,19 +97,17 @@ class Engine:
         differentiated: bool = False,
     ) -> Plan | Refusal:
         if device.type != self.device_type:
-            return Refusal(f"tensors are on {device.type}, not {self.device_type}")
+            is_transfer = kwargs.get("device") is not None
+            return Refusal(f"tensors are on {device.type}, not {self.device_type}", by_policy=is_transfer)
         target = self.executor.target(device)
         try:
-            plan = make_plan(op, args, kwargs, self._conditions(target))
+            plan = make_plan(op, args, kwargs, Conditions(target, *_torch_settings(), self.forced, device))
         except Decline as decline:
             return _refusal(decline, routed)
         shape_recorder.record(op, args, kwargs, plan, _tf32())
         if routed and (reason := reason_for_native(op.name, plan, target, differentiated)):
             return Refusal(reason, by_policy=True)
         return plan
-
-    def _conditions(self, target: Target) -> Conditions:
-        return Conditions(target, *_torch_settings(), self.forced, on_cpu=self.device_type == "cpu")
 
     def _build(
         self,
@@ -130,8 +129,9 @@ class Engine:
                 if not (plan.choice and plan.choice.measured):
                     raise
             # The table's variant fitted the call that was timed, but not this one.
-            untuned = self._conditions(replace(self.executor.target(device), device_name=None))
-            return self.executor.program(make_plan(op, args, kwargs, untuned), device)
+            untuned = replace(self.executor.target(device), device_name=None)
+            conditions = Conditions(untuned, *_torch_settings(), device=device)
+            return self.executor.program(make_plan(op, args, kwargs, conditions), device)
         except Decline as decline:
             return _refusal(decline, routed)
         except KernelFailure as failure:

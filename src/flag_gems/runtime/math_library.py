@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 from typing import Any
 
+import triton.language as tl
+
 from flag_gems.backends.catalog import catalog
 
 _STOCK = "triton.language.extra.libdevice"
@@ -19,3 +21,6 @@ def _is_installed(module: str) -> bool:
 # A fork's library exists only in that fork, so the installed compiler decides, with or without its chip.
 _FORKS = sorted({target.math_library for target in catalog().targets.values()} - {_STOCK})
 libdevice: Any = importlib.import_module(next(filter(_is_installed, _FORKS), _STOCK))
+
+precise: Any = libdevice if hasattr(libdevice, "exp") else tl
+"""Has an `exp` that is good to the last bits. NVIDIA's `tl.exp` is quicker, and loses some on large input."""

@@ -1,1 +1,1 @@
-"""Applies a `@triton.jit` function at every element of a shape: the engine under pointwise ops and gathers."""
+"""Applies a `@triton.jit` function at each element of a shape: the engine of pointwise ops and gathers."""

@@ -116,7 +116,7 @@ class KernelText:
                     text = _cast(text, step)
                 return self._spread(text)
             case Position():
-                return self._spread(self._offsets(name, next(walks)) or "tl.zeros((COLS,), INDEX)")
+                return self._spread(self._offsets(name, next(walks)) or "tl.cast(0, INDEX)")
             case Addresses(tensor, _, start):
                 pointers = self._pointers(name, tensor, next(walks))
                 if start:

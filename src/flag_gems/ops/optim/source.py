@@ -71,7 +71,9 @@ def list_kernel(body: Any, signature: Signature, arity: int) -> Any:
     arguments = ["None" if how is Passed.ABSENT else name for name, how in signature.parameters]
     lines += [f"body(program - start, {', '.join(arguments)})"]
     header = f"def each_{signature.name}({', '.join(variables + constants)}):"
-    return kernel_from_source("\n".join([header, *(f"    {line}" for line in lines), ""]), variables, body=body)
+    return kernel_from_source(
+        "\n".join([header, *(f"    {line}" for line in lines), ""]), variables, body=body
+    )
 
 
 def _picking(signature: Signature, arity: int) -> Iterator[str]:

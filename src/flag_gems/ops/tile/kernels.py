@@ -74,7 +74,7 @@ def number(value, DTYPE: tl.constexpr):
 
 @triton.jit
 def cast(x, DTYPE: tl.constexpr):
-    """Converts as ATen does: to a half type through fp32, and from a float to a narrow integer through int64."""
+    """As ATen converts: to a half type through fp32, and from a float to a narrow integer through int64."""
     if x.dtype == DTYPE:
         result = x
     elif DTYPE == tl.int1:

@@ -59,7 +59,7 @@ class Check:
             results = workload.op.reference(*args, **kwargs)
         else:
             results = baseline.bind(baseline.stock, *args, **kwargs)()
-        self._wanted = _as_tuple(results)
+        self._wanted = baseline.comparable(_as_tuple(results), *args, **kwargs)
         specs = [x for x in workload.case.args if isinstance(x, TensorSpec) and x.dtype.is_floating_point]
         least = _TF32_STEP if workload.tf32 else _FP32_STEP
         self._step = max([least, *(torch.finfo(spec.dtype).eps for spec in specs)])
@@ -69,7 +69,8 @@ class Check:
         args, kwargs = scratch_arguments(self._workload, self._device)
         results = _as_tuple(bind(*args, **kwargs)())
         try:
-            for place, (got, wanted) in enumerate(zip(results, self._wanted, strict=False)):
+            comparable = BASELINES[self._workload.op.name].comparable(results, *args, **kwargs)
+            for place, (got, wanted) in enumerate(zip(comparable, self._wanted, strict=False)):
                 if values and wanted is not None and (fault := _difference(got, wanted, self._step)):
                     raise WrongResult(f"result {place} {fault}")
         finally:
@@ -80,7 +81,7 @@ class Check:
 
 
 def _as_tuple(results: Any) -> Sequence[Tensor | None]:
-    return (results,) if isinstance(results, Tensor) else tuple(results)
+    return (results,) if isinstance(results, Tensor) else tuple(results or ())
 
 
 def _difference(got: Tensor | None, wanted: Tensor, step: float) -> str | None:

@@ -1,0 +1,63 @@
+"""Declares the elementwise ops that need no planner of their own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+
+from flag_gems.ops.pointwise import cases
+from flag_gems.ops.pointwise.promotion import Rule
+from flag_gems.ops.pointwise.template import apply
+from flag_gems.runtime.context import Context
+from flag_gems.runtime.registry import Op, Planner, declare
+from flag_gems.runtime.specs import TensorSpec
+
+
+def three_forms(name: str, variant: str = "", out: str = "") -> tuple[str, ...]:
+    """The plain, `out=` and in-place overloads: `eq.Tensor`, `eq.Tensor_out` and `eq_.Tensor`."""
+    suffix = f".{variant}" if variant else ""
+    return f"{name}{suffix}", f"{name}.{out or (f'{variant}_out' if variant else 'out')}", f"{name}_{suffix}"
+
+
+def gradient_forms(name: str) -> tuple[str, ...]:
+    return name, f"{name}.grad_input"
+
+
+def light_op(
+    name: str, aten: Sequence[str], examples: Callable[..., Any], scalars: Sequence[str | int] = ()
+) -> Callable[[Planner], Op]:
+    return declare(name, aten=aten, heavy=False, runtime_scalars=scalars, cases=examples)
+
+
+def elementwise(
+    rule: Rule,
+    aten: Sequence[str] = (),
+    *,
+    inputs: int | None = None,
+    settings: Sequence[float] = (),
+    cost: int = 1,
+) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an op of a scalar function, named after it less a trailing underscore, and returns it jitted.
+
+    The function takes the overloads' arguments in order: `inputs` tensors or numbers, by default those with
+    no default value, and then numbers that take no part in promotion. `settings` are those, for benchmarks.
+    """
+
+    def register(function: Callable[..., Any]) -> Any:
+        name, jitted = function.__name__.rstrip("_"), triton.jit(function)
+        signature = inspect.signature(function)
+        names = list(signature.parameters)
+        count = inputs or len(names) - len(function.__defaults__ or ())
+
+        def planner(ctx: Context, *args: Any, out: TensorSpec | None = None, **kwargs: Any) -> TensorSpec:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return apply(ctx, jitted, rule, bound.args[:count], bound.args[count:], out=out, cost=cost)
+
+        examples = functools.partial(cases.elementwise, rule, count, settings)
+        light_op(name, aten or three_forms(name), examples, [*names, *range(len(names))])(planner)
+        return jitted
+
+    return register

@@ -1,0 +1,177 @@
+"""An engine that has PyTorch compute each call again, and notes where the two disagree."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.backends import active_backend
+from flag_gems.dispatch.numbers import accepting_numbers
+from flag_gems.ops.baselines import BASELINES
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.engine import Engine, Refusal
+from flag_gems.runtime.program import Action
+from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.toolkit.crosscheck.arguments import Arguments
+from flag_gems.toolkit.crosscheck.judgement import layout_difference, value_difference
+
+_SET_ASIDE = Refusal("", by_policy=True)
+
+
+@dataclass(frozen=True)
+class Checked:
+    op: Op
+    arguments: Arguments
+    """As they were before the call."""
+    fault: str | None
+
+    @property
+    def name(self) -> str:
+        return self.op.aten[0] if _is_overload(self.op) else self.op.name
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.arguments}): {self.fault or 'agrees'}"
+
+
+class CheckingEngine(Engine):
+    def __init__(self, engine: Engine, note: Callable[[Checked], None]) -> None:
+        super().__init__(engine.executor, engine.device_type, engine.forced)
+        self._note = note
+        self._thread = threading.local()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Meanwhile this thread's calls go to PyTorch, and are not counted."""
+        before, self._thread.aside = getattr(self._thread, "aside", False), True
+        try:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                yield
+        finally:
+            self._thread.aside = before
+
+    def look_up(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        routed: bool,
+        differentiated: bool = False,
+    ) -> tuple[Action | Refusal, list[Any]]:
+        if getattr(self._thread, "aside", False):
+            return _SET_ASIDE, []
+        entry, slots = super().look_up(op, args, kwargs, routed, differentiated)
+        checked = functools.partial(self._checked, op, Arguments(args, kwargs))
+        if not isinstance(entry, Refusal):
+            return functools.partial(checked, entry), slots
+        return replace(entry, host=entry.host and functools.partial(checked, entry.host)), slots
+
+    def _checked(
+        self, op: Op, given: Arguments, compute: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.set_aside():
+            before = given.copied()
+        results = compute(*args, **kwargs)
+        with self.set_aside():
+            self._note(Checked(op, before, _fault(op, before, given, results)))
+        return results
+
+
+def _is_overload(op: Op) -> bool:
+    return op is not OPS.get(op.name, op)
+
+
+def _native(op: Op, arguments: Arguments) -> Any:
+    if not _is_overload(op):
+        return op.reference(*arguments.args, **arguments.kwargs)
+    overload = aten_overload(op.aten[0])
+    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(active_backend().dispatch_key))
+    return accepting_numbers(overload, overload.redispatch)(keys, *arguments.args, **arguments.kwargs)
+
+
+def _listed(results: Any) -> list[Tensor | None]:
+    return [] if results is None else [results] if isinstance(results, Tensor) else list(results)
+
+
+def _is_random(op: Op, arguments: Arguments) -> bool:
+    if _is_overload(op):
+        return torch.Tag.nondeterministic_seeded in aten_overload(op.aten[0]).tags
+    return op.name in BASELINES and BASELINES[op.name].is_random(*arguments.args, **arguments.kwargs)
+
+
+def _observed(op: Op, before: Arguments, after: Arguments, results: Any) -> dict[str, Tensor | None]:
+    """The results, and the other arguments, which the call may have written."""
+    listed = _listed(results)
+    others = {
+        f"tensor argument {i}": x for i, x in enumerate(after.tensors) if not any(x is y for y in listed)
+    }
+    if op.name in BASELINES:
+        kwargs = {name: value for name, value in before.kwargs.items() if name not in op.writes}
+        listed = list(BASELINES[op.name].comparable(listed, *before.args, **kwargs))
+    return {f"result {place}": result for place, result in enumerate(listed)} | others
+
+
+def _fault(op: Op, before: Arguments, after: Arguments, results: Any) -> str | None:
+    def computed(arguments: Arguments) -> dict[str, Tensor | None]:
+        return _observed(op, before, arguments, _native(op, arguments))
+
+    @functools.cache
+    def in_fp64(jitter: float = 0.0, seed: int = 0) -> dict[str, Tensor | None]:
+        with contextlib.suppress(RuntimeError):  # Some flags, and some chips, exclude fp64.
+            return computed(before.in_fp64(jitter, seed))
+        return wanted
+
+    random, theirs = _is_random(op, before), before.copied()
+    device = next((x.device for x in before.tensors if not x.is_cpu), torch.device("cpu"))
+    try:
+        with torch.random.fork_rng(
+            [device] * (device.type != "cpu"), enabled=random, device_type=device.type
+        ):
+            native = _native(op, theirs)
+    except Exception as error:
+        return f"PyTorch raises {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    if _is_overload(op):  # Our other ops choose their own layouts.
+        # Some of PyTorch's kernels give a ready `out=` other strides. We keep the caller's.
+        kept = [x for x, old in zip(after.tensors, before.tensors, strict=True) if old.shape == x.shape]
+        for place, (got, made) in enumerate(zip(_listed(results), _listed(native), strict=True)):
+            if fault := layout_difference(got, made, strides=not any(got is x for x in kept)):
+                return f"result {place} {fault}"
+    if random:
+        return None
+
+    wanted = _observed(op, before, theirs, native)
+    floats = [x for x in before.tensors if x.is_floating_point()]
+    accumulator = torch.finfo(torch.float64 if all(x.itemsize == 8 for x in floats) else torch.float32).eps
+    for name, got in _observed(op, before, after, results).items():
+        if got is None or (expected := wanted.get(name)) is None:
+            continue
+
+        def exact(jitter: float = 0.0, seed: int = 0, name: str = name) -> Any:
+            return in_fp64(jitter, seed)[name]
+
+        def sensitivity() -> float:
+            moved = max(_largest(exact(accumulator, seed).double() - exact().double()) for seed in range(3))
+            # At a jump, as in floor, it moves by far more than rounding could excuse.
+            return min(moved, 64 * accumulator * max(map(_largest, floats), default=0))
+
+        step = _step(op, got, floats) if got.is_floating_point() else 0
+        if fault := value_difference(got.detach(), expected, exact, sensitivity, step):
+            return f"{name} {fault}"
+    return None
+
+
+def _step(op: Op, result: Tensor, floats: Sequence[Tensor]) -> float:
+    step = torch.finfo(result.dtype).eps
+    if not _is_overload(
+        op
+    ):  # A fused op's fp32 statistics come from intermediates rounded to its inputs' dtype.
+        step = max([step, *(torch.finfo(x.dtype).eps for x in floats)])
+    return step
+
+
+def _largest(x: Tensor) -> float:
+    return float(x.double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0

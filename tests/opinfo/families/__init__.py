@@ -1,0 +1,1 @@
+"""Which OpInfo entries exercise each family of ops."""
