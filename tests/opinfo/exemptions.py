@@ -8,6 +8,7 @@ import fnmatch
 EXEMPTIONS = {
     ("*", "no kernel for complex*"): "Triton has no complex types",
     ("*", "a scalar is complex"): "Triton has no complex types",
+    ("arange", "an int64 range has fractional bounds"): "PyTorch's versions differ in the length",
 }
 
 

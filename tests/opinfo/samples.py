@@ -39,23 +39,26 @@ def _tensors(*values):
     return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
 
 
-def _with_gradients(info, sample):
-    results = [x for x in _tensors(_forward(info, sample)) if x.requires_grad]
-    leaves = [x for x in _tensors(sample.input, sample.args, sample.kwargs) if x.requires_grad]
-    if results and leaves:
-        upstream = [(torch.arange(x.numel()) * 7 % 17 / 8 - 1).view(x.shape).to(x) for x in results]
-        torch.autograd.grad(results, leaves, upstream, allow_unused=True)
-
-
 def _forward(info, sample):
     return info(sample.input, *sample.args, **sample.kwargs)
 
 
-def _differentiable(info, sample):
+def _with_gradients(info, sample):
+    """The sample's call, with its backward pass if PyTorch has one."""
+    leaves = [x for x in _tensors(sample.input, sample.args, sample.kwargs) if x.requires_grad]
+
+    def results():
+        return [x for x in _tensors(_forward(info, sample)) if x.requires_grad]
+
+    def call():
+        torch.autograd.grad(results(), leaves, upstream, allow_unused=True)
+
     with contextlib.suppress(Exception):
-        _with_gradients(info, sample)
-        return True
-    return False
+        if leaves:
+            upstream = [(torch.arange(x.numel()) * 7 % 17 / 8 - 1).view(x.shape).to(x) for x in results()]
+            call()
+            return call
+    return functools.partial(_forward, info, sample)
 
 
 def valid_samples(info, dtype, reference_inputs, choose=list):
@@ -70,9 +73,8 @@ def valid_samples(info, dtype, reference_inputs, choose=list):
         empty = any(not x.numel() for x in _tensors(given.input))
         for layout in ("", " non-contiguous"):
             sample = given.noncontiguous() if layout else given
-            run = _with_gradients if grad and _differentiable(info, sample) else _forward
             label = f"{info.full_name} {str(dtype)[6:]} #{number}{layout}"
-            yield Sample(label, functools.partial(run, info, sample), empty)
+            yield Sample(label, _with_gradients(info, sample), empty)
 
 
 def error_samples(info):

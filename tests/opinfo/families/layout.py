@@ -13,4 +13,4 @@ def _extra(dtype, device):
     yield "fill with a tensor", lambda: x.clone().fill_(x[1, 2])
 
 
-FAMILY = Family(folders=["layout"], opinfos=_PLAIN.split(), extra=_extra, reference_inputs=True)
+FAMILY = Family(folders=["layout"], opinfos=_PLAIN.split(), extra=_extra)

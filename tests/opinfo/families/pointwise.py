@@ -21,5 +21,4 @@ FAMILY = Family(
     folders=["pointwise"],
     opinfos=[*_PLAIN.split(), *(f"nn.functional.{name}" for name in _ACTIVATIONS.split())],
     extra=_extra,
-    reference_inputs=True,
 )

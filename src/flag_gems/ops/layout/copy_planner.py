@@ -49,7 +49,9 @@ def to_copy(
 ) -> TensorSpec:
     if pin_memory or device not in (None, ctx.conditions.device):
         raise Transfer("a copy to another device")
-    require(isinstance(x, TensorSpec) and layout in (None, torch.strided), "not a dense tensor")
+    if not isinstance(x, TensorSpec):
+        raise Transfer("one of PyTorch's own kernels is converting a number")
+    require(layout in (None, torch.strided), "not a dense tensor")
     ctx.require_dtypes(ALL_DTYPES, x, dtype)
     if memory_format in _CHANNELS_LAST_RANKS:
         require(x.ndim == _CHANNELS_LAST_RANKS[memory_format], "the memory format needs another rank")
@@ -91,15 +93,14 @@ def arange(ctx: Context, start: float, end: float, step: float = 1, *, out: Tens
     require(
         all(math.isfinite(x) and fits(x, dtype) for x in (start, end, step)), "a number overflows the dtype"
     )
-    if not dtype.is_floating_point:  # PyTorch's versions differ in how they count these.
-        require(all(x == int(x) for x in (start, end, step)), "fractional bounds for an integer range")
-        start, end, step = int(start), int(end), int(step)
-    require(step and (end == start or (end > start) == (step > 0)), "the step does not lead to the end")
-    count = (end - start) / step
-    require(count < 2**53, "the range is too long")
-    out = ctx.output(
-        out, [math.ceil(count) if dtype.is_floating_point else -((start - end) // step)], out.dtype
-    )
+    advances = step if dtype.is_floating_point else int(step)
+    require(advances and (end == start or (end > start) == (step > 0)), "the step does not lead to the end")
+    require((end - start) / step < 2**53, "the range is too long")
+    count = math.ceil((end - start) / step)
+    if out.dtype == torch.int64:  # PyTorch's versions differ in how they count with fractions.
+        require(all(x == int(x) for x in (start, end, step)), "an int64 range has fractional bounds")
+        count = -((int(start) - int(end)) // int(step))
+    out = ctx.output(out, [count], out.dtype)
     ctx.require_writable(out)
     map_elements(ctx, kernels.arange, [out], Position((1,)), As(start, dtype), As(step, dtype))
     return out

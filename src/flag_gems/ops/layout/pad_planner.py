@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from flag_gems.ops.layout import cases, kernels
-from flag_gems.ops.layout.formats import suggested_order
+from flag_gems.ops.layout.formats import preserved_strides, suggested_order
 from flag_gems.ops.mapping.operands import Addresses, As, Constant, Inside, Operand, Position
 from flag_gems.ops.mapping.planner import copy, fill, map_elements
 from flag_gems.ops.tile.dims import wrap_dim
@@ -63,14 +63,16 @@ def _surround(
 )
 def constant_pad(ctx: Context, x: TensorSpec, padding: Sequence[int], value: Scalar = 0) -> TensorSpec:
     margins = _margins(x, padding)
-    require(any(size > 0 for size in padding), "nothing is added, so PyTorch clones a slice")
     ctx.require_dtypes(ALL_DTYPES, x)
     require(fits(value, x.dtype), "a number overflows the dtype")
-    out = ctx.empty(_padded_shape(x, margins), x.dtype, suggested_order(x))
+    shape, order = _padded_shape(x, margins), suggested_order(x)
     for dim, (before, after) in enumerate(margins):
         kept = x.shape[dim] + min(before, 0) + min(after, 0)
-        require(kept >= 0 and (out.shape[dim] > 0 or not x.shape[dim]), "the padding removes too much")
+        require(kept >= 0, "the padding removes too much")
         x = x.narrow(dim, max(-before, 0), kept)
+    if max(padding, default=0) <= 0:  # ATen clones the slice.
+        return copy(ctx, x, ctx.empty_strided(shape, preserved_strides(x), x.dtype))
+    out = ctx.empty(shape, x.dtype, order)
     return _surround(ctx, x, [max(before, 0) for before, _ in margins], value, out)
 
 
