@@ -1,1 +1,1 @@
-"""RMSNorm, alone and fused with a residual add."""
+"""RMSNorm and LayerNorm, alone and fused with a residual add; group and batch norm."""

@@ -143,7 +143,7 @@ def sum_columns(
 ):
     """A program sums BLOCK columns of a contiguous matrix, in a fixed order."""
     col = (first_program + tl.program_id(0)) * BLOCK
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    sums = tl.zeros((ROWS, BLOCK), x.dtype.element_ty)
     for row in range(0, rows, ROWS):
         sums += load_tile(x, row, col, rows, width, width, 1, ROWS, BLOCK, INDEX)
     store_tile(out, tl.sum(sums, 0)[None, :], 0, col, None, width, 0, 1, INDEX)

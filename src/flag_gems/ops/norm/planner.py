@@ -1,12 +1,9 @@
-import math
-from typing import Any
-
 import torch
 
-from flag_gems.ops.layout.planner import as_matrix
-from flag_gems.ops.norm import cases, kernels, reference, tiles
-from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
-from flag_gems.runtime.context import INT32_LIMIT, Context, strided
+from flag_gems.ops.norm import cases, kernels, reference
+from flag_gems.ops.norm.rows import choose_variant, extent, matrix_arguments, sum_columns
+from flag_gems.ops.tile.sizes import FLOATS, ceil_div
+from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
@@ -72,15 +69,15 @@ def rms_norm_backward(
     """Gradients of what was normalised, `x`, and of the weight. `grad_total` reached `x` directly."""
     _check(ctx, x, grad_total, weight, dims)
     ctx.require_dtypes(FLOATS, grad)
-    rows, width = _extent(x, dims)
+    rows, width = extent(x, dims)
     require(grad.shape == x.shape, "the gradient has another shape")
     require((rstd.shape, rstd.dtype) == ((rows,), torch.float32), "rstd is not the forward pass's")
     require(rows <= 1 or rstd.strides == (1,), "rstd is not the forward pass's")
     grad_x = ctx.empty(x.shape, x.dtype)
     grad_weight = ctx.empty(weight.shape, weight.dtype) if weight and needs_weight else None
 
-    shared = _matrices(ctx, dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
-    variant = _choose(ctx, rows, width, shared, backward=True)
+    shared = matrix_arguments(ctx, dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
+    variant = choose_variant(ctx, rows, width, shared, backward=True)
     blocks = ceil_div(width, variant.block)
     shares = ceil_div(ctx.target.processors * variant.programs_per_processor, blocks)
     shares = min(shares, ceil_div(rows, variant.rows))
@@ -103,12 +100,8 @@ def rms_norm_backward(
         ROWS=variant.rows,
     )
     if partials and grad_weight:
-        _sum_columns(ctx, partials, grad_weight)
+        sum_columns(ctx, partials, grad_weight)
     return grad_x, grad_weight
-
-
-def _extent(x: TensorSpec, dims: int) -> tuple[int, int]:
-    return math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
 
 
 def _check(
@@ -120,30 +113,9 @@ def _check(
     require(
         addend is None or (addend.shape, addend.dtype) == (x.shape, x.dtype), "the residual differs from x"
     )
-    rows, width = _extent(x, dims)
+    rows, width = extent(x, dims)
     require(width > 0, "rows are empty")
     require(max(rows, width) < INT32_LIMIT, "a dimension is too long")
-
-
-def _matrices(ctx: Context, dims: int, **tensors: TensorSpec | None) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        matrix = None if tensor is None else as_matrix(ctx, tensor, tensor.ndim - dims)
-        arguments |= strided(name, matrix, "row", "col")
-    return arguments
-
-
-def _choose(
-    ctx: Context, rows: int, width: int, arguments: dict[str, Any], backward: bool
-) -> tiles.RowVariant:
-    matrices = [value for value in arguments.values() if isinstance(value, TensorSpec)]
-    gathered = width > 1 and any(x.strides[1] != 1 for x in matrices)
-    vectorised = (
-        not gathered and width % 16 == 0 and all(x.aligned and x.strides[0] % 16 == 0 for x in matrices)
-    )
-    problem = tiles.Problem(rows, width, arguments["x"].dtype.itemsize, vectorised, gathered, backward)
-    default = tiles.default_variant(problem, ctx.target)
-    return ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
 
 
 def _normalise(
@@ -157,10 +129,10 @@ def _normalise(
     eps: ScalarSpec,
     round_first: bool,
 ) -> TensorSpec:
-    rows, width = _extent(x, dims)
+    rows, width = extent(x, dims)
     rstd = ctx.empty((rows,), torch.float32)
-    matrices = _matrices(ctx, dims, x=x, residual=residual, weight=weight, y=y, total=total)
-    variant = _choose(ctx, rows, width, matrices, backward=False)
+    matrices = matrix_arguments(ctx, dims, x=x, residual=residual, weight=weight, y=y, total=total)
+    variant = choose_variant(ctx, rows, width, matrices, backward=False)
     ctx.launch(
         kernels.rms_norm,
         ceil_div(rows, variant.rows),
@@ -177,21 +149,3 @@ def _normalise(
         INDEX=ctx.index_type(x, residual, weight, y),
     )
     return rstd
-
-
-def _sum_columns(ctx: Context, partials: TensorSpec, out: TensorSpec) -> None:
-    rows, width = partials.shape
-    # Narrow blocks, so that even one row of the weight spreads over the chip.
-    block = power_of_two(ceil_div(width, ctx.target.processors), 32, ctx.target.max_block // 64)
-    ctx.launch(
-        kernels.sum_columns,
-        ceil_div(width, block),
-        warps=8,
-        x=partials,
-        out=out,
-        rows=rows,
-        width=width,
-        ROWS=max(1, min(ctx.target.max_block // 2, 4096) // block),
-        BLOCK=block,
-        INDEX=ctx.index_type(partials),
-    )

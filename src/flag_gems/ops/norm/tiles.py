@@ -29,6 +29,8 @@ class Problem:
     gathered: bool = False
     """Whether some row's elements are not adjacent."""
     backward: bool = False
+    cost: int = 1
+    """How many times more registers an element takes than in RMSNorm of fp32."""
 
     @property
     def shape_class(self) -> str:
@@ -39,8 +41,7 @@ class Problem:
 def default_variant(problem: Problem, target: Target) -> RowVariant:
     # The limits keep each kernel within its registers on sm_90, as `flaggems audit` shows.
     most = target.max_block // (2 if problem.backward else 1) // (1 if problem.vectorised else 2)
-    if problem.gathered:
-        most //= gather_cost(target)
+    most //= problem.cost * (gather_cost(target) if problem.gathered else 1)
     block = power_of_two(problem.width)
     if block > most:
         block = most // 2
