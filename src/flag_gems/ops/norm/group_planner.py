@@ -68,7 +68,7 @@ def group_norm_backward(
         steps.differentiate(statistics, weight, steps.corrections(products, weight))
     for partials, out in zip(products, (grad_bias, grad_weight), strict=True):
         if out:
-            sum_into(ctx, partials, (0, 2), out)
+            sum_into(ctx, partials, (0, 2), out.view((1, channels, 1), (0, 1, 0)))
     return grad_x, grad_weight, grad_bias
 
 

@@ -1,0 +1,1 @@
+"""ATen's common losses, and cross-entropy fused with its softmax."""
