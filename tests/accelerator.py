@@ -11,5 +11,5 @@ def run_as_accelerator(op, *args):
     device = args[0].device
     with running_as():
         executor = current_engine().executor
-        plan = make_plan(op, args, {}, Conditions(executor.target(device), on_cpu=False))
+        plan = make_plan(op, args, {}, Conditions(executor.target(device)))
         return executor.program(plan, device)(call_key(op, args, {})[1])

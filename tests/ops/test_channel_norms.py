@@ -54,7 +54,9 @@ def test_a_large_mean_does_not_cost_the_variance_its_precision(layout):
         rstd = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-9)[2]
     assert witness.kernels == FORWARD
     # Inputs are multiples of 2**-10. A sum of raw squares would be wrong by several times the variance.
-    torch.testing.assert_close(rstd.cpu().double(), exact(x)[0].std((0, 2, 3), False) ** -1, rtol=2**-10, atol=0)
+    torch.testing.assert_close(
+        rstd.cpu().double(), exact(x)[0].std((0, 2, 3), False) ** -1, rtol=2**-10, atol=0
+    )
 
 
 def test_more_partial_sums_than_a_tile_holds_are_merged_in_a_loop():
@@ -87,7 +89,9 @@ def test_an_accelerator_keeps_the_inputs_strides_and_fp32_statistics(training):
     new = Tensors(torch.bfloat16)
     x, weight, mean, variance = new(3, 4, 5, 6).transpose(2, 3), new(4), new(4).float(), new(4).abs().float()
     wanted = F.batch_norm(*exact(x, mean, variance, weight), training=training)
-    y, *saved = run_as_accelerator(batch_planner.batch_norm, x, weight, None, mean, variance, training, 0.1, 1e-5)
+    y, *saved = run_as_accelerator(
+        batch_planner.batch_norm, x, weight, None, mean, variance, training, 0.1, 1e-5
+    )
     assert y.stride() == x.stride()
     assert [(values.shape, values.dtype) for values in saved] == [((4,), torch.float32)] * 2
     assert_accurate(y, wanted)
@@ -97,11 +101,22 @@ def test_an_accelerator_keeps_the_inputs_strides_and_fp32_statistics(training):
 def test_any_shape_strides_and_dtype(seed):
     pick = random.Random(seed)
     new = Tensors(pick.choice([torch.float32, torch.float64]), seed)
-    shape = [pick.choice([5, 9]), pick.choice([8, 10]), *(pick.choice([1, 3]) for _ in range(pick.randint(0, 3)))]
+    shape = [
+        pick.choice([5, 9]),
+        pick.choice([8, 10]),
+        *(pick.choice([1, 3]) for _ in range(pick.randint(0, 3))),
+    ]
     order = pick.sample(range(len(shape)), len(shape))
     x = new(*(shape[dim] for dim in order)).movedim(tuple(range(len(shape))), order)
     inputs = [x, new(shape[1], 2)[:, 0], new(shape[1])]
     for wanted in pick.sample(inputs, pick.randint(1, 3)):
         wanted.requires_grad_()
-    witness = check(pick.choice([batch_norm, group_norm]), *inputs, ops=OPS, roundings=16 if x.dtype == torch.float64 else 2)
+    norm = pick.choice([batch_norm, group_norm])
+
+    def reference(*inputs):  # PyTorch's CPU kernel for batch norm's gradient ignores the weight's stride.
+        return norm(*(tensor.contiguous() for tensor in inputs))
+
+    witness = check(
+        norm, *inputs, reference=reference, ops=OPS, roundings=16 if x.dtype == torch.float64 else 2
+    )
     assert "channel_products" in witness.kernels

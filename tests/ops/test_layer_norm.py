@@ -12,7 +12,7 @@ from tests.harness import Tensors, assert_accurate, check, every_dtype, exact, r
 OPS = ["native_layer_norm", "native_layer_norm_backward"]
 SMALL_CHIP = {"max_block": 256, "processors": 3}
 PATHS = {
-    "held": ((5, 100), ["layer_norm"]),
+    "held": ((5, 60), ["layer_norm"]),
     "looped": ((3, 300), ["layer_norm"]),
     "shared": ((2, 300), ["channel_moments", "merge_moments", "map_normalised"]),
 }
@@ -47,7 +47,9 @@ def test_a_large_mean_does_not_cost_the_variance_its_precision(shape, kernels):
         rstd = torch.native_layer_norm(x, shape[1:], None, None, 0.0)[2]
     assert witness.kernels == kernels
     # Inputs are multiples of 2**-10. A sum of raw squares would be wrong by several times the variance.
-    torch.testing.assert_close(rstd.cpu().double(), exact(x)[0].std(1, False, True) ** -1, rtol=2**-10, atol=0)
+    torch.testing.assert_close(
+        rstd.cpu().double(), exact(x)[0].std(1, False, True) ** -1, rtol=2**-10, atol=0
+    )
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
@@ -87,5 +89,13 @@ def test_any_shape_strides_and_dtype(seed):
     shape = x.shape[-pick.randint(1, 3) :]
     weight, bias = (pick.choice([None, new(*shape, 2)[..., 0].requires_grad_()]) for _ in range(2))
     function = lambda x, weight, bias: F.layer_norm(x, shape, weight, bias)  # noqa: E731
-    witness = check(function, x, weight, bias, ops=OPS, form=pick.choice([None, "sm_90"]), roundings=16 if x.dtype == torch.float64 else 2)
+    witness = check(
+        function,
+        x,
+        weight,
+        bias,
+        ops=OPS,
+        form=pick.choice([None, "sm_90"]),
+        roundings=16 if x.dtype == torch.float64 else 2,
+    )
     assert "layer_norm_backward" in witness.kernels

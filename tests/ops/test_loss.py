@@ -84,7 +84,10 @@ def test_certain_predictions_have_a_finite_binary_cross_entropy():
 @pytest.mark.parametrize("bad", [1.5, torch.nan])
 def test_a_value_that_is_no_probability_is_an_error(reduction, bad):
     x = torch.tensor([0.5, bad, 0.5])
-    with running_as(ops=OPS), pytest.raises((IndexError, RuntimeError), match="^.*inputs and targets should be"):
+    with (
+        running_as(ops=OPS),
+        pytest.raises((IndexError, RuntimeError), match="^.*inputs and targets should be"),
+    ):
         F.binary_cross_entropy(x, torch.ones(3), reduction=reduction)
 
 
@@ -94,8 +97,18 @@ def test_any_shape_strides_and_dtype(seed):
     new = Tensors(pick.choice([*DTYPES, torch.float64]), seed)
     shape = [pick.choice([1, 3, 17]) for _ in range(pick.randint(0, 3))]
     loss, reduction = pick.choice(ELEMENTWISE), pick.choice(["none", "mean", "sum"])
-    x, target = new(*shape, 2).sigmoid()[..., 0], new(*shape[::-1]).sigmoid().permute([*range(len(shape))][::-1])
+    x, target = (
+        new(*shape, 2).sigmoid()[..., 0],
+        new(*shape[::-1]).sigmoid().permute([*range(len(shape))][::-1]),
+    )
     extra = [new(*shape[1:]).abs()] if loss is F.binary_cross_entropy else []
     roundings = 8 if x.dtype == torch.float64 else 1
-    witness = check(lambda *inputs: loss(*inputs, reduction=reduction), x.requires_grad_(), target, *extra, ops=OPS, roundings=roundings)
+    witness = check(
+        lambda *inputs: loss(*inputs, reduction=reduction),
+        x.requires_grad_(),
+        target,
+        *extra,
+        ops=OPS,
+        roundings=roundings,
+    )
     assert witness.kernels[-1].endswith("_gradient")

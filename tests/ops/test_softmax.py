@@ -18,14 +18,19 @@ both_kinds = pytest.mark.parametrize("function", [torch.softmax, torch.log_softm
 @every_dtype
 def test_a_row_that_fits_takes_one_launch_each_way(function, dtype):
     x = Tensors(dtype)(3, 5, 77, scale=3, grad=True)
-    assert check(lambda x: function(x, -1), x, ops=OPS, form="sm_90").kernels == ["softmax", "softmax_backward"]
+    assert check(lambda x: function(x, -1), x, ops=OPS, form="sm_90").kernels == [
+        "softmax",
+        "softmax_backward",
+    ]
 
 
 @both_kinds
 @pytest.mark.parametrize(("shape", "dim"), [((5, 333), 1), ((2, 70, 40), 1)])
 def test_rows_that_do_not_fit_are_looped_over(function, shape, dim):
     x = Tensors()(*shape, scale=3, grad=True)
-    witness = check(lambda x: function(x, dim), x, ops=OPS, form="sm_90", limits=SMALL_CHIP, splits=1, wide=True)
+    witness = check(
+        lambda x: function(x, dim), x, ops=OPS, form="sm_90", limits=SMALL_CHIP, splits=1, wide=True
+    )
     assert [launch.arguments["LOOPED"] for launch in witness.launches] == [True, True]
 
 
@@ -39,7 +44,9 @@ def test_few_wide_rows_are_shared_among_programs(function, shape, dim):
 
 
 @pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax, torch.ops.aten._safe_softmax])
-@pytest.mark.parametrize("variant", [{"block": 256}, {"block": 32, "splits": 1}, {"block": 32, "splits": 3}], ids=str)
+@pytest.mark.parametrize(
+    "variant", [{"block": 256}, {"block": 32, "splits": 1}, {"block": 32, "splits": 3}], ids=str
+)
 def test_special_values_are_as_in_pytorch(function, variant):
     x = Tensors()(6, 150)
     x[0, :140] = -INF
@@ -82,10 +89,16 @@ def test_a_bad_dimension_gets_pytorchs_error():
 @pytest.mark.parametrize("seed", range(12))
 def test_any_shape_strides_and_dtype(seed):
     pick = random.Random(seed)
-    shape = [pick.choice([1, 2, 3, 17]) for _ in range(pick.randint(1, 4))]
+    shape = [pick.choice([1, 2, 3, 19]) for _ in range(pick.randint(1, 4))]
     dim = pick.randrange(-len(shape), len(shape))
     function = pick.choice([torch.softmax, torch.log_softmax])
     x = Tensors(pick.choice([*DTYPES, torch.float64]), seed)(*shape[:-1], shape[-1] * 2)
     x = x[..., :: pick.choice([1, 2])].permute(pick.sample(range(len(shape)), len(shape))).requires_grad_()
-    witness = check(lambda x: function(x, dim), x, ops=OPS, form=pick.choice([None, "sm_90"]), roundings=8 if x.dtype == torch.float64 else 4)
+    witness = check(
+        lambda x: function(x, dim),
+        x,
+        ops=OPS,
+        form=pick.choice([None, "sm_90"]),
+        roundings=8 if x.dtype == torch.float64 else 4,
+    )
     assert {"softmax", "softmax_backward"} <= set(witness.kernels)

@@ -76,6 +76,8 @@ def sum_terms(
         if weight is None:
             terms = term(inputs, targets, None, threshold, live)
         else:
-            terms = term(inputs, targets, cast(tl.load(weight + index * weight_step, live), REAL), threshold, live)
+            terms = term(
+                inputs, targets, cast(tl.load(weight + index * weight_step, live), REAL), threshold, live
+            )
         sums += tl.where(live, terms, 0.0)
     tl.store(losses + tl.program_id(0), tl.sum(sums, 0))

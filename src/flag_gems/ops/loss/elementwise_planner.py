@@ -12,6 +12,7 @@ from flag_gems.ops.loss import elementwise_kernels as kernels
 from flag_gems.ops.loss.totals import MEAN, NONE, add_up, require_reduction
 from flag_gems.ops.mapping.operands import As, Inside
 from flag_gems.ops.mapping.planner import map_elements
+from flag_gems.ops.pointwise.promotion import result_type
 from flag_gems.ops.tile.dtypes import math_dtype, triton_dtype
 from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS, ceil_div, power_of_two
 from flag_gems.runtime.context import Context, strided
@@ -28,7 +29,10 @@ def mse_loss(ctx: Context, x: TensorSpec, target: TensorSpec, reduction: int = M
 
 
 @declare(
-    "smooth_l1_loss", aten=("smooth_l1_loss", "smooth_l1_loss.out"), runtime_scalars=("beta",), cases=cases.elementwise
+    "smooth_l1_loss",
+    aten=("smooth_l1_loss", "smooth_l1_loss.out"),
+    runtime_scalars=("beta",),
+    cases=cases.elementwise,
 )
 def smooth_l1_loss(
     ctx: Context, x: TensorSpec, target: TensorSpec, reduction: int = MEAN, beta: Scalar = 1.0
@@ -37,7 +41,9 @@ def smooth_l1_loss(
     return _distance(ctx, kernels.smooth_l1, x, target, reduction, beta)
 
 
-@declare("binary_cross_entropy", aten=("binary_cross_entropy", "binary_cross_entropy.out"), cases=cases.elementwise)
+@declare(
+    "binary_cross_entropy", aten=("binary_cross_entropy", "binary_cross_entropy.out"), cases=cases.elementwise
+)
 def binary_cross_entropy(
     ctx: Context, x: TensorSpec, target: TensorSpec, weight: TensorSpec | None = None, reduction: int = MEAN
 ) -> TensorSpec:
@@ -47,7 +53,9 @@ def binary_cross_entropy(
 
 
 @declare(
-    "mse_loss_backward", aten=("mse_loss_backward", "mse_loss_backward.grad_input"), cases=cases.mse_loss_backward
+    "mse_loss_backward",
+    aten=("mse_loss_backward", "mse_loss_backward.grad_input"),
+    cases=cases.mse_loss_backward,
 )
 def mse_loss_backward(
     ctx: Context, grad: TensorSpec, x: TensorSpec, target: TensorSpec, reduction: int
@@ -85,7 +93,9 @@ def binary_cross_entropy_backward(
     target = _like_probabilities(ctx, x, target, weight)
     grad = _like_probabilities(ctx, x, grad.expand(x.shape) if not grad.ndim else grad, None)
     out = ctx.empty_strided(x.shape, preserved_strides(x), x.dtype)
-    return _gradient(ctx, kernels.binary_cross_entropy_gradient, out, grad, x, target, weight, None, reduction)
+    return _gradient(
+        ctx, kernels.binary_cross_entropy_gradient, out, grad, x, target, weight, None, reduction
+    )
 
 
 def _broadcast_shape(*tensors: TensorSpec) -> tuple[int, ...]:
@@ -97,15 +107,15 @@ def _broadcast_shape(*tensors: TensorSpec) -> tuple[int, ...]:
 
 
 def _promoted(ctx: Context, x: TensorSpec, target: TensorSpec) -> torch.dtype:
-    """A float with dimensions outranks a float without, which outranks any integer."""
     ctx.require_dtypes(ALL_DTYPES, x, target)
-    floats = [t for t in (x, target) if t.dtype.is_floating_point]
-    require(floats, "neither operand is a float")
-    deciding = [t for t in floats if t.ndim] or floats
-    return torch.promote_types(deciding[0].dtype, deciding[-1].dtype)
+    dtype = result_type([x, target], ctx.conditions.default_dtype)
+    ctx.require_dtypes(ALL_FLOATS, dtype)
+    return dtype
 
 
-def _like_probabilities(ctx: Context, x: TensorSpec, other: TensorSpec, weight: TensorSpec | None) -> TensorSpec:
+def _like_probabilities(
+    ctx: Context, x: TensorSpec, other: TensorSpec, weight: TensorSpec | None
+) -> TensorSpec:
     """`other` in x's shape. ATen pairs them up after dropping the dimensions of one element."""
     ctx.require_dtypes(ALL_FLOATS, x)
     ctx.require_dtypes(ALL_DTYPES, weight)

@@ -17,7 +17,12 @@ from flag_gems.runtime.specs import TensorSpec
 
 @declare("nll_loss_forward", aten=("nll_loss_forward", "nll_loss_forward.output"), cases=cases.nll_loss)
 def nll_loss_forward(
-    ctx: Context, x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: int, ignore_index: int
+    ctx: Context,
+    x: TensorSpec,
+    target: TensorSpec,
+    weight: TensorSpec | None,
+    reduction: int,
+    ignore_index: int,
 ) -> tuple[TensorSpec, TensorSpec]:
     matrix, labels = _checked(ctx, x, target, weight, reduction)
     (rows, classes), real = matrix.shape, math_dtype(x.dtype)
@@ -26,7 +31,9 @@ def nll_loss_forward(
     # Each row costs a trip to memory of its own, so small tiles spread those over the chip.
     tile = power_of_two(rows, most=ctx.target.max_block) if ctx.target.tiles == "interpreter" else 256
     programs = ceil_div(rows, tile)
-    losses, weights = (loss, None) if per_row else (ctx.empty((programs,), real), ctx.empty((programs,), real))
+    losses, weights = (
+        (loss, None) if per_row else (ctx.empty((programs,), real), ctx.empty((programs,), real))
+    )
     ctx.launch(
         class_kernels.nll_loss,
         programs,
@@ -50,7 +57,9 @@ def nll_loss_forward(
 
 
 @declare(
-    "nll_loss_backward", aten=("nll_loss_backward", "nll_loss_backward.grad_input"), cases=cases.nll_loss_backward
+    "nll_loss_backward",
+    aten=("nll_loss_backward", "nll_loss_backward.grad_input"),
+    cases=cases.nll_loss_backward,
 )
 def nll_loss_backward(
     ctx: Context,

@@ -2,15 +2,19 @@ from collections.abc import Sequence
 
 import torch
 
-from flag_gems.ops.layout.formats import channels_last_order, is_channels_last, preserved_strides, suggested_order
+from flag_gems.ops.layout.formats import (
+    channels_last_order,
+    is_channels_last,
+    preserved_strides,
+    suggested_order,
+)
 from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.mapping.operands import As
-from flag_gems.ops.mapping.planner import map_elements
+from flag_gems.ops.mapping.planner import copy, map_elements
 from flag_gems.ops.norm import channel_cases as cases
 from flag_gems.ops.norm.channel_kernels import running_statistics
 from flag_gems.ops.norm.channels import Channels, OptionalPair, Pair
 from flag_gems.ops.norm.parameters import flat, parameter_dtype, require_per_channel
-from flag_gems.ops.mapping.planner import copy
 from flag_gems.ops.tile.dtypes import math_dtype
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import Decline, require
@@ -23,7 +27,12 @@ Results = tuple[TensorSpec, TensorSpec, TensorSpec]
 
 @declare(
     "native_batch_norm",
-    aten=("native_batch_norm", "native_batch_norm.out", "_native_batch_norm_legit", "_native_batch_norm_legit.out"),
+    aten=(
+        "native_batch_norm",
+        "native_batch_norm.out",
+        "_native_batch_norm_legit",
+        "_native_batch_norm_legit.out",
+    ),
     runtime_scalars=("momentum", "eps"),
     writes=("running_mean", "running_var"),
     cases=cases.batch_norm,
@@ -88,7 +97,9 @@ def batch_norm_backward(
     if not ctx.conditions.on_cpu:
         dtype = weight.dtype if weight else math_dtype(x.dtype)
     grad_x = ctx.empty(x.shape, x.dtype, _order(x)) if output_mask[0] else None
-    grad_weight, grad_bias = (ctx.empty(x.shape[1:2], dtype) if needed else None for needed in output_mask[1:])
+    grad_weight, grad_bias = (
+        ctx.empty(x.shape[1:2], dtype) if needed else None for needed in output_mask[1:]
+    )
 
     steps = Channels(ctx, None, x=x, grad=grad, grad_x=grad_x)
     corrections: OptionalPair = (None, None)
@@ -133,7 +144,9 @@ def _forward(
     return y if result is y else copy(ctx, result, y), *saved
 
 
-def _checked_dtype(ctx: Context, x: TensorSpec, affine: OptionalPair, statistics: OptionalPair) -> torch.dtype:
+def _checked_dtype(
+    ctx: Context, x: TensorSpec, affine: OptionalPair, statistics: OptionalPair
+) -> torch.dtype:
     """On the CPU, parameters and statistics share a dtype. Elsewhere each pair has its own."""
     require(x.ndim >= 2, "the input has no channels")
     require_per_channel(x.shape[1], *affine, *statistics)

@@ -155,7 +155,9 @@ def channel_products(
     for col in range(first, end, BLOCK):
         for step in range(taken):
             at = sample + step
-            g = load_tile(grad + at * grad_sample, row, col, channels, end, grad_row, grad_col, ROWS, BLOCK, INDEX)
+            g = load_tile(
+                grad + at * grad_sample, row, col, channels, end, grad_row, grad_col, ROWS, BLOCK, INDEX
+            )
             tile = load_tile(x + at * x_sample, row, col, channels, end, x_row, x_col, ROWS, BLOCK, INDEX)
             term = g.to(REAL)
             if column_weight is not None:
@@ -225,9 +227,13 @@ def channel_norm_backward(
     for col in range(first, end, BLOCK):
         for step in range(taken):
             at = sample + step
-            g = load_tile(grad + at * grad_sample, row, col, channels, end, grad_row, grad_col, ROWS, BLOCK, INDEX)
+            g = load_tile(
+                grad + at * grad_sample, row, col, channels, end, grad_row, grad_col, ROWS, BLOCK, INDEX
+            )
             result = g.to(REAL) * gain
             if shifts is not None:
                 tile = load_tile(x + at * x_sample, row, col, channels, end, x_row, x_col, ROWS, BLOCK, INDEX)
                 result -= shift + (tile.to(REAL) - centre) * slope
-            store_tile(grad_x + at * grad_x_sample, result, row, col, channels, end, grad_x_row, grad_x_col, INDEX)
+            store_tile(
+                grad_x + at * grad_x_sample, result, row, col, channels, end, grad_x_row, grad_x_col, INDEX
+            )

@@ -42,7 +42,8 @@ def problem_of(x: TensorSpec, tensors: Sequence[TensorSpec], pooled: bool) -> Pr
     interleaved = channels > 1 and x.strides[1] == 1
     along, across = (1, 2) if interleaved else (2, 1)
     vectorised = x.shape[along] % 16 == 0 and all(
-        t.aligned and t.strides[along] == 1 and t.strides[0] % 16 == t.strides[across] % 16 == 0 for t in tensors
+        t.aligned and t.strides[along] == 1 and t.strides[0] % 16 == t.strides[across] % 16 == 0
+        for t in tensors
     )
     gathered = any(t.strides[2] != 1 for t in tensors)
     return Problem(samples, channels, width, x.dtype.itemsize, pooled, interleaved, vectorised, gathered)

@@ -131,7 +131,9 @@ class Channels:
         )
 
     def _per_statistic(self) -> Pair:
-        return self._ctx.empty((self._statistics,), self._real), self._ctx.empty((self._statistics,), self._real)
+        return self._ctx.empty((self._statistics,), self._real), self._ctx.empty(
+            (self._statistics,), self._real
+        )
 
     def _launch(self, kernel: Any, **arguments: Any) -> None:
         self._ctx.launch(kernel, self._programs, warps=self._warps, **self._arguments, **arguments)
@@ -140,7 +142,11 @@ class Channels:
         entries = torch.Size(self._partials).numel() // self._statistics
         tile = self._ctx.target.max_block // 16
         block = power_of_two(entries, most=tile)
-        rows = power_of_two(self._statistics, most=tile // block) if self._ctx.target.tiles == "interpreter" else tile // block
+        rows = (
+            power_of_two(self._statistics, most=tile // block)
+            if self._ctx.target.tiles == "interpreter"
+            else tile // block
+        )
         sizes = {"rows": self._statistics, "entries": entries, "ROWS": rows, "BLOCK": block}
         self._ctx.launch(kernel, ceil_div(self._statistics, rows), **self._arguments | sizes, **arguments)
 

@@ -33,7 +33,9 @@ def layer_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 def layer_norm_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for label, x, parameter, statistic in _operands(dtype, _WIDTHS, tiny):
-        yield Case(label, (x, x, list(parameter.shape), statistic, statistic, parameter, parameter, _EVERY_GRADIENT))
+        yield Case(
+            label, (x, x, list(parameter.shape), statistic, statistic, parameter, parameter, _EVERY_GRADIENT)
+        )
 
 
 def skip_layer_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -45,7 +45,9 @@ def layer_norm(
     """
     row = (first_program + tl.program_id(0)).to(INDEX) * ROWS
     if LOOPED:
-        counts, means, squares = lane_moments(x, 1, row, 0, rows, width, 0, x_row, x_col, ROWS, BLOCK, REAL, INDEX)
+        counts, means, squares = lane_moments(
+            x, 1, row, 0, rows, width, 0, x_row, x_col, ROWS, BLOCK, REAL, INDEX
+        )
         _, centre, spread = merged(counts, means, squares)
         scale = tl.rsqrt(spread / width + number(eps, REAL))
         # Backwards, so that the blocks read last, which the L2 cache still holds, are read again first.
@@ -59,7 +61,9 @@ def layer_norm(
     else:
         tile = load_tile(x, row, 0, rows, width, x_row, x_col, ROWS, BLOCK, INDEX).to(REAL)
         if residual is not None:
-            tile += load_tile(residual, row, 0, rows, width, residual_row, residual_col, ROWS, BLOCK, INDEX).to(REAL)
+            tile += load_tile(
+                residual, row, 0, rows, width, residual_row, residual_col, ROWS, BLOCK, INDEX
+            ).to(REAL)
             tile = tile.to(total.dtype.element_ty).to(REAL)  # Rounded as a separate add would round it.
             store_tile(total, tile, row, 0, rows, width, width, 1, INDEX)
         centre = tl.sum(tile, 1) / width

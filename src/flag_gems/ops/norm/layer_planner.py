@@ -56,7 +56,10 @@ def layer_norm_backward(
 
 
 @declare(
-    "skip_layer_norm", runtime_scalars=("eps",), reference=reference.skip_layer_norm, cases=cases.skip_layer_norm
+    "skip_layer_norm",
+    runtime_scalars=("eps",),
+    reference=reference.skip_layer_norm,
+    cases=cases.skip_layer_norm,
 )
 def skip_layer_norm(
     ctx: Context,
@@ -73,7 +76,9 @@ def skip_layer_norm(
 
 
 @declare(
-    "skip_layer_norm_backward", reference=reference.skip_layer_norm_backward, cases=cases.skip_layer_norm_backward
+    "skip_layer_norm_backward",
+    reference=reference.skip_layer_norm_backward,
+    cases=cases.skip_layer_norm_backward,
 )
 def skip_layer_norm_backward(
     ctx: Context,
@@ -93,7 +98,11 @@ def skip_layer_norm_backward(
 
 
 def _check(
-    ctx: Context, x: TensorSpec, shape: Sequence[int], addend: TensorSpec | None, *parameters: TensorSpec | None
+    ctx: Context,
+    x: TensorSpec,
+    shape: Sequence[int],
+    addend: TensorSpec | None,
+    *parameters: TensorSpec | None,
 ) -> None:
     ctx.require_dtypes(ALL_FLOATS, x, *parameters)
     shape = tuple(shape)

@@ -104,7 +104,9 @@ def softmax(
             own = (row * splits)[:, None]
             each = _load(peaks + own, live, col, splits, 1, float("-inf"), REAL)
             peak = finite_peak(tl.max(each, 1))
-            total = tl.sum(_load(totals + own, live, col, splits, 1, 0, REAL) * tl.exp(each - peak[:, None]), 1)
+            total = tl.sum(
+                _load(totals + own, live, col, splits, 1, 0, REAL) * tl.exp(each - peak[:, None]), 1
+            )
         # Backwards, so that the blocks read last, which the L2 cache still holds, are read again first.
         blocks = tl.cdiv(end - first, BLOCK)
         for done in range(blocks):

@@ -50,7 +50,9 @@ def default_variant(problem: Problem, target: Target) -> SpanVariant:
     most //= gather_cost(target) if problem.gathered else 1
     roomy = target.tiles in ("interpreter", "cube")
     # Columnar tiles are at least one 128-byte line of memory tall.
-    least_rows = power_of_two(problem.rows, most=min(128 // problem.itemsize, most)) if problem.columnar else 1
+    least_rows = (
+        power_of_two(problem.rows, most=min(128 // problem.itemsize, most)) if problem.columnar else 1
+    )
     block = power_of_two(problem.width)
     if block * least_rows > most:
         block = max(most // (2 if roomy else 4) // least_rows, 1)
