@@ -23,6 +23,7 @@ from tests.harness import (
     every_dtype,
     every_form,
     exact,
+    interpreter_only,
     running_as,
 )
 
@@ -256,3 +257,49 @@ def test_k_is_split_for_few_rows_and_for_long_k():
     assert hopper_variant(1, 1024, 4096).splits > 1
     assert hopper_variant(256, 256, 65536).splits > 1
     assert hopper_variant(1, 14336, 4096).splits == 1
+
+
+@pytest.mark.parametrize(("form", "splits"), [(None, 1), ("sm_90", 1), ("sm_90", 2)])
+def test_fp64_and_its_factors_keep_all_their_bits(form, splits):
+    r = Tensors(torch.float64)
+    scaled = lambda *x: torch.addmm(*x, beta=0.1, alpha=1 / 3)  # noqa: E731
+    ran = check(scaled, r(35) / 3, r(40, 9) / 3, r(35, 9).T / 3, form=form, splits=splits, roundings=4)
+    assert ran.launches[0].arguments["PRECISION"] == "fp64"
+
+
+@interpreter_only
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64], ids=str)
+def test_integers_wrap_as_pytorchs_do(dtype):
+    c, a, b = ((torch.arange(25).view(5, 5) * step).to(dtype) for step in (3, 2**31 + 77, 2**29 + 201))
+    with running_as() as ran:
+        got = torch.addmm(c, a, b.T, beta=2, alpha=3)
+    assert ran.kernels == ["gemm"]
+    assert torch.equal(got, torch.addmm(c, a, b.T, beta=2, alpha=3))
+
+
+@every_form
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm"])
+def test_out_dtype_gives_the_unrounded_sums(form, name):
+    r, batch = Tensors(torch.bfloat16), (2,) * (name == "bmm")
+    args = [r(24, dtype=torch.float32)] * (name == "addmm") + [r(*batch, 72, 16), r(*batch, 16, 24)]
+    function, out = getattr(torch, name), r(0, dtype=torch.float32)
+    with running_as(form) as ran:
+        results = function(*args, torch.float32), function(*args, torch.float32, out=out)
+        with pytest.raises(flag_gems.FallbackError, match="can only widen"):
+            function(*args, torch.float16)
+    assert ran.kernels == ["gemm"] * 2 and results[1] is out
+    for got in results:
+        assert got.dtype == torch.float32
+        assert_accurate(got, function(*exact(*args)))
+
+
+def test_addmm_in_place_is_one_launch_and_does_not_broadcast_self():
+    r = Tensors()
+    c, a, b = r(24, 20).T, r(20, 40), r(40, 24)
+    wanted = torch.addmm(*exact(c, a, b), beta=2)
+    with running_as(strict=False) as ran:
+        assert c.addmm_(a, b, beta=2) is c
+        with pytest.raises(RuntimeError):
+            r(24).addmm_(a, b)
+    assert ran.kernels == ["gemm"]
+    assert_accurate(c, wanted)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from flag_gems.ops.gemm import planner
-from flag_gems.runtime.baseline import Baseline, declare_baseline
+from flag_gems.ops.gemm import grouped_planner, planner
+from flag_gems.runtime.baseline import Baseline, declare_baseline, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -29,6 +29,17 @@ def _mm_at_length(dtype: torch.dtype, length: int, width: int) -> Case:
     return Case(f"length {length}", _linear(dtype, length, width, width))
 
 
+def _uneven_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor | None = None, *_: object) -> None:
+    if offsets is not None:
+        length = b.shape[1] if a.ndim == 3 else a.shape[0] if b.ndim == 3 else a.shape[1]
+        ends = (torch.arange(len(offsets)) % 3 + 2).cumsum(0)
+        offsets.copy_(ends * length // ends[-1] // 8 * 8)  # CUTLASS wants groups to start on 16 bytes.
+        offsets[-1] = length
+
+
+declare_baseline(
+    grouped_planner.grouped_mm, plain_baseline(grouped_planner.grouped_mm, make_valid=_uneven_groups)
+)
 declare_baseline(planner.mm, Baseline(torch.mm, _tiny_mm, at_length=_mm_at_length))
 declare_baseline(planner.bmm, Baseline(torch.bmm, lambda dtype: [Case("tiny", _batched(dtype))]))
 declare_baseline(

@@ -53,6 +53,16 @@ def bmm(dtype: torch.dtype) -> Iterator[Case]:
     yield Case("experts", (dense((8, 1024, 4096), dtype), dense((8, 4096, 14336), dtype)))
 
 
+def grouped_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    experts, tokens, inputs, outputs = (3, 40, 32, 48) if tiny else (8, 8192, 4096, 14336)
+    x, grad = dense((tokens, inputs), dtype), dense((tokens, outputs), dtype)
+    weight, offsets = dense((experts, outputs, inputs), dtype), dense((experts,), torch.int32)
+    yield Case("mixtral up forward", (x, weight.transpose(1, 2), offsets))
+    yield Case("mixtral up weight gradient", (grad.transpose(0, 1), x, offsets))
+    if not tiny:
+        yield Case("mixtral up 32 rows", (dense((32, inputs), dtype), weight.transpose(1, 2), offsets))
+
+
 def baddbmm(dtype: torch.dtype) -> Iterator[Case]:
     q, k = dense((64, 1024, 128), dtype), dense((64, 128, 1024), dtype, order=(0, 2, 1))
     yield Case("alibi scores", (dense((64, 1, 1024), dtype), q, k), {"alpha": 128**-0.5})

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.ops.tile.kernels import load_tile
+from flag_gems.ops.tile.kernels import load_tile, number
 
 
 @triton.jit
@@ -13,7 +13,7 @@ def scale_and_add(
 ):  # fmt: skip
     """alpha * acc + beta * bias. None stands for a factor of 1, no bias, or a bias that all rows share."""
     if alpha is not None:
-        acc *= alpha
+        acc *= number(alpha, acc.dtype)
     if bias is not None:
         bias += tl.cast(batch, INDEX) * bias_batch
         if bias_row is None:
@@ -22,7 +22,7 @@ def scale_and_add(
         else:
             term = load_tile(bias, row, col, m, n, bias_row, bias_col, acc.shape[0], acc.shape[1], INDEX)
         if beta is None:
-            acc += term.to(tl.float32)
+            acc += term.to(acc.dtype)
         else:
-            acc += beta * term.to(tl.float32)
+            acc += number(beta, acc.dtype) * term.to(acc.dtype)
     return acc

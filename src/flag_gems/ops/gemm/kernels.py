@@ -2,12 +2,13 @@
 """c = epilogue(a @ b), for a of (batch, m, k) and b of (batch, k, n).
 
 A unit of work is one BLOCK_M by BLOCK_N tile of one batch, over one of `splits` parts of k. With several
-parts, c holds their fp32 products and `add_splits` finishes.
+parts, c holds their unrounded products and `add_splits` finishes.
 """
 
 import triton
 import triton.language as tl
 
+from flag_gems.ops.gemm.product_kernels import add_product, empty_sum
 from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
 
 
@@ -15,7 +16,7 @@ from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
 def epilogue(
     acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX: tl.constexpr
 ):
-    """Replaced through `bind_hooks`. Gets the fp32 tile whose corner is (row, col); returns what to store."""
+    """Replaced through `bind_hooks`. Gets the tile of sums at corner (row, col); returns what to store."""
     return acc
 
 
@@ -61,6 +62,22 @@ def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
+def main_loop(
+    a, b, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """The tile of a @ b whose corner is (row, col). `k` is None where no step can pass the end."""
+    acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
+    for step in range(steps):
+        depth = (first_step + step) * BLOCK_K
+        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
+        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
+        acc = add_product(acc, x, y, PRECISION)
+    return acc
+
+
+@triton.jit
 def _multiply_tile(
     unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits,
     a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
@@ -68,16 +85,13 @@ def _multiply_tile(
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """The main loop. `k` is None where no step can pass the end."""
     matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
     batch = matrix // splits
     first_step = (matrix - batch * splits) * steps
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(steps):
-        depth = (first_step + step) * BLOCK_K
-        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
-        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
-        acc = tl.dot(x, y, acc, input_precision=PRECISION)
+    acc = main_loop(
+        a, b, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+    )  # fmt: skip
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
     _store(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
 
@@ -120,7 +134,7 @@ def add_splits(
 ):  # fmt: skip
     """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
     batch, row, col = _locate(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), parts.dtype.element_ty)
     for split in range(splits):
         part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
         acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from flag_gems.ops.gemm import kernels, tiles
+from flag_gems.ops.tile.dtypes import math_dtype
 from flag_gems.ops.tile.sizes import ceil_div, power_of_two
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.plan import require
@@ -13,6 +14,7 @@ from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, describab
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
 _DIMS = ("batch", "row", "col")
+PLAIN_PRECISIONS = {torch.float64: "fp64", torch.int64: "int64"}
 
 
 @dataclass(frozen=True)
@@ -38,36 +40,56 @@ def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue
     """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
     if not c.numel:
         return
-    (batch, m, k), n = a.shape, b.shape[2]
-    ctx.flops += 2 * batch * m * n * k
-    precision = ctx.dot_precision(a.dtype)
-    problem = tiles.Problem(
-        batch,
-        m,
-        n,
-        k,
-        a.dtype.itemsize,
-        matrix_units=a.dtype != torch.float32 or precision != "ieee",
-        layout=_layout(a) + _layout(b),
-        vectorised=_vectorised(a) and _vectorised(b),
-        describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
-        loads_tile=epilogue.arguments["extra_row"] is not None,
-        gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
-    )
+    precision = precision_for(ctx, a.dtype)
+    problem = describe_problem(ctx, a, b, c, epilogue)
+    ctx.flops += 2 * c.numel * problem.k
     variant = ctx.choose(
         problem.shape_class,
         tiles.default_variant(problem, ctx.target),
         lambda: tiles.candidates(problem, ctx.target),
     )
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
-    if not problem.matrix_units:
+    if problem.plain:
+        ctx.weakness = "fp64 and integers do not use the matrix units"
+    elif not problem.matrix_units:
         ctx.weakness = "fp32 without TF32 has no matrix units to use"
     if variant.splits == 1:
         _launch_tiles(ctx, a, b, c, epilogue, problem, variant, precision)
     else:
-        parts = ctx.empty((batch * variant.splits, m, n), torch.float32)
+        parts = ctx.empty((problem.batch * variant.splits, problem.m, problem.n), sum_dtype(a.dtype))
         _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, precision)
         _launch_sum(ctx, parts, c, epilogue)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return math_dtype(dtype) if dtype.is_floating_point else torch.int64
+
+
+def precision_for(ctx: Context, dtype: torch.dtype) -> str:
+    """The PRECISION of `product_kernels`."""
+    return PLAIN_PRECISIONS.get(sum_dtype(dtype)) or ctx.dot_precision(dtype)
+
+
+def describe_problem(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue
+) -> tiles.Problem:
+    (batch, m, k), n = a.shape, b.shape[2]
+    plain = sum_dtype(a.dtype) in PLAIN_PRECISIONS
+    return tiles.Problem(
+        batch,
+        m,
+        n,
+        k,
+        a.dtype.itemsize,
+        matrix_units=not plain and (a.dtype != torch.float32 or ctx.dot_precision(a.dtype) != "ieee"),
+        layout=_layout(a) + _layout(b),
+        vectorised=_vectorised(a) and _vectorised(b),
+        describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
+        loads_tile=epilogue.arguments["extra_row"] is not None,
+        gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
+        widens=c.dtype != a.dtype,
+        plain=plain,
+    )
 
 
 def _layout(x: TensorSpec) -> str:
@@ -86,7 +108,8 @@ def _vectorised(x: TensorSpec) -> bool:
     return x.aligned and x.strides[2] == 1 and all(step % 16 == 0 for step in steps)
 
 
-def _operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:
+def operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:
+    """The kernel's arguments for a, b or c."""
     access = f"{name.upper()}_ACCESS"
     if not tma:
         return {**strided(name, x, *_DIMS), access: "pointers"}
@@ -99,17 +122,17 @@ def _operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma
     }
 
 
-def _result(ctx: Context, c: TensorSpec, variant: tiles.GemmVariant) -> dict[str, Any]:
-    # Parts are fp32, and a staging buffer for a whole tile of them would not fit beside the pipeline.
-    tma = variant.tma and variant.splits == 1 and describable(c)
+def _result(ctx: Context, c: TensorSpec, variant: tiles.GemmVariant, widens: bool) -> dict[str, Any]:
+    # A staging buffer for a whole tile of parts, or of a widened result, would not fit beside the pipeline.
+    tma = variant.tma and variant.splits == 1 and not widens and describable(c)
     # The copy engine writes in 16-byte units, and what follows a row may belong to another tensor.
     tma = tma and c.shape[2] * c.dtype.itemsize % ALIGNMENT == 0
     if tma and variant.halve_store:
         return {
-            **_operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),
+            **operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),
             "C_ACCESS": "tma_halves",
         }
-    return _operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
+    return operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
 
 
 def _launch_tiles(
@@ -136,9 +159,9 @@ def _launch_tiles(
         programs,
         warps=variant.warps,
         stages=variant.stages,
-        **_operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
-        **_operand(ctx, "b", b, (variant.block_k, variant.block_n), variant.tma),
-        **_result(ctx, c, variant),
+        **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
+        **operand(ctx, "b", b, (variant.block_k, variant.block_n), variant.tma),
+        **_result(ctx, c, variant, problem.widens),
         **epilogue.arguments,
         m=problem.m,
         n=problem.n,

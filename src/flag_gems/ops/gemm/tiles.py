@@ -39,14 +39,19 @@ class Problem:
     """Whether the epilogue reads a whole tile, which passes through shared memory."""
     gathers: bool
     """Whether the elements of a row of the result, or of what the epilogue reads, are not adjacent."""
+    widens: bool = False
+    """Whether half types give an fp32 result."""
+    plain: bool = False
+    """fp64 and integers, which `tl.dot` does not take on every chip."""
 
     @property
     def shape_class(self) -> str:
         arithmetic = f"{self.itemsize * 8}bit" if self.matrix_units else "ieee"
+        arithmetic = f"plain{self.itemsize * 8}" if self.plain else arithmetic
         sizes = f"b{power_of_two(self.batch)} m{power_of_two(self.m, SMALLEST_DOT)}"
         sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
         flags = " tma" * self.describable + " addend" * self.loads_tile + " gathered" * self.gathers
-        flags += "" if self.vectorised else " unaligned"
+        flags += " unaligned" * (not self.vectorised) + " widened" * self.widens
         return f"{arithmetic} {self.layout}{flags} {sizes}"
 
 
@@ -93,6 +98,8 @@ _LEAST_STEPS = 4
 
 
 def default_variant(problem: Problem, target: Target) -> GemmVariant:
+    if problem.plain:
+        return GemmVariant(*plain_tile(problem.m, problem.n, problem.k, target), stages=1, warps=4)
     if target.tiles == "interpreter":
         m, n, k = (power_of_two(size, SMALLEST_DOT, 512) for size in (problem.m, problem.n, problem.k))
         return GemmVariant(m, n, k, stages=1, warps=4)
@@ -109,7 +116,7 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
 def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
     default = default_variant(problem, target)
     yield default
-    if target.tiles == "interpreter":
+    if problem.plain or target.tiles == "interpreter":
         yield replace(default, splits=2)
     elif problem.m <= FEW_ROWS:
         for block_n in (32, 64, 128):
@@ -123,6 +130,12 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
             if variant.tma and variant.block_n == 256:
                 yield replace(variant, block_m=256, block_n=128)
                 yield replace(variant, stages=4, halve_store=True)
+
+
+def plain_tile(m: int, n: int, k: int, target: Target) -> tuple[int, int, int]:
+    """Without `tl.dot`, all the products of a step are held at once."""
+    side, depth = (64, 64) if target.tiles == "interpreter" else (32, 4)
+    return power_of_two(m, 2, side), power_of_two(n, 2, side), power_of_two(k, 2, depth)
 
 
 def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
@@ -147,7 +160,7 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     stage_bytes = (tile.block_m + tile.block_n) * tile.block_k * problem.itemsize
     stages = max(1, min(tile.stages, target.shared_memory // stage_bytes))
     tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
-    persistent = tma or target.tiles == "cube"
+    persistent = (tma and not problem.widens) or target.tiles == "cube"
     return replace(
         tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile
     )

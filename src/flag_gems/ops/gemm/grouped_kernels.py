@@ -1,0 +1,74 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Two more schedules for the GEMM's main loop, where `offsets` holds the end of each group along m or k.
+
+Offsets are clamped to the matrix, so wrong ones give wrong values but no stray access.
+"""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.gemm.kernels import main_loop
+from flag_gems.ops.tile.kernels import grouped_tile, store_tile
+
+
+@triton.jit
+def _end(offsets, offsets_group, group, groups, length):
+    """Group -1 ends at 0, and one more group after the last takes what is left."""
+    end = tl.load(offsets + group * offsets_group, (group >= 0) & (group < groups), other=0)
+    return tl.where(group < groups, tl.minimum(tl.maximum(end, 0), length), length)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+def gemm_row_groups(
+    a, b, c, offsets, first_program, groups, m, n, k, bands, steps,
+    a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """c[rows of g] = a[rows of g] @ b[g], with zeros after the last group. A program owns one tile.
+
+    Group g's bands of BLOCK_M rows are numbered from `start // BLOCK_M + g`. That wastes at most one number
+    for each group, and lets a program find its group by counting, with no prefix sum.
+    """
+    band, tile_n = grouped_tile(first_program + tl.program_id(0), bands, tl.cdiv(n, BLOCK_N), GROUP)
+    group = 0
+    for first in range(0, groups, 128):
+        others = first + tl.arange(0, 128)
+        next_band = _end(offsets, offsets_group, others, groups, m) // BLOCK_M + others + 1
+        group += tl.sum(((others < groups) & (next_band <= band)).to(tl.int32))
+    start = _end(offsets, offsets_group, group - 1, groups, m)
+    end = _end(offsets, offsets_group, group, groups, m)
+    row = start + tl.maximum(band - start // BLOCK_M - group, 0) * BLOCK_M
+    col = tile_n * BLOCK_N
+    steps = tl.where((row < end) & (group < groups), steps, 0)
+    acc = main_loop(
+        a, b, group, row, col, 0, steps, end, n, k, 0, a_row, a_col, b_batch, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+    )  # fmt: skip
+    store_tile(c, acc, row, col, end, n, c_row, c_col, INDEX)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "k"])
+def gemm_depth_groups(
+    a, b, c, offsets, first_program, groups, m, n, k,
+    a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """c[g] = a[:, part g] @ b[part g]. A program owns one tile. Only pointers can mask a group's end."""
+    unit = first_program + tl.program_id(0)
+    tiles_m = tl.cdiv(m, BLOCK_M)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    group = unit // (tiles_m * tiles_n)
+    tile_m, tile_n = grouped_tile(unit - group * tiles_m * tiles_n, tiles_m, tiles_n, GROUP)
+    row = tile_m * BLOCK_M
+    col = tile_n * BLOCK_N
+    start = _end(offsets, offsets_group, group - 1, groups, k)
+    depth = tl.maximum(_end(offsets, offsets_group, group, groups, k) - start, 0)
+    a += start.to(INDEX) * a_col
+    b += start.to(INDEX) * b_row
+    acc = main_loop(
+        a, b, 0, row, col, 0, tl.cdiv(depth, BLOCK_K), m, n, depth, 0, a_row, a_col, 0, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, "pointers", "pointers", PRECISION, INDEX,
+    )  # fmt: skip
+    store_tile(c + group.to(INDEX) * c_batch, acc, row, col, m, n, c_row, c_col, INDEX)

@@ -1,0 +1,106 @@
+import random
+
+import pytest
+import torch
+import triton.language as tl
+
+from tests.harness import DEVICE, DTYPES, Tensors, check, every_form, running_as
+
+OPS = ("grouped_mm",)
+FORMS = ("rows", "columns", "depth")
+
+
+def offsets(*ends):
+    return torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+
+
+def operands(r, divided, groups, length, m=16, n=24, k=32, transposed=(False, False), grad=False):
+    shapes = {
+        "rows": ((length, k), (groups, k, n)),
+        "columns": ((groups, m, k), (k, length)),
+        "depth": ((m, length), (length, n)),
+        "batch": ((groups, m, k), (groups, k, n)),
+    }[divided]
+    return [
+        (r(*shape[:-2], shape[-1], shape[-2]).mT if turned else r(*shape)).requires_grad_(grad)
+        for shape, turned in zip(shapes, transposed, strict=True)
+    ]
+
+
+def by_slices(a, b, offs):
+    if offs is None:
+        return a @ b
+    parts = list(map(slice, [0, *offs.tolist()], offs.tolist()))
+    if a.ndim == b.ndim:
+        return torch.stack([a[:, part] @ b[part] for part in parts])
+    if a.ndim == 2:
+        return torch.cat([a[part] @ matrix for part, matrix in zip(parts, b, strict=True)])
+    return by_slices(b.mT, a.mT, offs).mT
+
+
+def grouped(a, b, offs):
+    return torch._grouped_mm(a, b, offs)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_groups_are_accurate_with_gradients(seed):
+    pick, divided = random.Random(seed), (*FORMS, "batch")[seed % 4]
+    groups, length = pick.randint(1, 5), 8 * pick.randint(1, 20)
+    ends = [*sorted(pick.choice([0, 1, 16, 37, 64, 200]) % length for _ in range(groups - 1)), length]
+    sizes = [8 * pick.randint(1, 9) for _ in range(3)]
+    turned = (pick.random() < 0.5, pick.random() < 0.5)
+    a, b = operands(Tensors(pick.choice(DTYPES), seed), divided, groups, length, *sizes, turned, grad=True)
+    offs, form = None if divided == "batch" else offsets(*ends), pick.choice([None, "sm_90", "sm_80"])
+    ran = check(grouped, a, b, offs, reference=by_slices, form=form, ops=OPS, splits=1)
+    expected = ["gemm"] * 3 if offs is None else ["gemm_depth_groups", *["gemm_row_groups"] * 2]
+    assert sorted(ran.kernels) == expected
+
+
+def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours():
+    a, b = operands(Tensors(torch.bfloat16), "rows", 3, 304, k=72, transposed=(False, True))
+    a[131] = torch.nan
+    with running_as("sm_90", ops=OPS, wide=True) as ran:
+        got = grouped(a, b, offsets(131, 131, 304))
+    arguments = ran.launches[0].arguments
+    assert (arguments["A_ACCESS"], arguments["B_ACCESS"], arguments["INDEX"]) == (
+        "tma",
+        "tma_transposed",
+        tl.int64,
+    )
+    torch.testing.assert_close(got, by_slices(a, b, offsets(131, 131, 304)), equal_nan=True)
+
+
+def test_more_groups_than_one_search_step_are_found():
+    a, b = operands(Tensors(), "rows", 131, 12, n=4, k=4)
+    offs = offsets(*[3] * 127, 5, 6, 6, 12)
+    assert check(grouped, a, b, offs, reference=by_slices, ops=OPS).kernels == ["gemm_row_groups"]
+
+
+@pytest.mark.parametrize("divided", [*FORMS, "batch"])
+def test_the_result_has_atens_padded_strides(divided):
+    a, b = operands(Tensors(torch.bfloat16), divided, 2, 16, transposed=(False, True))
+    b, offs = b[..., :13], None if divided == "batch" else offsets(8, 13 if divided == "columns" else 16)
+    with running_as(ops=OPS) as ran:
+        got = grouped(a, b, offs)
+    assert ran.launches and got.stride(-2) == 16
+    torch.testing.assert_close(got, grouped(a, b, offs), check_stride=True)
+
+
+def test_rows_after_the_last_group_are_zero():
+    a, b = operands(Tensors(), "rows", 2, 70)
+    with running_as("sm_80", ops=OPS):
+        got = grouped(a, b, offsets(3, 9))
+    torch.testing.assert_close(got[:9], by_slices(a, b, offsets(3, 9)))
+    assert not got[9:].any()
+
+
+@every_form
+@pytest.mark.parametrize("divided", FORMS)
+def test_bad_offsets_cause_no_stray_access(form, divided):
+    """The interpreter raises on one. A group whose own two offsets are sound is still right."""
+    a, b = operands(Tensors(torch.float16), divided, 3, 200)
+    for ends in ((200, 8, -(2**31)), (-5, 2**31 - 1, 100), (8, 2**31 - 1, 2**31 - 1)):
+        with running_as(form, ops=OPS) as ran:
+            got = grouped(a, b, offsets(*ends))
+        assert len(ran.launches) == 1
+    torch.testing.assert_close(got, by_slices(a, b, offsets(8, 200, 200)), rtol=2e-3, atol=1e-3)
