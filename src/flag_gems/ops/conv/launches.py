@@ -1,0 +1,198 @@
+"""Plans a Correlation, its adjoint and its weight's gradient on the kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from flag_gems.ops.conv import kernels, tiles
+from flag_gems.ops.conv.geometry import Correlation, adjoint_phases
+from flag_gems.ops.gemm.template import PLAIN_PRECISIONS, sum_dtype
+from flag_gems.ops.mapping.kernels import same
+from flag_gems.ops.mapping.operands import Addresses, As, Constant, Inside, Position
+from flag_gems.ops.mapping.planner import copy, map_elements
+from flag_gems.ops.reduce.planner import sum_into
+from flag_gems.ops.tile.sizes import ceil_div
+from flag_gems.runtime.context import INT32_LIMIT, Context, strided
+from flag_gems.runtime.specs import TensorSpec
+
+_AXES = ("d", "h", "w")
+_CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
+_INPUTS_LAST = (0, 1, 3, 4, 5, 2)
+_GROUPS_LAST = (3, 4, 5, 2, 0, 1)
+_NARROW = 8
+
+
+def correlate(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
+    """Writes `job.result`. The bias broadcasts to it."""
+    source, weight = _operands(ctx, job.source, job.weight, job.result)
+    _launch(ctx, replace(job, source=source, weight=weight), bias)
+
+
+def correlate_back(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
+    """Writes `job.source` from `job.result`: a transposed convolution, or an input's gradient."""
+    result, weight = _operands(ctx, job.result, job.weight.transpose(1, 2), job.source)
+    phases = list(adjoint_phases(replace(job, result=result, weight=weight.transpose(1, 2))))
+    if not all(phase.taps for phase in phases):
+        map_elements(ctx, same, [job.source], As(bias or 0, job.source.dtype))
+    for phase in phases:
+        if phase.taps:
+            _launch(ctx, phase, bias)
+
+
+def weight_gradient(ctx: Context, job: Correlation) -> None:
+    """Writes `job.weight`, for a `job.result` that holds a gradient. Parts are added in a fixed order."""
+    plan_parts = _depthwise_parts if job.inputs == 1 and _is_narrow(job.weight) else _product_parts
+    sum_into(ctx, plan_parts(ctx, job), (0,), job.weight.unsqueeze(0))
+
+
+def _is_narrow(weight: TensorSpec) -> bool:
+    """Depthwise, or nearly: a tile of a product would be almost all padding."""
+    groups, outputs, inputs = weight.shape[:3]
+    return groups > 1 and min(outputs, inputs) == 1 and max(outputs, inputs) <= _NARROW
+
+
+def _is_vectorised(x: TensorSpec, dim: int = 2) -> bool:
+    steps = [step for other, step in enumerate(x.expand(x.shape).strides) if other != dim]
+    return x.aligned and x.strides[dim] == 1 and all(n % tiles.VECTOR == 0 for n in (x.shape[dim], *steps))
+
+
+def _vectorised(ctx: Context, x: TensorSpec, order: tuple[int, ...], dim: int = 2) -> TensorSpec:
+    """Copied into `order` if that allows wide loads along `dim`, which a product repeats many times."""
+    if _is_vectorised(x, dim) or x.shape[dim] % tiles.VECTOR:
+        return x
+    return copy(ctx, x, ctx.empty(x.shape, x.dtype, order))
+
+
+def _operands(
+    ctx: Context, source: TensorSpec, weight: TensorSpec, result: TensorSpec
+) -> tuple[TensorSpec, TensorSpec]:
+    if not _is_narrow(weight):
+        return _vectorised(ctx, source, _CHANNELS_LAST), _vectorised(ctx, weight, _INPUTS_LAST)
+    return source, _vectorised(ctx, weight, _GROUPS_LAST, dim=0) if result.strides[1] == 1 else weight
+
+
+def _launch(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
+    if _is_narrow(job.weight):
+        _launch_directly(ctx, job, bias)
+        return
+    vectorised = _is_vectorised(job.source) and _is_vectorised(job.weight)
+    depth = job.inputs * job.taps
+    tile = tiles.product_tile(job.positions, job.outputs, depth, job.source.dtype, vectorised, ctx.target)
+    ctx.launch(
+        kernels.correlate,
+        job.groups * ceil_div(job.positions, tile.m) * ceil_div(job.outputs, tile.n),
+        **_arguments(ctx, job, tile),
+        **strided("weight", job.weight, "g", "o", "c", *_AXES),
+        **strided("bias", bias and bias.view(bias.shape[:2], bias.strides[:2]), "g", "c"),
+        steps=tiles.column_blocks(job.inputs, job.taps, tile.k),
+        CHANNELS=tiles.channels_per_block(job.inputs, tile.k),
+        PLANAR=job.result.strides[2] != 1 or job.outputs == 1,
+        INDEX=_index_type(ctx, job, job.weight, bias),
+    )
+
+
+def _launch_directly(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
+    x, weight = job.source.expand(job.source.shape), job.weight.expand(job.weight.shape)
+    map_elements(
+        ctx,
+        kernels.correlate_directly,
+        [job.result],
+        Addresses(x, (*x.strides[:2], 0, 0, 0, 0)),
+        Addresses(weight, (0, *weight.strides[:2], 0, 0, 0)),
+        As(bias or 0, sum_dtype(x.dtype)),
+        Inside(),
+        *(
+            Position(tuple(axis.stride * (dim == own) for dim in range(6)))
+            for own, axis in enumerate(job.axes, start=3)
+        ),
+        job.inputs,
+        *x.shape[3:],
+        *(axis.start for axis in job.axes),
+        *(axis.dilation for axis in job.axes),
+        *x.strides[2:],
+        *weight.strides[2:],
+        *map(Constant, (job.taps, *weight.shape[4:])),
+        cost=2 if job.result.strides[1] == 1 else 4,
+    )
+
+
+def _product_parts(ctx: Context, job: Correlation) -> TensorSpec:
+    source, grad = (_vectorised(ctx, x, _CHANNELS_LAST) for x in (job.source, job.result))
+    vectorised = _is_vectorised(source) and _is_vectorised(grad)
+    width = job.inputs * job.taps
+    tile = tiles.product_tile(job.outputs, width, job.positions, source.dtype, vectorised, ctx.target)
+    tiles_n = tiles.column_blocks(job.inputs, job.taps, tile.n)
+    count = job.groups * ceil_div(job.outputs, tile.m) * tiles_n
+    job = replace(job, source=source, result=grad)
+    channels = tiles.channels_per_block(job.inputs, tile.n)
+    return _launch_parts(
+        ctx, kernels.weight_gradient, job, tile, count, 2, tiles_n=tiles_n, CHANNELS=channels
+    )
+
+
+def _depthwise_parts(ctx: Context, job: Correlation) -> TensorSpec:
+    def groups_last(x: TensorSpec) -> TensorSpec:
+        return x if x.strides[1] == 1 else copy(ctx, x, ctx.empty(x.shape, x.dtype, (0, 3, 4, 5, 2, 1)))
+
+    job = replace(job, source=groups_last(job.source), result=groups_last(job.result))
+    tile = tiles.depthwise_tile(job.groups, job.positions, ctx.target)
+    count = ceil_div(job.groups, tile.n) * job.outputs * job.taps
+    return _launch_parts(ctx, kernels.depthwise_weight_gradient, job, tile, count, 16)
+
+
+def _launch_parts(
+    ctx: Context, kernel: Any, job: Correlation, tile: tiles.Tile, count: int, resident: int, **own: int
+) -> TensorSpec:
+    """Splits the positions until each processor has `resident` programs, of which a split has `count`."""
+    splits, steps = tiles.split_steps(
+        ceil_div(job.positions, tile.k), count, resident * ctx.target.processors
+    )
+    order = (0, *(dim + 1 for dim in _INPUTS_LAST))
+    parts = ctx.empty((splits, *job.weight.shape), sum_dtype(job.weight.dtype), order)
+    index = _index_type(ctx, job, parts)
+    ctx.launch(
+        kernel, splits * count, **_arguments(ctx, job, tile), **own, parts=parts, steps=steps, INDEX=index
+    )
+    return parts
+
+
+def _index_type(ctx: Context, job: Correlation, *others: TensorSpec | None) -> tl.dtype:
+    """A broadcast gradient has more rows than its offsets show, and the last split overhangs them."""
+    return tl.int64 if 2 * job.positions >= INT32_LIMIT else ctx.index_type(job.source, job.result, *others)
+
+
+def _arguments(ctx: Context, job: Correlation, tile: tiles.Tile) -> dict[str, Any]:
+    """Those that the tiled kernels share."""
+    geometry = {}
+    for name, axis, size, count in zip(
+        _AXES, job.axes, job.source.shape[3:], job.result.shape[3:], strict=True
+    ):
+        geometry |= {
+            f"{key}_{name}": value for key, value in dict(vars(axis), size=size, count=count).items()
+        }
+    return {
+        **strided("x", job.source, "n", "g", "c", *_AXES),
+        **strided("y", job.result, "n", "g", "c", *_AXES),
+        **geometry,
+        "positions": job.positions,
+        "groups": job.groups,
+        "inputs": job.inputs,
+        "outputs": job.outputs,
+        "warps": tile.warps,
+        "stages": tile.stages,
+        "TAPS": job.taps,
+        "TAPS_H": job.weight.shape[4],
+        "TAPS_W": job.weight.shape[5],
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": tile.k,
+        "PRECISION": _precision(ctx, job.source.dtype),
+    }
+
+
+def _precision(ctx: Context, dtype: torch.dtype) -> str:
+    """Never plain TF32: the setting that plans are keyed by is for matrix products, not for convolutions."""
+    split = dtype == torch.float32 and "tf32x3" in ctx.target.dot_precisions
+    return PLAIN_PRECISIONS.get(sum_dtype(dtype), "tf32x3" if split else "ieee")
