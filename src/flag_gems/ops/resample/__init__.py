@@ -1,0 +1,1 @@
+"""Resizing images, and sampling them at given points."""

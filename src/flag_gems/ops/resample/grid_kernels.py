@@ -1,0 +1,67 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""`grid_sample`, as a mapped function. TAPS is 1 for nearest, 2 for bilinear and 4 for bicubic."""
+
+import triton
+import triton.language as tl
+
+from flag_gems.runtime.math_library import libdevice
+
+
+@triton.jit
+def _padded(place, size, PADDING: tl.constexpr, CORNERS: tl.constexpr):
+    """Brings a coordinate into the image, unless what lies outside is zero."""
+    if PADDING == "reflection":
+        EDGE: tl.constexpr = 0.0 if CORNERS else 0.5
+        span = tl.cast(size - 1 if CORNERS else size, place.dtype)
+        turn = libdevice.fmod(tl.abs(place + EDGE), tl.zeros_like(place) + tl.maximum(2 * span, 1.0))
+        place = tl.minimum(turn, 2 * span - turn) - EDGE
+    if PADDING != "zeros":
+        place = tl.minimum(tl.where(place > 0, place, 0.0), tl.cast(size - 1, place.dtype))
+    return place
+
+
+@triton.jit
+def _first_tap(point, size, TAPS: tl.constexpr, PADDING: tl.constexpr, CORNERS: tl.constexpr):
+    """From a point between -1 and 1 to its first tap's coordinate, and how far it lies past a pixel."""
+    place = (point + 1) / 2 * (size - 1) if CORNERS else ((point + 1) * size - 1) / 2
+    if TAPS != 4:
+        place = _padded(place, size, PADDING, CORNERS)
+    pixel = libdevice.nearbyint(place) if TAPS == 1 else tl.floor(place)
+    return pixel - (TAPS - 1) // 2, place - pixel
+
+
+@triton.jit
+def _tap(first, past, tap, size, TAPS: tl.constexpr, PADDING: tl.constexpr, CORNERS: tl.constexpr):
+    """A tap's coordinate, whether that is in the image (NaN is not), and its weight."""
+    place = first + tap
+    if TAPS == 1:
+        weight = 1.0
+    elif TAPS == 2:
+        weight = tl.where(tap == 0, 1 - past, past)
+    else:
+        place = _padded(place, size, PADDING, CORNERS)
+        # Keys' cubic, with a = -0.75.
+        gap = tl.abs(past + 1 - tap)
+        weight = tl.where(
+            gap <= 1, (1.25 * gap - 2.25) * gap * gap + 1, ((3.75 - 0.75 * gap) * gap - 6) * gap + 3
+        )
+    exists = (place >= 0) & (place < size)
+    return tl.where(exists, place, 0.0), exists, weight
+
+
+@triton.jit
+def sample(
+    inside, x, x_h, x_w, point_h, point_w, size_h, size_w,
+    TAPS: tl.constexpr, PADDING: tl.constexpr, CORNERS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    first_h, past_h = _first_tap(point_h, size_h, TAPS, PADDING, CORNERS)
+    first_w, past_w = _first_tap(point_w, size_w, TAPS, PADDING, CORNERS)
+    total = tl.zeros_like(point_h)
+    for j in range(TAPS):
+        row, exists_h, weight_h = _tap(first_h, past_h, j, size_h, TAPS, PADDING, CORNERS)
+        for k in tl.static_range(TAPS):
+            col, exists_w, weight_w = _tap(first_w, past_w, k, size_w, TAPS, PADDING, CORNERS)
+            exists = inside & exists_h & exists_w
+            value = tl.load(x + (row.to(INDEX) * x_h + col.to(INDEX) * x_w), exists, 0)
+            total += tl.where(exists, value.to(total.dtype) * (weight_h * weight_w), 0.0)
+    return total

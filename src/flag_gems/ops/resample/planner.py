@@ -1,0 +1,190 @@
+"""ATen's nearest and bilinear resizing, and `grid_sample`."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from flag_gems.ops.layout.formats import is_channels_last, suggested_order
+from flag_gems.ops.mapping.operands import As, Constant, Inside
+from flag_gems.ops.mapping.planner import copy, map_elements
+from flag_gems.ops.pool.windows import each_axis, map_planes, planes
+from flag_gems.ops.resample import cases, grid_kernels, kernels
+from flag_gems.ops.resample.scales import Stretch, linear_stretch, nearest_stretch
+from flag_gems.ops.tile.dtypes import math_dtype
+from flag_gems.ops.tile.sizes import ALL_FLOATS
+from flag_gems.runtime.context import Context
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import declare
+from flag_gems.runtime.specs import TensorSpec
+
+Ints = Sequence[int]
+Factors = tuple[float | None, float | None]
+
+_TAPS = (2, 1, 4)
+_PADDINGS = ("zeros", "border", "reflection")
+
+
+@declare(
+    "upsample_nearest2d",
+    aten=("upsample_nearest2d", "upsample_nearest2d.out"),
+    heavy=False,
+    cases=cases.nearest,
+)
+def upsample_nearest2d(
+    ctx: Context,
+    x: TensorSpec,
+    output_size: Ints,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> TensorSpec:
+    ctx.require_dtypes((*ALL_FLOATS, torch.uint8), x)
+    out = _resized(ctx, x, output_size)
+    # Of the CPU's two kernels, only the one for small or channels-last images rounds factors.
+    rounds = sum(output_size) <= 128 or (is_channels_last(x) and x.shape[1] > 3)
+    axes = _nearest_axes(ctx, x.shape, output_size, (scales_h, scales_w), rounds)
+    scales = _numbers(axes, torch.float32, "scale")
+    map_planes(ctx, kernels.nearest, [out], 2, *planes(x, 2), *scales, *x.shape[2:])
+    return out
+
+
+@declare(
+    "upsample_nearest2d_backward",
+    aten=("upsample_nearest2d_backward", "upsample_nearest2d_backward.grad_input"),
+    heavy=False,
+    cases=cases.nearest_backward,
+)
+def upsample_nearest2d_backward(
+    ctx: Context,
+    grad: TensorSpec,
+    output_size: Ints,
+    input_size: Ints,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> TensorSpec:
+    out = _input_gradient(ctx, grad, output_size, input_size)
+    axes = _nearest_axes(ctx, input_size, output_size, (scales_h, scales_w), rounds=True)
+    return _gather_gradient(ctx, grad, out, axes, torch.float32, None)
+
+
+@declare(
+    "upsample_bilinear2d",
+    aten=("upsample_bilinear2d", "upsample_bilinear2d.out"),
+    heavy=False,
+    cases=cases.bilinear,
+)
+def upsample_bilinear2d(
+    ctx: Context,
+    x: TensorSpec,
+    output_size: Ints,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> TensorSpec:
+    ctx.require_dtypes(ALL_FLOATS, x)
+    out = _resized(ctx, x, output_size)
+    if out.shape == x.shape:
+        return copy(ctx, x, out)
+    axes = _linear_axes(ctx, x.shape, output_size, (scales_h, scales_w), align_corners)
+    scales = _numbers(axes, math_dtype(x.dtype), "scale")
+    map_planes(ctx, kernels.bilinear, [out], 2, *planes(x, 2), *scales, *x.shape[2:], Constant(axes[0].shift))
+    return out
+
+
+@declare(
+    "upsample_bilinear2d_backward",
+    aten=("upsample_bilinear2d_backward", "upsample_bilinear2d_backward.grad_input"),
+    heavy=False,
+    cases=cases.bilinear_backward,
+)
+def upsample_bilinear2d_backward(
+    ctx: Context,
+    grad: TensorSpec,
+    output_size: Ints,
+    input_size: Ints,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> TensorSpec:
+    out = _input_gradient(ctx, grad, output_size, input_size)
+    if out.shape == grad.shape:
+        return copy(ctx, grad, out)
+    axes = _linear_axes(ctx, input_size, output_size, (scales_h, scales_w), align_corners)
+    return _gather_gradient(ctx, grad, out, axes, math_dtype(grad.dtype), axes[0].shift)
+
+
+@declare("grid_sampler_2d", aten=("grid_sampler_2d",), heavy=False, cases=cases.grid_sampler)
+def grid_sampler_2d(
+    ctx: Context,
+    x: TensorSpec,
+    grid: TensorSpec,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
+) -> TensorSpec:
+    ctx.require_dtypes(ALL_FLOATS, x)
+    require(grid.dtype == x.dtype, "dtypes differ")
+    require(x.ndim == 4 and all(x.shape[2:]), "expected a batch of images")
+    require(grid.ndim == 4 and grid.shape[::3] == (x.shape[0], 2), "expected a grid of points for each image")
+    require(0 <= interpolation_mode < 3 and 0 <= padding_mode < 3, "a mode is not known")
+    out = ctx.empty((*x.shape[:2], *grid.shape[1:3]), x.dtype)
+    points = (As(grid.narrow(3, axis, 1).permute(0, 3, 1, 2), math_dtype(x.dtype)) for axis in (1, 0))
+    modes = (_TAPS[interpolation_mode], _PADDINGS[padding_mode], align_corners, ctx.index_type(x))
+    operands = (Inside(), *planes(x, 2), *points, *x.shape[2:], *map(Constant, modes))
+    map_elements(ctx, grid_kernels.sample, [out], *operands, cost=4)
+    return out
+
+
+def _require_sizes(input_size: Ints, output_size: Ints) -> None:
+    require(len(input_size) == 4 and len(output_size) == 2, "expected a batch of images and a size of two")
+    require(min(*input_size[1:], *output_size) > 0, "a dimension other than the batch is empty")
+
+
+def _resized(ctx: Context, x: TensorSpec, output_size: Ints) -> TensorSpec:
+    _require_sizes(x.shape, output_size)
+    return ctx.empty((*x.shape[:2], *output_size), x.dtype, suggested_order(x))
+
+
+def _input_gradient(ctx: Context, grad: TensorSpec, output_size: Ints, input_size: Ints) -> TensorSpec:
+    ctx.require_dtypes(ALL_FLOATS, grad)
+    _require_sizes(input_size, output_size)
+    require(grad.shape == (*input_size[:2], *output_size), "the gradient has the wrong shape")
+    return ctx.empty(input_size, grad.dtype, suggested_order(grad))
+
+
+def _nearest_axes(ctx: Context, shape: Ints, counts: Ints, factors: Factors, rounds: bool) -> list[Stretch]:
+    rounds = rounds if ctx.conditions.on_cpu else tuple(shape[2:]) == tuple(counts)
+    return [nearest_stretch(*axis, rounds) for axis in zip(shape[2:], counts, factors, strict=True)]
+
+
+def _linear_axes(ctx: Context, shape: Ints, counts: Ints, factors: Factors, corners: bool) -> list[Stretch]:
+    """The CPU ignores the factor of an axis that keeps its size."""
+    return [
+        linear_stretch(size, count, None if ctx.conditions.on_cpu and size == count else factor, corners)
+        for size, count, factor in zip(shape[2:], counts, factors, strict=True)
+    ]
+
+
+def _numbers(axes: Sequence[Stretch], dtype: torch.dtype, *fields: str) -> Iterator[As]:
+    return (As(value, dtype) for value in each_axis(axes, *fields))
+
+
+def _gather_gradient(
+    ctx: Context,
+    grad: TensorSpec,
+    out: TensorSpec,
+    axes: Sequence[Stretch],
+    coordinates: torch.dtype,
+    shift: float | None,
+) -> TensorSpec:
+    map_planes(
+        ctx,
+        kernels.resize_backward,
+        [out],
+        2,
+        *planes(grad, 2),
+        As(0, math_dtype(grad.dtype)),
+        *_numbers(axes, coordinates, "scale", "inverse", "lead"),
+        *each_axis(axes, "size", "count", "readers"),
+        Constant(shift),
+    )
+    return out
