@@ -61,6 +61,15 @@ def mean(
     return out
 
 
+@declare("count_nonzero", aten=("count_nonzero.dim_IntList",), heavy=False, cases=cases.rows)
+def count_nonzero(ctx: Context, x: TensorSpec, dim: Dims) -> TensorSpec:
+    ctx.require_dtypes(ALL_DTYPES, x)
+    dims = reduced_dims(x, dim)
+    out = new_result(ctx, x, dims, False, torch.int64)
+    reduce_into(ctx, reductions.COUNT, x, dims, out)
+    return out
+
+
 @declare("var", aten=("var.correction", "var.correction_out"), heavy=False, cases=cases.rows)
 def var(
     ctx: Context, x: TensorSpec, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False

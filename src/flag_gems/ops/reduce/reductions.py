@@ -48,6 +48,11 @@ class Reduction:
     state: Callable[[torch.dtype], torch.dtype] = state_dtype
 
     @property
+    def weighted(self) -> bool:
+        """Whether merging needs to know how many elements a state stands for."""
+        return self.aux is not None and self.aux.kind == "mean"
+
+    @property
     def hooks(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("prepare", "combine", "finish")}
         return own | {
@@ -74,6 +79,8 @@ VARIANCE = Reduction(
     finish=hooks.quotient,
     aux=Aux("mean", hooks.itself, hooks.pool_moments, hooks.pooled_moments),
 )
+
+COUNT = Reduction(prepare=hooks.is_nonzero, state=lambda dtype: torch.int64)
 
 NORMS: dict[float, Reduction] = {
     0: Reduction(prepare=hooks.is_nonzero),

@@ -80,9 +80,10 @@ def partial_states(
     """Each split's unfinished state, as (splits, rows)."""
     shape, state = (tiling.splits, rows.count), reduction.state(dtype)
     aux = _aux_dtype(ctx, reduction, rows, state)
-    weighted = reduction.aux is not None and reduction.aux.kind == "mean"
     partials = State(
-        ctx.empty(shape, state), aux and ctx.empty(shape, aux), ctx.empty(shape, state) if weighted else None
+        ctx.empty(shape, state),
+        aux and ctx.empty(shape, aux),
+        ctx.empty(shape, state) if reduction.weighted else None,
     )
     unfinished = replace(reduction, finish=kernels.finish)
     _launch(ctx, unfinished, rows, State(rows.x), partials, tiling, dtype, aux, parameter)
@@ -98,7 +99,7 @@ def _reduce_rows(
 ) -> None:
     state = reduction.state(dtype)
     aux = _aux_dtype(ctx, reduction, rows, state)
-    state_bytes = state.itemsize + (2 * aux.itemsize if aux else 0)
+    state_bytes = state.itemsize * (1 + reduction.weighted) + (aux.itemsize if aux else 0)
     source, tiling = State(rows.x), choose_tiling(rows, state_bytes, ctx.target)
     if tiling.splits > 1:
         source = partial_states(ctx, reduction, rows, tiling, dtype, parameter)

@@ -61,12 +61,12 @@ def choose_tiling(rows: Rows, state_bytes: int, target: Target, may_split: bool 
 def _elements(rows: Rows, state_bytes: int, target: Target) -> int:
     if target.tiles == "interpreter":
         return target.max_block
-    state_bytes = power_of_two(state_bytes)
     if target.tiles == "cube":
         apart = rows.gathered or rows.x.shape[1] > 1 or rows.length < 16
-        return target.max_block * 2 // state_bytes // (gather_cost(target) if apart else 1)
-    # Four warps, with up to 32 registers of state a thread. Narrow loads need an address for each element.
-    per_thread = min(128 // state_bytes, 32 if _vectorised(rows) else 16, 64 // rows.x.dtype.itemsize)
+        return target.max_block * 2 // power_of_two(state_bytes) // (gather_cost(target) if apart else 1)
+    # Four warps, with up to 48 registers of state a thread. Narrow loads need an address for each element.
+    per_thread = min(power_of_two(192 // state_bytes + 1) // 2, 32 if _vectorised(rows) else 16)
+    per_thread = min(per_thread, 64 // rows.x.dtype.itemsize)
     return min(4 * target.warp_size * per_thread, target.max_block)
 
 

@@ -15,7 +15,7 @@ def running_sum(
     STATE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr, RAGGED: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program scans `span` blocks of ROWS rows, from the sum of the earlier splits' `totals`."""
+    """A program scans `span` blocks of ROWS rows, going on from the running `totals` of the splits."""
     own, split = program_share(first_program, rows, ROWS, INDEX)
     row = tl.expand_dims(own, AXIS)
     lane = tl.expand_dims(tl.arange(0, BLOCK), 1 - AXIS).to(INDEX)
@@ -24,9 +24,7 @@ def running_sum(
 
     carry = tl.zeros((ROWS,), STATE)
     if totals is not None:
-        for first in range(0, split, BLOCK):
-            earlier = (row < rows) & (first + lane < split)
-            carry += tl.sum(tl.load(totals + ((first + lane) * rows + row), earlier, other=0), AXIS)
+        carry = tl.load(totals + ((split - 1) * rows + own), (own < rows) & (split > 0), other=0)
     for block in range(split * span, tl.minimum(split * span + span, steps)):
         col = block * BLOCK + lane
         inside = (row < rows) & (col < length)

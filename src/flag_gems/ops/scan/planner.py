@@ -37,14 +37,16 @@ def cumsum(
     return copy(ctx, running_sum(ctx, x, dim, dtype), out)
 
 
-def _scan_into(ctx: Context, x: TensorSpec, dim: int, out: TensorSpec) -> TensorSpec:
+def _scan_into(ctx: Context, x: TensorSpec, dim: int, out: TensorSpec, may_split: bool = True) -> TensorSpec:
     """`out` is contiguous, and may be x: a program reads each block before it writes there."""
     if not x.numel:
         return out
     rows = Rows.of(ctx, x, [other for other in range(x.ndim) if other != dim], [dim] if x.ndim else [])
     state, inner = state_dtype(out.dtype), math.prod(x.shape[dim + 1 :])
-    tiling = choose_tiling(rows, 2 * state.itemsize, ctx.target)
+    tiling = choose_tiling(rows, 2 * state.itemsize, ctx.target, may_split)
     totals = partial_states(ctx, SUM, rows, tiling, out.dtype).value if tiling.splits > 1 else None
+    if totals:
+        _scan_into(ctx, totals, 0, totals, may_split=False)
     one_dimension = inner in (1, rows.count)
     ctx.launch(
         kernels.running_sum,

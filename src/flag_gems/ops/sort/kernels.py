@@ -51,21 +51,21 @@ def sort_runs(
 
     Stores keys and columns for `merge_runs`, or the results if a run is a whole row.
     """
-    run = (first_program + tl.program_id(0)).to(INDEX) * RUNS + tl.arange(0, RUNS)[:, None]
+    run = (first_program + tl.program_id(0)).to(INDEX) * RUNS + tl.arange(0, RUNS)[None, :, None]
     runs_in_row = (length + (RUN - 1)) // RUN
     row, start = run // runs_in_row, run % runs_in_row * RUN
-    lane = tl.arange(0, RUN)[None, :]
+    lane = tl.arange(0, RUN)[None, None, :]
     elements = x + (row * x_row + start)
     inside = (run < runs) & (start + lane < length)
     key = order_key(tl.load(elements + lane, inside), DESCENDING)
 
-    rank = tl.zeros((RUNS, RUN), INDEX) + start
+    rank = tl.zeros((1, RUNS, RUN), INDEX) + start
     for first in range(0, tl.minimum(length, RUN), STEP):
         rival = first + tl.arange(0, STEP)[:, None, None]
-        present = (run < runs)[None, :, :] & (start[None, :, :] + rival < length)
-        other = order_key(tl.load(elements[None, :, :] + rival, present), DESCENDING)
-        ahead = present & _precedes(other, key[None, :, :], rival < lane[None, :, :])
-        rank += tl.sum(ahead.to(tl.int32), 0)
+        present = (run < runs) & (start + rival < length)
+        other = order_key(tl.load(elements + rival, present), DESCENDING)
+        ahead = present & _precedes(other, key, rival < lane)
+        rank += tl.sum(ahead.to(tl.int32), 0)[None, :, :]
 
     if out_keys is None:
         store_result(x, labels, values, indices, row, start + lane, rank, inside, length, keep, x_row)

@@ -1,6 +1,6 @@
 """One request to order rows, and the merge sort that answers any such request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +46,16 @@ class Ranking:
         }
 
 
+Method = Callable[[Context, Ranking], None]
+
+
 def key_dtype(dtype: torch.dtype) -> torch.dtype:
     """Of `kernels.order_key`."""
     return torch.int64 if dtype.itemsize == 8 else torch.int32
 
 
 def rank_along(
-    ctx: Context, method: Any, x: TensorSpec, dim: int, descending: bool, outs: Sequence[TensorSpec]
+    ctx: Context, method: Method, x: TensorSpec, dim: int, descending: bool, outs: Sequence[TensorSpec]
 ) -> None:
     """Has `method(ctx, ranking)` fill `outs`, the values and the indices, whatever the strides."""
     if not outs[0].numel:

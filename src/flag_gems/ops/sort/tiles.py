@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from flag_gems.backends import Target
-from flag_gems.ops.tile.sizes import ceil_div, power_of_two
+from flag_gems.ops.tile.sizes import ceil_div, power_of_two, warps_for
 from flag_gems.runtime.specs import TensorSpec
 
 LONGEST_RUN = 128
 """Counting costs each element a comparison with its whole run. Past this, a merge is worth its launch."""
 _MERGED_RUN = 64
+MOST_ROUNDS = 64
+"""The most elements worth picking from a row one at a time."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,16 @@ def search_block(count: int, target: Target) -> int:
     if target.tiles == "interpreter":
         return power_of_two(count, most=target.max_block)
     return target.max_block // 16 if target.tiles == "cube" else 4 * target.warp_size * 2
+
+
+def longest_picked_row(target: Target) -> int:
+    return min(4096, target.max_block // 8 if target.tiles == "cube" else target.max_block)
+
+
+def picking_tile(x: TensorSpec, target: Target) -> tuple[int, int, int]:
+    """Rows, columns and warps. A short row stays within one warp, whose reductions need no barrier."""
+    rows, block = x.shape[0], power_of_two(x.shape[1])
+    if target.tiles == "interpreter":
+        return power_of_two(rows, most=max(target.max_block // block, 1)), block, 1
+    elements = longest_picked_row(target) if target.tiles == "cube" else 8 * target.warp_size
+    return max(elements // block, 1), block, warps_for(block, 8, target.warp_size)
