@@ -68,26 +68,32 @@ def number(value, DTYPE: tl.constexpr):
     if DTYPE == tl.float64:
         result = tl.cast(value, tl.int64).to(tl.float64, bitcast=True)
     else:
-        result = cast(tl.cast(value, tl.float32 if DTYPE.is_floating() else tl.int64), DTYPE)
+        FLOATING: tl.constexpr = tl.constexpr(DTYPE).value.is_floating()
+        result = cast(tl.cast(value, tl.float32 if FLOATING else tl.int64), DTYPE)
     return result
 
 
 @triton.jit
 def cast(x, DTYPE: tl.constexpr):
     """As ATen converts: to a half type through fp32, and from a float to a narrow integer through int64."""
+    # Triton 3.2 reads no attribute through a constexpr, and combines only constexprs.
+    TO_FLOAT: tl.constexpr = tl.constexpr(DTYPE).value.is_floating()
+    TO_BITS: tl.constexpr = tl.constexpr(DTYPE).value.primitive_bitwidth
+    FROM_FLOAT: tl.constexpr = x.dtype.is_floating()
+    FROM_BITS: tl.constexpr = x.dtype.primitive_bitwidth
     if x.dtype == DTYPE:
         result = x
     elif DTYPE == tl.int1:
         result = x != 0
-    elif DTYPE.is_floating():
+    elif TO_FLOAT:
         if x.dtype.is_int_unsigned():
             wide = x.to(tl.int32)  # Ascend cannot make a float of an unsigned integer.
-        elif x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32:
+        elif FROM_FLOAT and FROM_BITS < 32:
             wide = x.to(tl.float32)
         else:
             wide = x
         result = wide.to(tl.float64 if DTYPE == tl.float64 else tl.float32).to(DTYPE)
-    elif x.dtype.is_floating() and DTYPE.primitive_bitwidth < 32:
+    elif FROM_FLOAT and TO_BITS < 32:
         result = x.to(tl.int64).to(DTYPE)
     else:
         result = x.to(DTYPE)
