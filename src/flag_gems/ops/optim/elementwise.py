@@ -1,6 +1,5 @@
 """Runs one of `foreach_kernels`' functions down lists, with the promotion of the op on single tensors."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +10,13 @@ from flag_gems.ops.layout.formats import elementwise_strides
 from flag_gems.ops.optim import foreach_kernels
 from flag_gems.ops.optim.rows import Row, launch_rows, require_lists
 from flag_gems.ops.optim.tiles import choose_variant
+from flag_gems.ops.pointwise.promotion import result_type
+from flag_gems.ops.pointwise.template import broadcast_shape
 from flag_gems.ops.tile.dtypes import math_dtype, triton_dtype
 from flag_gems.ops.tile.sizes import NUMERIC
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.scalars import Scalar, fits, kind_of
+from flag_gems.runtime.scalars import Scalar, fits
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
@@ -75,7 +76,8 @@ def _row(
 ) -> Row:
     listed = {role: single[place] for role, single in singles.items() if isinstance(single, list)}
     singles = singles | listed
-    common = _promoted(ctx, [*arrays.values(), *([singles["value"]] if "value" in singles else [])])
+    operands = [*arrays.values(), *(single for role, single in singles.items() if role == "value")]
+    common = result_type(operands, ctx.conditions.default_dtype)
     if formula.to_float and not common.is_floating_point:
         common = ctx.conditions.default_dtype
     ctx.require_dtypes(formula.dtypes, common)
@@ -94,7 +96,7 @@ def _row(
         else:
             (own if role in listed else shared)[role] = ctx.number(single, math)
 
-    x, shape = arrays["x"], _broadcast_shape(list(arrays.values()))
+    x, shape = arrays["x"], broadcast_shape(list(arrays.values()))
     if not in_place:
         out = ctx.empty_strided(shape, elementwise_strides(shape, list(arrays.values())), common)
         return Row(written={"out": out}, read=arrays, own=own, shared=shared)
@@ -109,24 +111,3 @@ def _arithmetic_dtype(common: torch.dtype) -> torch.dtype:
 
 def _dtypes(common: torch.dtype) -> dict[str, Any]:
     return {"COMMON": triton_dtype(common), "MATH": triton_dtype(_arithmetic_dtype(common))}
-
-
-def _broadcast_shape(arrays: Sequence[TensorSpec]) -> tuple[int, ...]:
-    rank = max(x.ndim for x in arrays)
-    columns = zip(*((1,) * (rank - x.ndim) + x.shape for x in arrays), strict=True)
-    shape = tuple(next((size for size in column if size != 1), 1) for column in columns)
-    require(all(x.broadcasts_to(shape) for x in arrays), "the shapes do not broadcast")
-    return shape
-
-
-def _promoted(ctx: Context, operands: Sequence[TensorSpec | Scalar]) -> torch.dtype:
-    """A 0-dim tensor, and after it a number, counts only where it is of a higher category."""
-    of_number = {bool: torch.bool, int: torch.int64, float: ctx.conditions.default_dtype}
-    tiers: list[list[torch.dtype]] = [[], [], []]
-    for x in operands:
-        if isinstance(x, TensorSpec):
-            tiers[not x.ndim].append(x.dtype)
-        else:
-            tiers[2].append(of_number[kind_of(x)])
-    dtypes = [functools.reduce(torch.promote_types, tier) for tier in tiers if tier]
-    return max(dtypes, key=lambda dtype: (dtype.is_complex, dtype.is_floating_point, dtype != torch.bool))

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.optim.chunk_kernels import chunk_bounds, larger, read, square_root, write
+from flag_gems.ops.pointwise.arithmetic_kernels import pow as power
 from flag_gems.ops.tile.kernels import cast, number
-from flag_gems.runtime.math_library import libdevice
 
 
 @triton.jit
@@ -130,4 +130,4 @@ def sqrt(x, y, z, factor):
 
 @triton.jit
 def power_of_scalar(x, y, z, factor):
-    return libdevice.pow(y, x)
+    return power(y, x)

@@ -167,7 +167,7 @@ def reciprocal_(ctx: Context, xs: Tensors) -> None:
     cases=cases.lists(0.9, TENSORS),
 )
 def power(ctx: Context, base: Scalar, exponents: Tensors) -> Any:
-    return apply(ctx, Formula(kernels.power_of_scalar, ALL_FLOATS), exponents, base, in_place=False)
+    return apply(ctx, Formula(kernels.power_of_scalar), exponents, base, in_place=False)
 
 
 @_foreach("zero_", ())

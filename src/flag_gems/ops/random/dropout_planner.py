@@ -26,10 +26,11 @@ def native_dropout(
     ctx: Context, x: TensorSpec, p: Scalar, train: bool | None
 ) -> tuple[TensorSpec, TensorSpec]:
     on_cpu, strides = ctx.conditions.on_cpu, preserved_strides(x)
-    ctx.require_dtypes(ALL_DTYPES if train is False else ALL_FLOATS, x)
+    unchanged = train is False or not x.numel
+    ctx.require_dtypes(ALL_DTYPES if unchanged else ALL_FLOATS, x)
     out = ctx.empty_strided(x.shape, strides, x.dtype)
     kept = ctx.empty_strided(x.shape, strides, x.dtype if on_cpu and not x.numel else torch.bool)
-    if train is False:
+    if unchanged:
         return copy(ctx, x, out), fill(ctx, kept, True)
     require(within(p, 0, 1), "p is not a probability")
     if equals(p, 1) and not on_cpu:

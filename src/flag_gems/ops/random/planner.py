@@ -1,12 +1,13 @@
 import torch
 
+from flag_gems.ops.pointwise.template import broadcast_shape
 from flag_gems.ops.random import cases
 from flag_gems.ops.random import distribution_kernels as kernels
 from flag_gems.ops.random.cases import TENSOR
 from flag_gems.ops.random.sampling import Distribution, sample
 from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.plan import Decline, require
+from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.scalars import Scalar, within
 from flag_gems.runtime.specs import GeneratorSpec, TensorSpec, equals
@@ -70,10 +71,8 @@ def normal(
 ) -> TensorSpec:
     tensors = [x for x in (mean, std) if isinstance(x, TensorSpec)]
     ctx.require_dtypes(ALL_DTYPES, *tensors)
-    try:
-        shape = torch.broadcast_shapes(*(x.shape for x in tensors))
-    except RuntimeError:
-        raise Decline("the shapes do not broadcast") from None
+    # PyTorch broadcasts the means with `out=` itself, where std is a number.
+    shape = broadcast_shape([*tensors, out] if out and not isinstance(std, TensorSpec) else tensors)
     return _normal(ctx, ctx.output(out, shape, (out or tensors[0]).dtype), mean, std, generator)
 
 
