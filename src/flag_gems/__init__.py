@@ -21,6 +21,7 @@ _NAMES = {
     "functional.attention": ("scaled_dot_product_attention",),
     "functional.gemm": ("addmm", "baddbmm", "bmm", "mm"),
     "functional.norm": ("fused_add_rms_norm", "rms_norm"),
+    "functional.pointwise": ("pointwise",),
     "functional.rope": ("apply_rotary_pos_emb",),
     "runtime.calls": ("FallbackError",),
     "runtime.stats": ("reset_stats", "stats"),

@@ -60,6 +60,14 @@ def prepare(
     return entry, slots
 
 
+def insist(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] = NO_KEYWORDS) -> tuple[Action, list[Any]]:
+    """As `prepare`, for an op that PyTorch cannot compute: a refusal is an error."""
+    if prepared := prepare(op, args, kwargs, tentative=True):
+        return prepared
+    refusal: Any = (replaying or current_engine()).look_up(op, args, kwargs, False)[0]
+    raise RuntimeError(f"{op.name} cannot compute this call: {refusal.reason}")
+
+
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs an op on real tensors, with no autograd; PyTorch computes what its planner declines."""
     if prepared := prepare(op, args, kwargs):

@@ -1,0 +1,59 @@
+"""What each op serves. Its dtypes are those in which its planner accepts a call, so they cannot go stale."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from flag_gems.backends import Target
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.tile.sizes import ALL_DTYPES
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.plan import Decline
+from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.registry import Op
+from flag_gems.runtime.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    family: str
+    overloads: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    heavy: bool
+    providers: tuple[str, ...]
+
+
+def inventory(target: Target) -> list[Entry]:
+    entries = (_entry(op, target) for op in OPS.values())
+    return sorted(entries, key=lambda entry: (entry.family, entry.name))
+
+
+def _entry(op: Op, target: Target) -> Entry:
+    home = op.providers[-1].planner.__module__.split(".")
+    return Entry(
+        name=op.name,
+        family=home[2] if home[:2] == ["flag_gems", "ops"] else home[0],
+        overloads=op.aten,
+        dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in ALL_DTYPES if _plans(op, dtype, target)),
+        heavy=op.heavy,
+        providers=tuple(provider.name for provider in op.providers),
+    )
+
+
+def _plans(op: Op, dtype: torch.dtype, target: Target) -> bool:
+    for case in op.cases(dtype):
+        tensors = [x for x in tree_leaves((case.args, case.kwargs)) if isinstance(x, TensorSpec)]
+        with contextlib.suppress(Decline):
+            make_plan(op, case.args, case.kwargs, Conditions(target))
+            # A case may put another dtype in place of one that its op does not take.
+            return any(x.dtype == dtype for x in tensors)
+        break
+    return False
+
+
+def short_dtypes(dtypes: tuple[str, ...]) -> str:
+    text = " ".join(dtypes).replace("uint8 int8 int16 int32 int64", "integers")
+    return text.replace("bfloat", "bf").replace("float", "fp").replace(" ", ", ")
