@@ -15,6 +15,7 @@ from flag_gems.ops.reduce.tiles import Tiling, choose_tiling
 from flag_gems.ops.tile.dims import wrap_dims
 from flag_gems.ops.tile.dtypes import triton_dtype
 from flag_gems.runtime.context import INT32_LIMIT, Context
+from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
@@ -32,6 +33,7 @@ class State(NamedTuple):
 
 def reduced_dims(x: TensorSpec, dim: Dims) -> tuple[int, ...]:
     """None, and an empty list too, mean all of them."""
+    require(x.ndim <= 64, "there are more than 64 dimensions")
     dims = wrap_dims([dim] if isinstance(dim, int) else dim or (), x.ndim)
     return dims if dims and x.ndim else tuple(range(x.ndim))
 

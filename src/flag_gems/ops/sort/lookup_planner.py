@@ -37,9 +37,10 @@ def isin(
     ctx: Context, x: TensorSpec, members: TensorSpec, *, assume_unique: bool = False, invert: bool = False
 ) -> TensorSpec:
     dtype = torch.promote_types(x.dtype, members.dtype)
-    outranks = x.dtype.is_floating_point and not members.dtype.is_floating_point
-    if not x.ndim and members.numel < _ATEN_SORTS and not outranks:
-        dtype = members.dtype
+    if bool(x.ndim) != bool(members.ndim) and members.numel < _ATEN_SORTS:
+        lone, whole = (members, x) if x.ndim else (x, members)
+        if whole.dtype.is_floating_point or not lone.dtype.is_floating_point:
+            dtype = whole.dtype
     return _isin(ctx, x, members, dtype, invert)
 
 
