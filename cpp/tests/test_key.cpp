@@ -51,9 +51,9 @@ void numbers_differ_by_type_and_by_every_bit() {
   check(number(std::nan("")) == number(std::nan("")));
 }
 
-void a_runtime_number_shows_only_its_type_and_whether_it_is_0_or_1() {
-  check(runtime(0.5) == runtime(-1.0));
-  check(runtime(0.5) == runtime(std::nan("")));
+void a_runtime_number_shows_only_its_type_and_its_range() {
+  check(runtime(0.5) == runtime(1e-9));
+  check(all_differ({runtime(0.5), runtime(-0.5), runtime(std::nan("")), runtime(65504.0), runtime(65505.0)}));
   check(all_differ({runtime(0.0), runtime(1.0), runtime(2.0), runtime(2L), runtime(1L), runtime(true)}));
 }
 
@@ -98,7 +98,7 @@ void neighbouring_arguments_do_not_run_together() {
 
 int main() {
   flag_gems::numbers_differ_by_type_and_by_every_bit();
-  flag_gems::a_runtime_number_shows_only_its_type_and_whether_it_is_0_or_1();
+  flag_gems::a_runtime_number_shows_only_its_type_and_its_range();
   flag_gems::tensors_differ_by_metadata_and_alignment_but_not_by_address();
   flag_gems::sharing_storage_counts_only_with_a_written_tensor();
   flag_gems::neighbouring_arguments_do_not_run_together();

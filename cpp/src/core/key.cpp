@@ -15,9 +15,10 @@ constexpr std::uintptr_t kAlignment = 16;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kFloatMax = 0x1.fffffep127;
 constexpr double kBfloatMax = 0x1.fep127;
-constexpr std::array<double, 21> kEdges = {
-    -kInfinity, -kFloatMax, -kBfloatMax, -0x1p63, -0x1p31, -65504,     -32768, -255,       -128,      -1,       0,
-    1,          127,        255,         32767,   65504,   0x1p31 - 1, 0x1p63, kBfloatMax, kFloatMax, kInfinity};
+constexpr std::array<double, 21> kEdges = {-kInfinity, -kFloatMax, -kBfloatMax, -0x1p63, -0x1p31,    -65504,
+                                           -32768,     -255,       -128,        -1,      0,          1,
+                                           127,        255,        32767,       65504,   0x1p31 - 1, 0x1p63,
+                                           kBfloatMax, kFloatMax,  kInfinity};
 
 enum Tag : std::uint8_t { kNone, kList, kText, kNumber, kRuntimeNumber, kTensor, kFact, kOverlap };
 
