@@ -44,9 +44,8 @@ def tickets(weight, heaviest, inside):
 
 
 @triton.jit
-def holder(bits, sums, inside, categories, halvings):
+def holder(bits, total, sums, inside, categories, halvings):
     """The first category whose running sum exceeds `bits` / 2^62 of the row's total."""
-    total = tl.load(sums + (categories - 1), inside, other=0)
     high, low = bits >> 31, bits & 0x7FFFFFFF
     ticket = high * (total >> 31) + ((high * (total & 0x7FFFFFFF)) >> 31) + ((low * (total >> 31)) >> 31)
     first = tl.zeros(bits.shape, tl.int32)

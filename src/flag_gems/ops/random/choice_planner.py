@@ -65,11 +65,10 @@ def _lottery(ctx: Context, weights: TensorSpec, out: TensorSpec, generator: Gene
     reduce_into(ctx, reductions.MAX, weights, (1,), heaviest)
     operands = As(weights, math), As(heaviest, math), Inside()
     map_elements(ctx, kernels.tickets, [tickets], *operands, checks_indices=True)
-    sums = Addresses(running_sum(ctx, tickets, 1, torch.int64), (categories, 0))
-    bits = _random_bits(ctx, out.shape, generator)
-    map_elements(
-        ctx, kernels.holder, [out], bits, sums, Inside(), categories, categories.bit_length(), cost=4
-    )
+    sums = running_sum(ctx, tickets, 1, torch.int64)
+    bits, total = _random_bits(ctx, out.shape, generator), sums.narrow(1, categories - 1, 1)
+    search = Addresses(sums, (categories, 0)), Inside(), categories, categories.bit_length()
+    map_elements(ctx, kernels.holder, [out], bits, total, *search, cost=4)
 
 
 @declare("randperm", aten=("randperm.generator_out",), heavy=False, writes=("out",), cases=cases.randperm)
