@@ -104,11 +104,13 @@ class LibraryOp:
             return program(slots)
         return self._reference(*args)
 
-    def _reference(self, *args: Any) -> tuple[Tensor | None, ...]:
+    def _reference(self, *args: Any) -> Any:
         """The reference's results in the kernel's strides, which compiled code relies on."""
         with torch._C._DisableAutocast():
             results = self.op.reference(*args)
         orders = dict(enumerate(self._orders(*map(example, args))))
+        if isinstance(results, Tensor):
+            return _in_order(results, orders.get(0))
         return tuple(x if x is None else _in_order(x, orders.get(i)) for i, x in enumerate(results))
 
 
