@@ -19,6 +19,16 @@ class As:
 
 
 @dataclass(frozen=True)
+class Compact:
+    """A tensor's value, not broadcast to the tile, and 0 where it overhangs.
+
+    Assert on these: an assertion on a whole tile gets a layout of its own, and loads its operands again.
+    """
+
+    tensor: TensorSpec
+
+
+@dataclass(frozen=True)
 class Position:
     """The sum of the element's index in each dimension times that dimension's step."""
 
@@ -50,5 +60,5 @@ class Constant:
     value: Any
 
 
-Operand = TensorSpec | As | Position | Addresses | Inside | Constant | Scalar | None
+Operand = TensorSpec | As | Compact | Position | Addresses | Inside | Constant | Scalar | None
 """A bare number is an ordinary kernel argument; a bare tensor's value keeps its dtype."""

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from flag_gems.ops.mapping import kernels
-from flag_gems.ops.mapping.operands import Addresses, As, Operand, Position
+from flag_gems.ops.mapping.operands import Addresses, As, Compact, Operand, Position
 from flag_gems.ops.mapping.source import KernelText
 from flag_gems.ops.mapping.tiles import Steps, choose_tiling, shortest_walk
 from flag_gems.ops.tile.kernels import cast, number
@@ -38,7 +38,7 @@ def map_elements(
     walk = shortest_walk(shape, [steps for _, steps in walkers])
     tensors = [tensor for tensor, _ in walkers if tensor]
     accessed = [steps for (tensor, _), steps in zip(walkers, walk.steps, strict=True) if tensor]
-    itemsizes = [tensor.dtype.itemsize for tensor, steps in zip(tensors, accessed, strict=True) if any(steps)]
+    itemsizes = [tensor.dtype.itemsize for tensor, steps in zip(tensors, accessed, strict=True) if steps[-1]]
     tiling = choose_tiling(walk, accessed, itemsizes or [4], cost, ctx.target)
 
     reach = max(
@@ -57,7 +57,7 @@ def _walker(operand: Operand, shape: Steps) -> tuple[TensorSpec | None, Steps] |
     match operand:
         case TensorSpec(on_host=False):
             return operand, operand.expand(shape).strides
-        case As(value):
+        case As(value) | Compact(value):
             return _walker(value, shape)
         case Position(steps):
             return None, steps

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.ops.mapping.operands import Addresses, As, Constant, Inside, Operand, Position
+from flag_gems.ops.mapping.operands import Addresses, As, Compact, Constant, Inside, Operand, Position
 from flag_gems.ops.mapping.tiles import Steps, Tiling
 from flag_gems.ops.tile.dtypes import triton_dtype
 from flag_gems.runtime.context import Context
@@ -115,6 +115,10 @@ class KernelText:
                 for step in dict.fromkeys(filter(None, steps)):
                     text = _cast(text, step)
                 return self._spread(text)
+            case Compact(tensor):
+                if tensor.on_host:
+                    return self._operand(name, tensor, walks, masked)
+                return _cast(self._load(name, tensor, next(walks), masked, zeroed=True), tensor.dtype)
             case Position():
                 return self._spread(self._offsets(name, next(walks)) or "tl.cast(0, INDEX)")
             case Addresses(tensor, _, start):
@@ -144,11 +148,12 @@ class KernelText:
         offsets = self._offsets(name, steps)
         return f"{name} + ({offsets})" if offsets else name
 
-    def _load(self, name: str, tensor: TensorSpec, steps: Steps, masked: bool) -> str:
+    def _load(self, name: str, tensor: TensorSpec, steps: Steps, masked: bool, zeroed: bool = False) -> str:
         """Only along the dimensions in which the tensor moves."""
         moves = any(steps[dim] for dim in self._row_dims), bool(steps[-1])
         mask = {(True, True): "inside", (True, False): "in_rows", (False, True): "in_cols"}.get(moves)
-        return f"tl.load({self._pointers(name, tensor, steps)}, {mask if masked else None})"
+        guard = f"{mask}, other=0" if mask and zeroed else mask
+        return f"tl.load({self._pointers(name, tensor, steps)}, {guard if masked else None})"
 
 
 def _cast(value: str, dtype: torch.dtype, helper: str = "cast") -> str:
