@@ -9,7 +9,9 @@ from flag_gems.ops.tile.kernels import cast
 
 
 @triton.jit
-def bag_of(entry, offsets, bags, probes, inside):
+def bag_of(entry, index, table_rows, offsets, bags, probes, inside):
+    """It checks the entry's index too, which keeps that out of the loop of `pool_bags`."""
+    tl.device_assert(((index >= 0) & (index < table_rows)) | (inside == 0), "index out of range")
     return count_up_to(entry, offsets, bags, probes, inside, entry) - 1
 
 
@@ -33,35 +35,32 @@ def pool_bags(
     count = tl.where(ordered & in_bags, end - first, 0).to(INDEX)
 
     total = tl.zeros((ROWS, COLS), ACCUMULATOR)
-    winner = tl.full((ROWS, COLS), NO_WINNER, INDEX)
-    size = tl.zeros((ROWS, 1), INDEX)
-    strays = tl.zeros((ROWS, 1), tl.int32)
+    winner = tl.full((ROWS, COLS), -1, INDEX)
+    size = count
     for done in range(0, tl.max(count), UNROLL):
         for ahead in tl.static_range(UNROLL):
             exists = done + ahead < count
             entry = first.to(INDEX) + (done + ahead)
             index = tl.load(indices + entry, exists, other=0)
-            in_range = (index >= 0) & (index < table_rows)
-            strays |= (exists & (in_range == 0)).to(tl.int32)
-            counts = exists & in_range & (index != padding)
+            counts = exists & (index >= 0) & (index < table_rows)
+            if padding is not None:
+                size -= (exists & (index == padding)).to(INDEX)
+                counts = counts & (index != padding)
             pointers = table + (index.to(INDEX) * table_row + col * table_col)
             row = cast(tl.load(pointers, counts & in_cols, other=0), ACCUMULATOR)
             if MODE == "max":
-                wins = counts & ((size == 0) | (row > total))
+                wins = counts & ((winner < 0) | (row > total))
                 total = tl.where(wins, row, total)
                 winner = tl.where(wins, index.to(INDEX), winner)
             elif weights is not None:
                 total += row * cast(tl.load(weights + entry, counts, other=0), ACCUMULATOR)
             else:
                 total += row
-            size += counts.to(INDEX)
-    # After the loop, because an assertion is a barrier.
-    tl.device_assert(strays == 0, "index out of range")
 
     if MODE == "mean":
         total /= tl.maximum(size, 1).to(ACCUMULATOR)
     tl.store(out + (bag * width + col), cast(total, out.dtype.element_ty), in_bags & in_cols)
     if MODE == "max":
-        tl.store(winners + (bag * width + col), winner, in_bags & in_cols)
+        tl.store(winners + (bag * width + col), tl.maximum(winner, NO_WINNER), in_bags & in_cols)
     if sizes is not None:
         tl.store(sizes + bag, size, in_bags & (tl.min(col) == 0))

@@ -81,14 +81,12 @@ def _embedding_bag(
     offsets = contiguous(ctx, offsets)
 
     out = ctx.empty((bags, width), weight.dtype)
-    entry_bags = ctx.empty((0 if cpu_quick_sum else entries,), dtype)
-    search = Addresses(offsets, (0,)), bags, bags.bit_length(), Inside()
-    map_elements(ctx, bag_kernels.bag_of, [entry_bags], Position((1,)), *search, cost=4)
+    entry_bags = _bag_of_each_entry(ctx, weight, indices, offsets.narrow(0, 0, bags), dtype)
     size_count = bags if on_cpu and not (cpu_sum and forward_only) else offsets.numel
     sizes = zeros(ctx, (size_count,), dtype) if cpu_sum or size_count > bags else ctx.empty((bags,), dtype)
     winners = ctx.empty((bags, width) if name == "max" else (size_count if on_cpu else 0,), dtype)
 
-    tile = run_tile(bags, weight, ctx.target)
+    tile = run_tile(bags, weight, ctx.target, usually_long=True)
     ctx.launch(
         bag_kernels.pool_bags,
         tile.programs,
@@ -105,7 +103,7 @@ def _embedding_bag(
         entries=entries,
         table_rows=weight.shape[0],
         width=width,
-        padding=padding_idx,
+        padding=padding_idx if padding_idx >= 0 else None,
         MODE=name,
         NO_WINNER=0 if on_cpu else -1,
         ACCUMULATOR=triton_dtype(math_dtype(weight.dtype)),
@@ -114,7 +112,17 @@ def _embedding_bag(
     )
     if on_cpu and name != "max":
         copy(ctx, sizes, winners)
-    return out, entry_bags, sizes, winners
+    return out, ctx.empty((0,), dtype) if cpu_quick_sum else entry_bags, sizes, winners
+
+
+def _bag_of_each_entry(
+    ctx: Context, weight: TensorSpec, indices: TensorSpec, starts: TensorSpec, dtype: torch.dtype
+) -> TensorSpec:
+    out = ctx.empty(indices.shape, dtype)
+    search = Addresses(starts, (0,)), starts.numel, starts.numel.bit_length()
+    operands = Position((1,)), indices, weight.shape[0], *search, Inside()
+    map_elements(ctx, bag_kernels.bag_of, [out], *operands, cost=4, checks_indices=True)
+    return out
 
 
 def _check_bags(

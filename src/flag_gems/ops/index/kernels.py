@@ -14,7 +14,7 @@ def _wrapped(index, size, WRAPS: tl.constexpr):
 
 @triton.jit
 def _locate(
-    wanted, index, size, step, other, other_size, other_step, WRAPS: tl.constexpr, INDEX: tl.constexpr
+    inside, index, size, step, other, other_size, other_step, WRAPS: tl.constexpr, INDEX: tl.constexpr
 ):
     """The offsets that one or two indices select, and the lanes that may use them."""
     index = _wrapped(index, size, WRAPS)
@@ -23,9 +23,9 @@ def _locate(
     if other is not None:
         other = _wrapped(other, other_size, WRAPS)
         in_range = in_range & (other >= 0) & (other < other_size)
-        offsets += other.to(INDEX) * other_step
-    tl.device_assert(in_range | (wanted == 0), "index out of range")
-    return offsets, in_range & wanted
+        offsets = offsets + other.to(INDEX) * other_step
+    tl.device_assert(in_range, "index out of range")
+    return offsets, in_range & inside
 
 
 @triton.jit
@@ -82,6 +82,6 @@ def add_where(old, mask, value):
 @triton.jit
 def take_in_turn(old, mask, taken, source, rows, width, inside):
     """`taken` counts the selected rows up to and including this one, and the source has `rows` whole ones."""
-    wanted, remains = mask & inside, taken <= rows
-    tl.device_assert(remains | (wanted == 0), "the source has fewer elements than the mask selects")
-    return tl.where(mask, tl.load(source + (taken - 1) * width, wanted & remains).to(old.dtype), old)
+    tl.device_assert(taken <= rows, "the source has fewer elements than the mask selects")
+    new = tl.load(source + (taken - 1) * width, mask & inside & (taken <= rows))
+    return tl.where(mask, new.to(old.dtype), old)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from flag_gems.ops.index import kernels
-from flag_gems.ops.mapping.operands import Addresses, Constant, Inside, Operand, Position
+from flag_gems.ops.mapping.operands import Addresses, Compact, Constant, Inside, Operand, Position
 from flag_gems.ops.mapping.planner import map_elements
 from flag_gems.ops.tile.dtypes import triton_dtype
 from flag_gems.runtime.context import INT32_LIMIT, Context
@@ -51,7 +51,7 @@ class Selection:
         axes = list(self.axes)
         while len(axes) > 2:
             axes[:2] = [self._merged(ctx, axes[:2])]
-        own = [operand for axis in axes for operand in (axis.index, axis.size, axis.step)]
+        own = [operand for axis in axes for operand in (Compact(axis.index), axis.size, axis.step)]
         offset_type = triton_dtype(counting_dtype(ctx, self.table.span))
         return [Inside(), *own, *[None] * (6 - len(own)), Constant(self.wraps), Constant(offset_type)]
 

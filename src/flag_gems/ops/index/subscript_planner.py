@@ -10,7 +10,7 @@ from flag_gems.ops.index.selection import counting_dtype, require_on_device
 from flag_gems.ops.index.subscripts import Subscripts, checked_masks, result_strides, subscripted
 from flag_gems.ops.index.writing import write
 from flag_gems.ops.layout.planner import contiguous
-from flag_gems.ops.mapping.operands import Addresses, As, Inside
+from flag_gems.ops.mapping.operands import Addresses, As, Compact, Inside
 from flag_gems.ops.mapping.planner import map_elements
 from flag_gems.ops.scan.planner import running_sum
 from flag_gems.ops.tile.sizes import ALL_DTYPES
@@ -102,6 +102,6 @@ def masked_scatter(ctx: Context, x: TensorSpec, mask: TensorSpec, source: Tensor
     taken = counts.view(x.shape, (*dense_strides(flags.shape), *[0] * len(row_shape)))
     rows = Addresses(contiguous(ctx, source), (*[0] * split, *dense_strides(row_shape)))
     width = x.numel // flags.numel
-    operands = x, mask, taken, rows, source.numel // width, width, Inside()
+    operands = x, mask, Compact(taken), rows, source.numel // width, width, Inside()
     map_elements(ctx, kernels.take_in_turn, [x], *operands, checks_indices=True)
     return x

@@ -21,7 +21,7 @@ class RunTile:
         return {"ROWS": self.rows, "COLS": self.cols, "UNROLL": self.unroll}
 
 
-def run_tile(runs: int, matrix: TensorSpec, target: Target) -> RunTile:
+def run_tile(runs: int, matrix: TensorSpec, target: Target, usually_long: bool = False) -> RunTile:
     """`matrix` holds the rows to fold. The sizes are reasoned, not measured."""
     width, unroll = matrix.shape[1], 1
     if target.tiles == "interpreter":
@@ -34,7 +34,7 @@ def run_tile(runs: int, matrix: TensorSpec, target: Target) -> RunTile:
         rows = min(elements // cols, 128)
     else:
         # Four warps whose threads move 16 bytes each. A tile waits for its longest run, so it has few.
-        threads, unroll = 4 * target.warp_size, 4
+        threads, unroll = 4 * target.warp_size, 8 if usually_long else 4
         per_thread = min(power_of_two(width), ALIGNMENT // max(matrix.dtype.itemsize, 2))
         cols = power_of_two(width, most=threads * per_thread)
         rows = threads * per_thread // cols

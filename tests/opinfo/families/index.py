@@ -1,0 +1,22 @@
+import torch
+
+from tests.opinfo import Family
+
+
+def _extra(dtype, device):
+    x = (torch.arange(12, device=device).view(3, 4) % 3).to(dtype)
+    index = torch.tensor([[2, 0, 2, 1], [2, 1, 0, 1]], device=device)
+    for reduce in ("add", "multiply"):
+        yield f"scatter, {reduce} a number", lambda reduce=reduce: x.scatter(0, index, 2, reduce=reduce)
+
+
+FAMILY = Family(
+    folders=["index"],
+    opinfos=[
+        *("gather", "take_along_dim", "index_select", "__getitem__"),
+        *("index_put", "index_add", "index_copy", "masked_scatter"),
+        *("scatter", "scatter_add", "scatter_reduce"),
+        *("nn.functional.embedding", "nn.functional.embedding_bag"),
+    ],
+    extra=_extra,
+)
