@@ -86,6 +86,11 @@ class RepairedBuilder(InterpreterBuilder):
     def get_bf16(self, value: float) -> TensorHandle:
         return _narrow(self.get_fp32(value))
 
+    def create_splat(self, kind: Any, value: TensorHandle) -> TensorHandle:
+        # A comparison's result is labelled with its operands' dtype, and would be spread as one.
+        is_truth = value.data.dtype == np.bool_
+        return super().create_splat(kind, TensorHandle(value.data, tl.int1) if is_truth else value)
+
     def cast_impl(self, source: TensorHandle, wanted: Any) -> TensorHandle:
         source = _widen(source)
         return _narrow(source) if wanted.scalar == tl.bfloat16 else super().cast_impl(source, wanted)
@@ -120,9 +125,7 @@ class RepairedBuilder(InterpreterBuilder):
     def _check_bounds(self, pointers: TensorHandle, mask: Any, verb: str) -> None:
         if self._bounds is None:
             return
-        # A comparison of scalars keeps their dtype when it is broadcast, and would index rather than select.
-        selected = np.asarray(getattr(mask, "data", mask), dtype=bool)
-        touched = pointers.data[np.broadcast_to(selected, pointers.data.shape)]
+        touched = pointers.data[np.broadcast_to(getattr(mask, "data", mask), pointers.data.shape)]
         if touched.size:
             low, high = int(touched.min()), int(touched.max())
             if not any(low in extent and high in extent for extent in self._bounds):
