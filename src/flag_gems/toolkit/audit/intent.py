@@ -4,6 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
+import torch
+
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, TensorSpec
 
@@ -49,6 +51,8 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         for direction, shape, bits in _ACCESS.findall(ir)
         if vectorisable and math.prod(map(int, shape.split("x")[:-1])) * int(bits) >= threads * ALIGNMENT * 8
     }
+    # With an index for each element, neighbours need not be stored side by side.
+    scatters = launch.options.get("debug", False) and any(tensor.dtype == torch.int64 for tensor in main)
     # Where a chip has no copy engine, Triton has already turned descriptors into pointers.
     described = any(isinstance(value, DescriptorSpec) for value in launch.arguments.values())
     stores = bool(re.search(r"tt\.descriptor_(store|reduce)", ir))
@@ -58,7 +62,7 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         descriptor_loads="tt.descriptor_load" in ir or (described and not stores),
         descriptor_stores=stores,
         wide_loads="load" in wide,
-        wide_stores="store" in wide,
+        wide_stores="store" in wide and not scatters,
     )
 
 
