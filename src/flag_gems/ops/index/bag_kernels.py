@@ -46,21 +46,23 @@ def pool_bags(
             if padding is not None:
                 size -= (exists & (index == padding)).to(INDEX)
                 counts = counts & (index != padding)
-            pointers = table + (index.to(INDEX) * table_row + col * table_col)
-            row = cast(tl.load(pointers, counts & in_cols, other=0), ACCUMULATOR)
+            key = index.to(INDEX)[:, None]
+            pointers = table + (key * table_row + col * table_col)
+            row = cast(tl.load(pointers, counts[:, None] & in_cols, other=0), ACCUMULATOR)
             if MODE == "max":
-                wins = counts & ((winner < 0) | (row > total))
+                wins = counts[:, None] & ((winner < 0) | (row > total))
                 total = tl.where(wins, row, total)
-                winner = tl.where(wins, index.to(INDEX), winner)
+                winner = tl.where(wins, key, winner)
             elif weights is not None:
-                total += row * cast(tl.load(weights + entry, counts, other=0), ACCUMULATOR)
+                total += row * cast(tl.load(weights + entry, counts, other=0), ACCUMULATOR)[:, None]
             else:
                 total += row
 
     if MODE == "mean":
-        total /= tl.maximum(size, 1).to(ACCUMULATOR)
-    tl.store(out + (bag * width + col), cast(total, out.dtype.element_ty), in_bags & in_cols)
+        total /= tl.maximum(size, 1).to(ACCUMULATOR)[:, None]
+    places, inside = bag[:, None] * width + col, in_bags[:, None] & in_cols
+    tl.store(out + places, cast(total, out.dtype.element_ty), inside)
     if MODE == "max":
-        tl.store(winners + (bag * width + col), tl.maximum(winner, NO_WINNER), in_bags & in_cols)
+        tl.store(winners + places, tl.maximum(winner, NO_WINNER), inside)
     if sizes is not None:
         tl.store(sizes + bag, size, in_bags & (tl.min(col) == 0))

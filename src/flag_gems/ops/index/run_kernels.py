@@ -32,10 +32,10 @@ def run_lengths(key, entry, keys, entries, probes, nowhere, inside):
 
 @triton.jit
 def lanes(first_program, width, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr):
-    """This program's runs, as a column, and its columns, as a row."""
+    """This program's runs, as a vector, and its columns, as a row."""
     program = (first_program + tl.program_id(0)).to(INDEX)
     blocks = (width + (COLS - 1)) // COLS
-    run = program // blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    run = program // blocks * ROWS + tl.arange(0, ROWS)
     return run, program % blocks * COLS + tl.arange(0, COLS)[None, :]
 
 
@@ -56,7 +56,7 @@ def _combine(a, b, REDUCTION: tl.constexpr):
 def _row(columns, row_step, order, entry, exists, in_cols, ACCUMULATOR: tl.constexpr):
     if order is not None:
         entry = tl.load(order + entry, exists, other=0).to(entry.dtype)
-    return cast(tl.load(columns + entry * row_step, exists & in_cols), ACCUMULATOR)
+    return cast(tl.load(columns + entry[:, None] * row_step, exists[:, None] & in_cols), ACCUMULATOR)
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _fold(
         for ahead in tl.static_range(UNROLL):
             exists = done + ahead < count
             row = _row(columns, row_step, order, first + (done + ahead), exists, in_cols, total.dtype)
-            total = tl.where(exists, _combine(total, row, REDUCTION), total)
+            total = tl.where(exists[:, None], _combine(total, row, REDUCTION), total)
     return total
 
 
@@ -95,7 +95,7 @@ def fold_chunks(
     count = tl.minimum(-tl.load(lengths + first, own < chunks, other=0), chunk)
     total = _row(columns, values_row, order, first, count > 0, in_cols, partials.dtype.element_ty)
     total = _fold(total, columns, values_row, order, first + 1, count - 1, in_cols, REDUCTION, UNROLL)
-    tl.store(partials + (own * width + col), total, (count > 0) & in_cols)
+    tl.store(partials + (own[:, None] * width + col), total, (count > 0)[:, None] & in_cols)
 
 
 @triton.jit(do_not_specialize=["scale", "entries", "chunk", "first_program"])
@@ -124,10 +124,10 @@ def fold_runs(
     if scale is not None:
         total *= number(scale, ACCUMULATOR)
     key = tl.load(keys + entry, begins, other=0).to(INDEX)
-    destination = table + (key * table_row + col * table_col)
+    destination, written = table + (key[:, None] * table_row + col * table_col), begins[:, None] & in_cols
     if INCLUDE_SELF:
-        total = _combine(cast(tl.load(destination, begins & in_cols), ACCUMULATOR), total, REDUCTION)
+        total = _combine(cast(tl.load(destination, written), ACCUMULATOR), total, REDUCTION)
         length += 1
     if REDUCTION == "mean":
-        total = _mean(total, length, table.dtype.element_ty)
-    tl.store(destination, cast(total, table.dtype.element_ty), begins & in_cols)
+        total = _mean(total, length[:, None], table.dtype.element_ty)
+    tl.store(destination, cast(total, table.dtype.element_ty), written)
