@@ -1,4 +1,4 @@
-"""A few ATen ops have other dtypes and layouts on an accelerator than on the CPU. This plans for the former."""
+"""Runs an op with an accelerator's dtypes and layouts, which for a few ATen ops are not the CPU's."""
 
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.engine import current_engine

@@ -86,7 +86,7 @@ def test_a_value_that_is_no_probability_is_an_error(reduction, bad):
     x = torch.tensor([0.5, bad, 0.5])
     with (
         running_as(ops=OPS),
-        pytest.raises((IndexError, RuntimeError), match="^.*inputs and targets should be"),
+        pytest.raises(RuntimeError, match="inputs and targets should be"),
     ):
         F.binary_cross_entropy(x, torch.ones(3), reduction=reduction)
 

@@ -61,14 +61,17 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def is_autocasting(x: Tensor) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
 def autocast(*tensors: Any) -> Sequence[Any]:
     """Casts as autocast does for a matrix product."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_autocasting(tensors[0]):
         return tensors
-    device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return [
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors

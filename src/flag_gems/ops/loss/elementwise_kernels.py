@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Losses with a term for each element. Each takes `(x, target, weight, beta, live)` and uses what it needs."""
+"""Losses with a term for each element. All take the same arguments, and use those that they need."""
 
 import triton
 import triton.language as tl

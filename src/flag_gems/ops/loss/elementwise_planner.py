@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from flag_gems.ops.layout.formats import elementwise_strides, preserved_strides
-from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.loss import cases
 from flag_gems.ops.loss import elementwise_kernels as kernels
-from flag_gems.ops.loss.totals import MEAN, NONE, add_up, require_reduction
+from flag_gems.ops.loss.totals import MEAN, NONE, add_up, flattened, require_reduction
 from flag_gems.ops.mapping.operands import As, Inside
 from flag_gems.ops.mapping.planner import map_elements
 from flag_gems.ops.pointwise.promotion import result_type
+from flag_gems.ops.pointwise.template import broadcast_shape, require_elementwise_writable
 from flag_gems.ops.tile.dtypes import math_dtype, triton_dtype
 from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS, ceil_div, power_of_two
 from flag_gems.runtime.context import Context, strided
@@ -45,10 +45,20 @@ def smooth_l1_loss(
     "binary_cross_entropy", aten=("binary_cross_entropy", "binary_cross_entropy.out"), cases=cases.elementwise
 )
 def binary_cross_entropy(
-    ctx: Context, x: TensorSpec, target: TensorSpec, weight: TensorSpec | None = None, reduction: int = MEAN
+    ctx: Context,
+    x: TensorSpec,
+    target: TensorSpec,
+    weight: TensorSpec | None = None,
+    reduction: int = MEAN,
+    *,
+    out: TensorSpec | None = None,
 ) -> TensorSpec:
     target = _like_probabilities(ctx, x, target, weight)
-    out = _result(ctx, x.shape, preserved_strides(x), x.dtype, reduction)
+    if out is None:
+        out = _result(ctx, x.shape, preserved_strides(x), x.dtype, reduction)
+    else:
+        require(reduction == NONE, "PyTorch keeps the terms in out= before it reduces them")
+        _require_out(ctx, out, x, target, weight)
     return _loss(ctx, kernels.binary_cross_entropy, out, x, target, weight, None, reduction)
 
 
@@ -89,21 +99,18 @@ def binary_cross_entropy_backward(
     target: TensorSpec,
     weight: TensorSpec | None = None,
     reduction: int = MEAN,
+    *,
+    out: TensorSpec | None = None,
 ) -> TensorSpec:
     target = _like_probabilities(ctx, x, target, weight)
     grad = _like_probabilities(ctx, x, grad.expand(x.shape) if not grad.ndim else grad, None)
-    out = ctx.empty_strided(x.shape, preserved_strides(x), x.dtype)
+    if out is None:
+        out = ctx.empty_strided(x.shape, preserved_strides(x), x.dtype)
+    else:
+        _require_out(ctx, out, x, target, weight, grad)
     return _gradient(
         ctx, kernels.binary_cross_entropy_gradient, out, grad, x, target, weight, None, reduction
     )
-
-
-def _broadcast_shape(*tensors: TensorSpec) -> tuple[int, ...]:
-    rank = max(x.ndim for x in tensors)
-    padded = [(1,) * (rank - x.ndim) + x.shape for x in tensors]
-    shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
-    require(all(x.broadcasts_to(shape) for x in tensors), "shapes do not broadcast")
-    return shape
 
 
 def _promoted(ctx: Context, x: TensorSpec, target: TensorSpec) -> torch.dtype:
@@ -126,6 +133,12 @@ def _like_probabilities(
     return other.view(x.shape, [0 if size == 1 else next(steps) for size in x.shape])
 
 
+def _require_out(ctx: Context, out: TensorSpec, x: TensorSpec, *others: TensorSpec | None) -> None:
+    """ATen's binary cross-entropy never resizes it, not even an empty one."""
+    require((out.shape, out.dtype) == (x.shape, x.dtype), "out= is not like the input")
+    require_elementwise_writable(ctx, out, x, *filter(None, others))
+
+
 def _result(
     ctx: Context, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, reduction: int
 ) -> TensorSpec:
@@ -136,7 +149,7 @@ def _result(
 def _distance(
     ctx: Context, term: Any, x: TensorSpec, target: TensorSpec, reduction: int, beta: Scalar | None = None
 ) -> TensorSpec:
-    shape = _broadcast_shape(x, target)
+    shape = broadcast_shape([x, target])
     out = _result(ctx, shape, elementwise_strides(shape, [x, target]), _promoted(ctx, x, target), reduction)
     return _loss(ctx, term, out, x.expand(shape), target, None, beta, reduction)
 
@@ -159,7 +172,7 @@ def _loss(
         return out
     flat: dict[str, Any] = {}
     for name, tensor in {"x": x, "target": target, "weight": weight}.items():
-        flat |= strided(name, tensor and _flattened(ctx, tensor.expand(x.shape).permute(*x.order)), "step")
+        flat |= strided(name, tensor and flattened(ctx, tensor.expand(x.shape).permute(*x.order)), "step")
     block = ctx.target.max_block // 16
     block = power_of_two(x.numel, most=block * 16) if ctx.target.tiles == "interpreter" else block
     losses = ctx.empty((min(ceil_div(x.numel, block), ctx.target.processors * 16),), real)
@@ -179,11 +192,6 @@ def _loss(
     return out
 
 
-def _flattened(ctx: Context, x: TensorSpec) -> TensorSpec:
-    line = x.coalesced() if x.coalesced().ndim <= 1 else contiguous(ctx, x).coalesced()
-    return line.view((x.numel,), line.strides[-1:] or (0,))
-
-
 def _distance_gradient(
     ctx: Context,
     function: Any,
@@ -195,7 +203,7 @@ def _distance_gradient(
 ) -> TensorSpec:
     ctx.require_dtypes(ALL_FLOATS, x, grad)
     ctx.require_dtypes(ALL_DTYPES, target)
-    require(_broadcast_shape(grad, x, target) == x.shape, "the input is broadcast")
+    require(broadcast_shape([grad, x, target]) == x.shape, "the input is broadcast")
     out = ctx.empty(x.shape, x.dtype)
     return _gradient(ctx, function, out, grad, x, target, None, beta, reduction)
 

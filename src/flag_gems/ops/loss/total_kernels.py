@@ -14,7 +14,7 @@ def _total(values, count, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "divisor"])
 def add_up(losses, weights, loss, total_weight, count, divisor, MEAN: tl.constexpr, BLOCK: tl.constexpr):
-    """One program adds partial sums in a fixed order. A mean is over the `weights`, or else over `divisor`."""
+    """One program adds partial sums in a fixed order. A mean is over the `weights`, else over `divisor`."""
     total = _total(losses, count, BLOCK)
     if weights is None:
         over = tl.cast(divisor, total.dtype)

@@ -1,5 +1,6 @@
-"""ATen's `reduction` argument, and the last step of a loss that has one."""
+"""ATen's `reduction` argument, and the steps that losses share to reach a total."""
 
+from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.loss import total_kernels
 from flag_gems.ops.tile.sizes import power_of_two
 from flag_gems.runtime.context import Context
@@ -12,6 +13,12 @@ REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
 def require_reduction(reduction: int) -> None:
     require(reduction in (NONE, MEAN, SUM), "the reduction is unknown")
+
+
+def flattened(ctx: Context, x: TensorSpec) -> TensorSpec:
+    """In one dimension, for a kernel that takes a single stride: a view if there is one, else a copy."""
+    line = x.coalesced() if x.coalesced().ndim <= 1 else contiguous(ctx, x).coalesced()
+    return line.view((x.numel,), line.strides[-1:] or (0,))
 
 
 def add_up(

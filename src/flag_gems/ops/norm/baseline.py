@@ -1,12 +1,14 @@
-"""RMSNorm is timed beside `F.rms_norm`, or Llama's layer where it rounds as that does; Liger; Inductor."""
+"""The fused norms are timed beside PyTorch's ops, Llama's layer where one rounds as that does, and rivals."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.norm import planner, reference
+from flag_gems.ops.norm import layer_planner, layer_reference, planner, reference
 from flag_gems.runtime.baseline import (
     Baseline,
     Call,
@@ -14,6 +16,7 @@ from flag_gems.runtime.baseline import (
     backward_call,
     compiled,
     declare_baseline,
+    plain_baseline,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -128,5 +131,41 @@ declare_baseline(
         make_valid=_save_forward,
         bind=_bind_backward,
         at_length=lambda *sizes: _backward_of(_at_length(*sizes)),
+    ),
+)
+
+
+def _stock_skip(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, dims: int, eps: float, *_: bool
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return F.layer_norm(total, x.shape[-dims:], weight, bias, eps), total
+
+
+def _save_statistics(grad: Tensor, _: None, total: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
+    for saved, value in zip(rest, layer_reference.statistics(total, rest[2], _EPS), strict=False):
+        saved.copy_(value)
+
+
+def _bind_skip_backward(
+    forward: Implementation, grad: Tensor, _: None, total: Tensor, weight: Tensor, bias: Tensor, *rest: Any
+) -> Call:
+    zeros = torch.zeros_like(total)
+    return backward_call(
+        lambda x, *affine: forward(x, zeros, *affine, rest[2], _EPS), (total, weight, bias), (grad,)
+    )
+
+
+_SKIP: dict[str, Any] = {"stock": _stock_skip, "compiled_rivals": {"torch.compile": compiled(_stock_skip)}}
+declare_baseline(
+    layer_planner.skip_layer_norm, replace(plain_baseline(layer_planner.skip_layer_norm), **_SKIP)
+)
+declare_baseline(
+    layer_planner.skip_layer_norm_backward,
+    replace(
+        plain_baseline(
+            layer_planner.skip_layer_norm_backward, make_valid=_save_statistics, bind=_bind_skip_backward
+        ),
+        **_SKIP,
     ),
 )

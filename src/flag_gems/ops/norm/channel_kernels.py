@@ -14,7 +14,7 @@ from flag_gems.ops.tile.kernels import load_tile, number, store_tile
 
 @triton.jit
 def _share(program, samples, channels, width, batch, span, ROWS: tl.constexpr):
-    """This program's first sample and how many it has, its first channel, and its first column and their end."""
+    """This program's first sample and their count, first channel, and first column and their end."""
     tiles, spans = tl.cdiv(channels, ROWS), tl.cdiv(width, span)
     sample = program // tiles // spans * batch
     first = program // tiles % spans * span
@@ -57,7 +57,8 @@ def channel_moments(
     program = (first_program + tl.program_id(0)).to(INDEX)
     sample, taken, row, first, end = _share(program, samples, channels, width, batch, span, ROWS)
     lane_counts, lane_means, lane_squares = lane_moments(
-        x + sample * x_sample, taken, row, first, channels, end, x_sample, x_row, x_col, ROWS, BLOCK, REAL, INDEX,
+        x + sample * x_sample, taken, row, first, channels, end, x_sample, x_row, x_col,
+        ROWS, BLOCK, REAL, INDEX,
     )  # fmt: skip
     count, mean, spread = merged(lane_counts, lane_means, lane_squares)
     channel = row + tl.arange(0, ROWS)
@@ -207,7 +208,7 @@ def channel_norm_backward(
     grad_x_sample, grad_x_row, grad_x_col,
     POOLED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """grad_x = rstd * (grad * weight - shift - (x - mean) * rstd * slope). Fixed statistics have no `shifts`."""
+    """rstd * (grad * weight - shift - (x - mean) * rstd * slope). Fixed statistics have no `shifts`."""
     programs = tl.cdiv(channels, ROWS).to(INDEX) * tl.cdiv(width, span) * tl.cdiv(samples, batch)
     program = programs - 1 - (first_program + tl.program_id(0))
     sample, taken, row, first, end = _share(program, samples, channels, width, batch, span, ROWS)

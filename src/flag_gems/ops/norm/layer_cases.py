@@ -40,7 +40,7 @@ def layer_norm_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case
 
 def skip_layer_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for label, x, parameter, _ in _operands(dtype, _FUSED_WIDTHS, tiny):
-        yield Case(label, (x, x, parameter, parameter, 1, _EPS))
+        yield Case(label, (x, x, parameter, parameter, 1, _EPS, False, True))
 
 
 def skip_layer_norm_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""y = (x - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + eps), along each row of a matrix."""
+"""y = (x - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + eps), along each row."""
 
 import triton
 import triton.language as tl
@@ -37,9 +37,10 @@ def added(x, residual):
 def layer_norm(
     x, residual, weight, bias, y, total, mean, rstd, eps, rows, width, first_program,
     x_row, x_col, residual_row, residual_col, weight_col, bias_col,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPED: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPED: tl.constexpr, SUM: tl.constexpr, REAL: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program owns ROWS rows. With a residual, it normalises x + residual and stores that sum in `total`.
+    """A program owns ROWS rows. With a residual, it normalises x + residual, which it may keep in `total`.
 
     A row wider than BLOCK, which cannot have a residual, is LOOPED over twice.
     """
@@ -64,8 +65,9 @@ def layer_norm(
             tile += load_tile(
                 residual, row, 0, rows, width, residual_row, residual_col, ROWS, BLOCK, INDEX
             ).to(REAL)
-            tile = tile.to(total.dtype.element_ty).to(REAL)  # Rounded as a separate add would round it.
-            store_tile(total, tile, row, 0, rows, width, width, 1, INDEX)
+            tile = tile.to(SUM).to(REAL)  # Rounded as a separate add would round it.
+            if total is not None:
+                store_tile(total, tile, row, 0, rows, width, width, 1, INDEX)
         centre = tl.sum(tile, 1) / width
         tile = tl.where(tile_mask(row, 0, None, width, ROWS, BLOCK), tile - centre[:, None], 0.0)
         scale = tl.rsqrt(tl.sum(tile * tile, 1) / width + number(eps, REAL))

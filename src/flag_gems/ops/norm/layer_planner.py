@@ -34,8 +34,10 @@ def layer_norm(
     dims, on_cpu = len(normalized_shape), ctx.conditions.on_cpu
     _check(ctx, x, normalized_shape, None, weight, bias)
     dtype = parameter_dtype(ctx, x, weight, bias, may_be_wider=on_cpu)
-    y, _, mean, rstd = _forward(ctx, x, None, weight, bias, dims, eps, dtype if on_cpu else math_dtype(dtype))
-    return y, mean, rstd
+    y = ctx.empty(x.shape, x.dtype)
+    return y, *_forward(
+        ctx, x, None, weight, bias, y, None, dims, eps, dtype if on_cpu else math_dtype(dtype)
+    )
 
 
 @declare("native_layer_norm_backward", aten=("native_layer_norm_backward",), cases=cases.layer_norm_backward)
@@ -52,6 +54,7 @@ def layer_norm_backward(
 ) -> Gradients:
     _check(ctx, x, normalized_shape, None, weight, bias)
     parameter_dtype(ctx, x, weight, bias, may_be_wider=ctx.conditions.on_cpu)
+    require(grad.dtype == x.dtype, "the gradient differs from the input")
     return _backward(ctx, grad, None, x, weight, bias, (mean, rstd), len(normalized_shape), output_mask)
 
 
@@ -69,10 +72,18 @@ def skip_layer_norm(
     bias: TensorSpec | None,
     dims: int,
     eps: Scalar,
+    widen: bool,
+    keep_total: bool,
 ) -> tuple[TensorSpec, TensorSpec | None, TensorSpec, TensorSpec]:
-    """Normalises the last `dims` dimensions of x + residual; returns that, the sum, its mean and its rstd."""
+    """Normalises the last `dims` dimensions of x + residual; returns that, the sum, its mean and its rstd.
+
+    The norm has the sum's dtype, or with `widen` fp32 at least.
+    """
     _check(ctx, x, x.shape[-dims:], residual, weight, bias)
-    return _forward(ctx, x, residual, weight, bias, dims, eps, math_dtype(x.dtype))
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    y = ctx.empty(x.shape, math_dtype(dtype) if widen else dtype)
+    total = ctx.empty(x.shape, dtype) if keep_total else None
+    return y, total, *_forward(ctx, x, residual, weight, bias, y, total, dims, eps, math_dtype(dtype))
 
 
 @declare(
@@ -104,11 +115,11 @@ def _check(
     addend: TensorSpec | None,
     *parameters: TensorSpec | None,
 ) -> None:
-    ctx.require_dtypes(ALL_FLOATS, x, *parameters)
+    ctx.require_dtypes(ALL_FLOATS, x, addend, *parameters)
     shape = tuple(shape)
     require(shape and x.shape[-len(shape) :] == shape, "normalized_shape does not match the input")
     require(all(p.shape == shape for p in parameters if p), "a parameter does not match the input")
-    require(not addend or (addend.shape, addend.dtype) == (x.shape, x.dtype), "the residual differs from x")
+    require(not addend or addend.shape == x.shape, "the residual has another shape")
     require(max(extent(x, len(shape))) < INT32_LIMIT, "a dimension is too long")
 
 
@@ -118,20 +129,23 @@ def _forward(
     residual: TensorSpec | None,
     weight: TensorSpec | None,
     bias: TensorSpec | None,
+    y: TensorSpec,
+    total: TensorSpec | None,
     dims: int,
     eps: Scalar,
     saved_dtype: torch.dtype,
-) -> tuple[TensorSpec, TensorSpec | None, TensorSpec, TensorSpec]:
-    (rows, width), real = extent(x, dims), math_dtype(x.dtype)
-    y, total = ctx.empty(x.shape, x.dtype), residual and ctx.empty(x.shape, x.dtype)
+) -> Pair:
+    dtype = torch.promote_types(x.dtype, (residual or x).dtype)
+    (rows, width), real = extent(x, dims), math_dtype(dtype)
     mean, rstd = (ctx.empty(x.shape[:-dims] + (1,) * dims, saved_dtype) for _ in range(2))
     if not x.numel:
-        return y, total, fill(ctx, mean, 0.0), fill(ctx, rstd, torch.nan)
+        return fill(ctx, mean, 0.0), fill(ctx, rstd, torch.nan)
 
     matrices = matrix_arguments(ctx, dims, x=x, residual=residual, weight=weight, bias=bias)
     variant = choose_variant(ctx, rows, width, matrices, backward=False, cost=real.itemsize // 4)
     looped = width > variant.block
-    if looped and residual and total:
+    if looped and residual:
+        total = total or ctx.empty(x.shape, dtype)
         map_elements(ctx, kernels.added, [total], As(x, real), As(residual, real))
         matrices |= matrix_arguments(ctx, dims, x=total, residual=None)
     if looped and rows < ctx.target.processors:
@@ -139,7 +153,7 @@ def _forward(
         per_row = [values.view((rows, 1), (1, 0)) for values in statistics]
         tile, *affine = (matrices[name] and As(matrices[name], real) for name in ("x", "weight", "bias"))
         map_elements(ctx, kernels.normalised, [y.view((rows, width), (width, 1))], tile, *per_row, *affine)
-        return y, total, mean, rstd
+        return mean, rstd
     ctx.launch(
         kernels.layer_norm,
         ceil_div(rows, variant.rows),
@@ -155,10 +169,11 @@ def _forward(
         ROWS=variant.rows,
         BLOCK=variant.block,
         LOOPED=looped,
+        SUM=triton_dtype(dtype),
         REAL=triton_dtype(real),
         INDEX=ctx.index_type(x, residual, weight, bias, y),
     )
-    return y, total, mean, rstd
+    return mean, rstd
 
 
 def _backward(
@@ -173,7 +188,7 @@ def _backward(
     output_mask: Sequence[bool],
 ) -> Gradients:
     (rows, width), real = extent(x, dims), math_dtype(x.dtype)
-    require((grad.shape, grad.dtype) == (x.shape, x.dtype), "the gradient differs from the input")
+    require(grad.shape == x.shape and grad.dtype in (x.dtype, real), "the gradient differs from the input")
     require(all(s.numel == rows and s.dtype in (x.dtype, real) for s in saved), "the statistics do not fit")
     wanted = list(zip((x, weight, bias), output_mask, strict=True))
     require(all(like for like, needed in wanted if needed), "a gradient is wanted for a missing parameter")

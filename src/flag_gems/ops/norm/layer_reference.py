@@ -15,14 +15,21 @@ def statistics(x: Tensor, dims: int, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def skip_layer_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, eps: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dims: int,
+    eps: float,
+    widen: bool,
+    keep_total: bool,
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     total = x + residual
     mean, rstd = statistics(total, dims, eps)
     y = (total - mean) * rstd
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
-    return y.to(total.dtype), total, mean, rstd
+    return y.to(mean.dtype if widen else total.dtype), total if keep_total else None, mean, rstd
 
 
 def skip_layer_norm_backward(

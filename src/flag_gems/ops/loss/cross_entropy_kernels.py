@@ -1,0 +1,120 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Cross-entropy of z = softcap * tanh(scale * x / softcap), over rows as the softmax kernels see them.
+
+With lse = log(sum(exp(z))), class weights w and target t, a row's loss is
+(1 - smoothing) * w[t] * (lse - z[t]) + smoothing * mean(w * (lse - z)) + z_loss * w[t] * lse^2.
+An option that is None is off. Rows that do not count are never read.
+"""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.loss.class_kernels import checked_class, class_weight, store_losses
+from flag_gems.ops.softmax.kernels import absorb, columns, row_starts
+from flag_gems.ops.tile.kernels import number
+from flag_gems.runtime.math_library import libdevice
+
+
+@triton.jit
+def _logits(pointers, inside, scale, softcap, REAL: tl.constexpr):
+    z = tl.load(pointers, inside, other=0).to(REAL)
+    if scale is not None:
+        z *= number(scale, REAL)
+    if softcap is not None:
+        z = number(softcap, REAL) * libdevice.tanh(z * (1 / number(softcap, REAL)))
+    return z
+
+
+@triton.jit
+def _mean_weight(weight_sum, width, REAL: tl.constexpr):
+    return tl.cast(1, REAL) if weight_sum is None else tl.load(weight_sum) / width
+
+
+@triton.jit(do_not_specialize=["ignore_index", "smoothing", "softcap", "z_loss", "scale", "first_program"])
+def cross_entropy(
+    x, target, weight, weight_sum, losses, weights, lse, ignore_index, smoothing, softcap, z_loss, scale,
+    rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program reads ROWS rows once."""
+    program = (first_program + tl.program_id(0)).to(INDEX)
+    row = program * ROWS + tl.arange(0, ROWS)
+    live = row < rows
+    label, counted = checked_class(tl.load(target + row * target_row, live), live, width, ignore_index)
+    starts = row_starts(x, row, inner, x_outer, x_inner)
+    peak = tl.full((ROWS,), float("-inf"), REAL)
+    total = tl.zeros((ROWS,), REAL)
+    weighted = tl.zeros((ROWS,), REAL)
+    for first in range(0, width, BLOCK):
+        col = columns(first, BLOCK, INDEX)
+        z = _logits(starts + col * x_col, counted[:, None] & (col < width), scale, softcap, REAL)
+        peak, total = absorb(peak, total, tl.where(col < width, z, float("-inf")))
+        if smoothing is not None:
+            if weight is not None:
+                z *= tl.load(weight + col, col < width, other=0).to(REAL)
+            weighted += tl.sum(z, 1)
+
+    picked = _logits(starts + label.to(INDEX)[:, None] * x_col, counted[:, None], scale, softcap, REAL)
+    factors = class_weight(weight, label, counted, REAL)
+    logarithm = peak + tl.log(total)
+    # Not from the logarithm, whose rounding would swamp a small loss among large logits.
+    terms = factors * (peak - tl.sum(picked, 1) + tl.log(total))
+    if smoothing is not None:
+        spread = _mean_weight(weight_sum, width, REAL) * logarithm - weighted / width
+        terms = (1 - number(smoothing, REAL)) * terms + number(smoothing, REAL) * spread
+    if z_loss is not None:
+        terms += number(z_loss, REAL) * factors * logarithm * logarithm
+    tl.store(lse + row, tl.where(counted, logarithm, 0.0), live)
+    store_losses(losses, weights, tl.where(counted, terms, 0.0), factors, row, live, program)
+
+
+@triton.jit(do_not_specialize=["ignore_index", "smoothing", "softcap", "z_loss", "scale", "first_program"])
+def cross_entropy_backward(
+    grad, x, target, weight, weight_sum, lse, total_weight, grad_x, ignore_index, smoothing, softcap, z_loss,
+    scale, rows, width, inner, first_program, grad_row, x_outer, x_col, x_inner, target_row,
+    grad_x_outer, grad_x_col, grad_x_inner,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program owns one tile, and reads it before it writes, so `grad_x` may be `x`. No `grad` means 1."""
+    program = (first_program + tl.program_id(0)).to(INDEX)
+    blocks = tl.cdiv(width, BLOCK)
+    row = program // blocks * ROWS + tl.arange(0, ROWS)
+    col = columns(program % blocks * BLOCK, BLOCK, INDEX)
+    live = row < rows
+    label, counted = checked_class(tl.load(target + row * target_row, live), live, width, ignore_index)
+    source = row_starts(x, row, inner, x_outer, x_inner) + col * x_col
+    z = _logits(source, counted[:, None] & (col < width), scale, softcap, REAL)
+
+    logarithm = tl.load(lse + row, live, other=0)
+    factors = class_weight(weight, label, counted, REAL)
+    of_target = factors
+    of_softmax = factors
+    if smoothing is not None:
+        of_target = factors * (1 - number(smoothing, REAL))
+        of_softmax = of_target + number(smoothing, REAL) * _mean_weight(weight_sum, width, REAL)
+    if z_loss is not None:
+        of_softmax += 2 * number(z_loss, REAL) * factors * logarithm
+    result = of_softmax[:, None] * tl.exp(z - logarithm[:, None])
+    result -= tl.where(col == label.to(INDEX)[:, None], of_target[:, None], 0.0)
+    if smoothing is not None:
+        result -= number(smoothing, REAL) / width * class_weight(weight, col, col < width, REAL)
+    if softcap is not None:
+        ratio = z * (1 / number(softcap, REAL))
+        result *= 1 - ratio * ratio
+
+    upstream = tl.full((ROWS,), 1, REAL) if grad is None else tl.load(grad + row * grad_row, live).to(REAL)
+    if total_weight is not None:
+        upstream /= tl.load(total_weight)
+    if scale is not None:
+        upstream *= number(scale, REAL)
+    result *= tl.where(counted, upstream, 0.0)[:, None]
+    sink = row_starts(grad_x, row, inner, grad_x_outer, grad_x_inner) + col * grad_x_col
+    tl.store(sink, result.to(grad_x.dtype.element_ty), live[:, None] & (col < width))
+
+
+@triton.jit
+def scaled_sum(value, grad, total_weight):
+    """Where no row counts, the mean is NaN but its gradient is 0."""
+    if total_weight is not None:
+        grad = tl.where(total_weight == 0, 0.0, grad / total_weight)
+    return value * grad
