@@ -67,11 +67,11 @@ def load_block(pointers, in_rows, inside, whole, RAGGED: tl.constexpr):
     """Triton widens a masked load only if the bound is a multiple of 16, so whole blocks do without it."""
     if RAGGED:
         if whole:
-            tile = tl.load(pointers, in_rows)
+            tile = tl.load(pointers, in_rows, other=0)
         else:
-            tile = tl.load(pointers, inside)
+            tile = tl.load(pointers, inside, other=0)
     else:
-        tile = tl.load(pointers, inside)
+        tile = tl.load(pointers, inside, other=0)
     return tile
 
 

@@ -29,7 +29,7 @@ def running_sum(
         col = block * BLOCK + lane
         inside = (row < rows) & (col < length)
         tile = load_block(x + col * x_col, row < rows, inside, (block + 1) * BLOCK <= length, RAGGED)
-        tile = tl.where(inside, cast(cast(tile, out.dtype.element_ty), STATE), 0)
+        tile = cast(cast(tile, out.dtype.element_ty), STATE)
         sums = tl.expand_dims(carry, AXIS) + tl.cumsum(tile, AXIS)
         tl.store(out + col * out_col, cast(sums, out.dtype.element_ty), inside)
         carry += tl.sum(tile, AXIS)

@@ -43,7 +43,7 @@ def _scan_into(ctx: Context, x: TensorSpec, dim: int, out: TensorSpec, may_split
         return out
     rows = Rows.of(ctx, x, [other for other in range(x.ndim) if other != dim], [dim] if x.ndim else [])
     state, inner = state_dtype(out.dtype), math.prod(x.shape[dim + 1 :])
-    tiling = choose_tiling(rows, 2 * state.itemsize, ctx.target, may_split)
+    tiling = choose_tiling(rows, 3 * state.itemsize, ctx.target, may_split)
     totals = partial_states(ctx, SUM, rows, tiling, out.dtype).value if tiling.splits > 1 else None
     if totals:
         _scan_into(ctx, totals, 0, totals, may_split=False)

@@ -15,7 +15,8 @@ def _comparable(x, DTYPE: tl.constexpr):
 
 @triton.jit
 def is_member(x, member, INVERT: tl.constexpr):
-    return (_comparable(x, x.dtype) == _comparable(member, x.dtype)) != INVERT
+    x, member = _comparable(x, x.dtype), _comparable(member, x.dtype)
+    return x != member if INVERT else x == member
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def is_among(x, members, inside, count, INVERT: tl.constexpr):
     found = tl.zeros(x.shape, tl.int32)
     for place in range(count):
         found |= is_member(x, tl.load(members + place, inside), False).to(tl.int32)
-    return found != INVERT
+    return found == 0 if INVERT else found != 0
 
 
 @triton.jit
@@ -32,10 +33,8 @@ def is_among_sorted(x, members, inside, count, halvings, INVERT: tl.constexpr):
     less = tl.zeros(x.shape, tl.int64)
     for done in range(halvings):
         probe = less + (tl.full((), 1, tl.int64) << (halvings - 1 - done))
-        member = tl.load(members + (probe - 1), inside & (probe < count))
-        less = tl.where(
-            (probe < count) & (_comparable(member, x.dtype) < _comparable(x, x.dtype)), probe, less
-        )
+        member = _comparable(tl.load(members + (probe - 1), inside & (probe < count)), x.dtype)
+        less = tl.where((probe < count) & (member < _comparable(x, x.dtype)), probe, less)
     return is_member(x, tl.load(members + less, inside), INVERT)
 
 
