@@ -10,7 +10,7 @@ from flag_gems.ops.optim import foreach_kernels as kernels
 from flag_gems.ops.optim.cases import NUMBERS, TENSORS
 from flag_gems.ops.optim.elementwise import Formula, Operand, apply, zero
 from flag_gems.ops.optim.rows import require_lists
-from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS
+from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS, NUMERIC
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import BumpVersions, require
 from flag_gems.runtime.registry import Op, Planner, declare
@@ -125,7 +125,8 @@ def _declare_bound(name: str, function: Any) -> Op:
     def planner(ctx: Context, xs: Tensors, other: Operand) -> None:
         fitting = all(isinstance(y, TensorSpec) or fits(y, x.dtype) for x, y in _pairs(xs, other))
         require(fitting, "a scalar overflows the dtype")
-        _in_place(ctx, Formula(function), xs, other)
+        takes_bools = ctx.conditions.on_cpu and isinstance(_items(other)[0], TensorSpec)
+        _in_place(ctx, Formula(function, ALL_DTYPES if takes_bools else NUMERIC), xs, other)
 
     return planner
 

@@ -49,7 +49,7 @@ def choose_variant(ctx: Context, tensors: Sequence[TensorSpec], vectors: int = 2
         block = tail = target.max_block * vectors // max(4, itemsize)
     else:
         threads = 4 * target.warp_size
-        block, tail = threads * vectors * 16 // max(2, itemsize), threads * 2
+        block, tail = threads * vectors * 16 // max(2, itemsize), threads
     # Longer chunks share the cost of finding the tensor, but must leave many programs for each processor.
     blocks = sum(sizes) // (block * target.processors * 64)
     default = ChunkVariant(block, tail, power_of_two(blocks, 4, 256 if target.tiles == "cube" else 16))

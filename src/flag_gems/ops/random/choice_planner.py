@@ -11,7 +11,7 @@ from flag_gems.ops.random.sampling import Distribution, sample
 from flag_gems.ops.reduce import reductions
 from flag_gems.ops.reduce.template import reduce_into
 from flag_gems.ops.scan.planner import running_sum
-from flag_gems.ops.sort.planner import sort_rows
+from flag_gems.ops.sort.planner import sort_rows, topk
 from flag_gems.ops.tile.dtypes import math_dtype
 from flag_gems.ops.tile.sizes import ALL_FLOATS, NUMERIC
 from flag_gems.runtime.context import Context
@@ -53,9 +53,8 @@ def _race(ctx: Context, weights: TensorSpec, out: TensorSpec, generator: Generat
         best, order = ctx.empty((rows, 1), speeds.dtype), ctx.empty((rows, 1), torch.int64)
         reduce_into(ctx, reductions.ARGMAX, speeds, (1,), best, order)
     else:
-        best, order = sort_rows(ctx, speeds, descending=True)
-    operands = order.narrow(1, 0, samples), best.narrow(1, 0, 1), Inside()
-    map_elements(ctx, kernels.winner, [out], *operands, checks_indices=True)
+        best, order = topk.providers[-1].planner(ctx, speeds, samples)
+    map_elements(ctx, kernels.winner, [out], order, best.narrow(1, 0, 1), Inside(), checks_indices=True)
 
 
 def _lottery(ctx: Context, weights: TensorSpec, out: TensorSpec, generator: GeneratorSpec | None) -> None:
