@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 import torch._functorch.config
+from torch.utils._pytree import tree_leaves
 
 from benchmark.bench import Bench, Samples, spreads, why_absent
 from benchmark.host_path import sample_host_time
@@ -21,7 +22,8 @@ from flag_gems.toolkit.measure.scratch import scratch_arguments, torch_settings
 
 
 def dtype_of(workload: Workload) -> torch.dtype:
-    return next(x.dtype for x in workload.case.args if isinstance(x, TensorSpec))
+    arguments = tree_leaves((workload.case.args, workload.case.kwargs))
+    return next(x.dtype for x in arguments if isinstance(x, TensorSpec))
 
 
 def time_op(bench: Bench, workload: Workload, suite: str = "ops") -> tuple[Row, Samples]:

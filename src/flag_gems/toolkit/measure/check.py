@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.runtime.baseline import Call
@@ -60,7 +61,8 @@ class Check:
         else:
             results = baseline.bind(baseline.stock, *args, **kwargs)()
         self._wanted = baseline.comparable(_as_tuple(results), *args, **kwargs)
-        specs = [x for x in workload.case.args if isinstance(x, TensorSpec) and x.dtype.is_floating_point]
+        leaves = tree_leaves(workload.case.args)
+        specs = [x for x in leaves if isinstance(x, TensorSpec) and x.dtype.is_floating_point]
         least = _TF32_STEP if workload.tf32 else _FP32_STEP
         self._step = max([least, *(torch.finfo(spec.dtype).eps for spec in specs)])
 
