@@ -49,9 +49,16 @@ def update_scale(
     _require_single(torch.float32, scale, found_inf)
     _require_single(torch.int32, streak)
     ctx.require_writable(scale, streak)
-    factors = {"growth": ctx.scalar(growth), "backoff": ctx.scalar(backoff), "interval": interval}
     ctx.launch(
-        amp_kernels.update_scale, 1, warps=1, scale=scale, streak=streak, found_inf=found_inf, **factors
+        amp_kernels.update_scale,
+        1,
+        warps=1,
+        scale=scale,
+        streak=streak,
+        found_inf=found_inf,
+        growth=ctx.scalar(growth),
+        backoff=ctx.scalar(backoff),
+        interval=interval,
     )
     return scale
 

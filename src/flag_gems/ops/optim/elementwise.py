@@ -20,7 +20,7 @@ from flag_gems.runtime.scalars import Scalar, fits
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
-Operand = list[TensorSpec] | list[Scalar] | TensorSpec | Scalar | None
+Operand = Sequence[TensorSpec | Scalar] | TensorSpec | Scalar | None
 """A list, or one number or 0-dim tensor for all of its places."""
 
 
@@ -84,7 +84,8 @@ def _row(
     ctx.require_dtypes((*NUMERIC, torch.bool), *arrays.values())
 
     math = _arithmetic_dtype(common)
-    own, shared = {}, _dtypes(common)
+    own: dict[str, Any] = {}
+    shared = _dtypes(common)
     for role, single in ({"value": 0} | singles).items():
         if isinstance(single, TensorSpec):
             require(not single.ndim, "a scalar tensor has dimensions")

@@ -40,7 +40,8 @@ def multinomial(
     out = ctx.empty((*weights.shape[:-1], samples), torch.int64)
     if out.numel:
         draw = _lottery if replacement and samples > 1 else _race
-        draw(ctx, *(x if x.ndim == 2 else x.unsqueeze(0) for x in (weights, out)), generator)
+        rows, drawn = (x if x.ndim == 2 else x.unsqueeze(0) for x in (weights, out))
+        draw(ctx, rows, drawn, generator)
     return out
 
 
