@@ -83,7 +83,8 @@ def choose_tiling(
         elements *= 1 if target.tiles == "cube" else 4
         cols = _snug(width, elements // power_of_two(outer[across], most=min(64, elements)))
         return Tiling(walk, cols, elements // cols, row_dims=1, transposing=True)
-    cols = _snug(width, elements)
+    # Ascend takes no address from a tensor of one element, which the index of a single row would be.
+    cols = _snug(width, max(elements // 2, 1) if target.tiles == "cube" else elements)
     rows = elements // cols
     # Rows of several dimensions cost a division each, so they are for when one leaves the tile too empty.
     return Tiling(walk, cols, rows, row_dims=1 if _wastes_little(outer[-1], rows) else len(outer))
