@@ -21,6 +21,7 @@ from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import TensorSpec
 
 _MODES = ("sum", "mean", "max")
+_FEW_INDICES = 3072
 
 
 @declare(
@@ -51,6 +52,8 @@ def embedding_dense_backward(
         how = Combination("mean" if scale_grad_by_freq else "sum", include_self=False)
         rows = as_matrix(ctx, grad, grad.ndim - 1)
         combine_in_order(ctx, selection, rows, how, skipped=padding_idx if padding_idx >= 0 else None)
+    if indices.numel <= _FEW_INDICES and not scale_grad_by_freq:
+        ctx.weakness = "PyTorch needs no sort for so few indices"
     return table
 
 

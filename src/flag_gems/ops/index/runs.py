@@ -18,6 +18,8 @@ from flag_gems.runtime.specs import TensorSpec
 
 _SHORTEST_CHUNK = 64
 """Up to this many entries, a loop over all of them costs less than another launch."""
+_MANY_ENTRIES = 4096
+"""For each element of a row. An estimate, not a measurement."""
 
 
 def combine_in_order(
@@ -29,6 +31,8 @@ def combine_in_order(
     entry_dims = [dim for dim in range(len(selection.shape)) if dim not in row_dims]
     rows = as_matrix(ctx, values.expand(selection.shape).permute(*entry_dims, *row_dims), len(entry_dims))
     entries, width = rows.shape
+    if entries > _MANY_ENTRIES * width:
+        ctx.weakness = "sorting is most of the work, and a radix sort makes fewer passes"
 
     destinations = _row_starts(selection, entry_dims).as_axis(ctx, skipped)
     keys, order = sort_rows(ctx, destinations.index.view((entries,), (1,)))

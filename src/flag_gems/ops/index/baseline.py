@@ -1,0 +1,54 @@
+"""Indices for the benchmarks: spread over the table, and distinct where the order of writes matters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.registry import OPS
+
+
+def _draw(index: Tensor, size: int) -> None:
+    """Each run along the last dimension repeats no index before it has used all."""
+    index = index[tuple(slice(None if stride else 1) for stride in index.stride())]
+    count = index.shape[-1] if index.shape[-1] > 1 else index.numel()
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randperm(max(size, count), generator=generator)[:count] % size
+    index.copy_(drawn.view(index.shape) if count == index.numel() else drawn)
+
+
+def _along(x: Tensor, dim: int, index: Tensor, *rest: Any) -> None:
+    _draw(index, x.shape[dim])
+
+
+def _subscripts(x: Tensor, subscripts: Sequence[Tensor], *rest: Any) -> None:
+    for size, subscript in zip(x.shape, subscripts, strict=False):
+        _draw(subscript, 2 if subscript.dtype == torch.bool else size)
+
+
+def _mask(x: Tensor, mask: Tensor, source: Tensor) -> None:
+    _draw(mask, 2)
+
+
+def _tokens(grad: Tensor, indices: Tensor, num_weights: int, *rest: Any) -> None:
+    _draw(indices, num_weights)
+
+
+def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> None:
+    _draw(indices, len(weight))
+    offsets.copy_(torch.arange(len(offsets)) * (len(indices) // len(offsets)))
+
+
+_MAKERS: dict[Callable[..., None], Sequence[str]] = {
+    _along: ("gather", "index_select", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"),
+    _subscripts: ("index", "index_put_impl_"),
+    _mask: ("masked_scatter_",),
+    _tokens: ("embedding_dense_backward",),
+    _bags: ("embedding_bag", "embedding_bag_forward_only"),
+}
+
+for _make_valid, _names in _MAKERS.items():
+    for _name in _names:
+        declare_baseline(OPS[_name], plain_baseline(OPS[_name], make_valid=_make_valid))
