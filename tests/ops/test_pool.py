@@ -93,6 +93,15 @@ def test_integers_are_exact(pool):
     assert ran.launches and torch.equal(got, pool(x, 3, 1, 1))
 
 
+def test_a_strided_out_gets_the_functional_result():
+    """PyTorch's CPU kernel for this overload writes as if `out` were contiguous."""
+    x, out = Tensors()(2, 4, 4, 4), torch.zeros(2, 2, 2, 2, 2, device=DEVICE)
+    with running_as(ops=OPS):
+        torch.ops.aten.avg_pool3d.out(x, [2, 2, 2], out=out[..., 0])
+    torch.testing.assert_close(out[..., 0], F.avg_pool3d(x, 2))
+    assert not out[..., 1].any()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_folds_are_accurate(seed):
     pick = random.Random(seed)

@@ -65,7 +65,7 @@ def correlate(
     weight += group * weight_g
 
     acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
-    for step in range(steps):
+    for step in range(tl.maximum(steps, 1)):  # As in `weight_gradient`.
         tap, channel = _columns(step, TAPS, BLOCK_K, CHANNELS, INDEX)
         tap_d, tap_h, tap_w = _tap(tap, TAPS_H, TAPS_W)
         exists = (tap < TAPS) & (channel < inputs)
@@ -120,7 +120,8 @@ def weight_gradient(
     y += matrix % groups * y_g
 
     acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
-    for step in range(steps):
+    # If the loop might not run, ptxas waits after each matrix instruction.
+    for step in range(tl.maximum(steps, 1)):
         row = (matrix // groups * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
         n, d, h, w = _position(row, count_d, count_h, count_w)
         pixel = n * y_n + d * y_d + h * y_h + w * y_w
@@ -192,7 +193,9 @@ def correlate_directly(
                 x, d + start_d + tap_d * dilation_d, h + start_h + tap_h * dilation_h,
                 w + start_w + tap_w * dilation_w, inside, size_d, size_h, size_w, x_d, x_h, x_w,
             )  # fmt: skip
-            factors = tl.load(weight + (tap_d * weight_d + tap_h * weight_h + tap_w * weight_w), inside)
+            # The select makes this a gather: Ascend rejects a block of addresses whose rows are all equal.
+            place = tl.where(inside, tap_d * weight_d + tap_h * weight_h + tap_w * weight_w, 0)
+            factors = tl.load(weight + place, inside)
             total += values.to(total.dtype) * factors.to(total.dtype)
         x += x_c
         weight += weight_c

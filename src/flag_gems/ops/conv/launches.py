@@ -20,6 +20,7 @@ from flag_gems.runtime.specs import TensorSpec
 _AXES = ("d", "h", "w")
 _CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
 _INPUTS_LAST = (0, 1, 3, 4, 5, 2)
+_OUTPUTS_LAST = (0, 3, 4, 5, 2, 1)
 _GROUPS_LAST = (3, 4, 5, 2, 0, 1)
 _NARROW = 8
 
@@ -68,9 +69,11 @@ def _vectorised(ctx: Context, x: TensorSpec, order: tuple[int, ...], dim: int = 
 def _operands(
     ctx: Context, source: TensorSpec, weight: TensorSpec, result: TensorSpec
 ) -> tuple[TensorSpec, TensorSpec]:
-    if not _is_narrow(weight):
-        return _vectorised(ctx, source, _CHANNELS_LAST), _vectorised(ctx, weight, _INPUTS_LAST)
-    return source, _vectorised(ctx, weight, _GROUPS_LAST, dim=0) if result.strides[1] == 1 else weight
+    if _is_narrow(weight):
+        return source, _vectorised(ctx, weight, _GROUPS_LAST, dim=0) if result.strides[1] == 1 else weight
+    if weight.shape[2] % tiles.VECTOR:
+        return source, _vectorised(ctx, weight, _OUTPUTS_LAST, dim=1)
+    return _vectorised(ctx, source, _CHANNELS_LAST), _vectorised(ctx, weight, _INPUTS_LAST)
 
 
 def _launch(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from flag_gems.backends import Target
 from flag_gems.ops.gemm.tiles import plain_tile
-from flag_gems.ops.tile.sizes import FLOATS, SMALLEST_DOT, ceil_div, power_of_two
+from flag_gems.ops.tile.sizes import FLOATS, SMALLEST_DOT, ceil_div, gather_cost, power_of_two
 
 VECTOR = 16
 """Triton widens an access only when it knows that sizes and strides are multiples of this."""
@@ -42,7 +42,7 @@ def product_tile(m: int, n: int, k: int, dtype: torch.dtype, vectorised: bool, t
 
 def depthwise_tile(groups: int, positions: int, target: Target) -> Tile:
     """`k` positions of `n` groups."""
-    elements = target.max_block if target.tiles == "interpreter" else 1024
+    elements = target.max_block if target.tiles == "interpreter" else 1024 // gather_cost(target)
     n = power_of_two(groups, 2, 64)
     return Tile(1, n, power_of_two(positions, 2, elements // n))
 
