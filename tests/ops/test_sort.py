@@ -70,7 +70,7 @@ def test_routing_is_one_launch(experts, k):
 def test_sampling_does_not_sort_the_vocabulary():
     x = Tensors()(1, 50257)
     x[0, -1] = 9
-    assert check_topk(x, 50, form="sm_90") == ["reduce", "pick", "map_candidate", "pick"]
+    assert check_topk(x, 50, form="sm_90") == ["reduce", "pick", "map_candidate", "map_candidate", "pick"]
 
 
 @pytest.mark.parametrize("largest", [False, True])
@@ -78,7 +78,7 @@ def test_sampling_does_not_sort_the_vocabulary():
 def test_narrowing_twice_through_rows_of_the_worst_value(largest, fill):
     x = torch.full((1, 1031), fill, device=DEVICE)
     x[0, [700, 701, 1030]] = torch.tensor([math.inf, -5.0, 2.0], device=DEVICE)
-    assert check_topk(x, 4, largest=largest, **SMALL_TILES).count("map_candidate") > 1
+    assert check_topk(x, 4, largest=largest, **SMALL_TILES).count("reduce") > 1
 
 
 def test_a_large_k_sorts_only_the_candidates():

@@ -45,14 +45,18 @@ class Tiling:
 def choose_tiling(rows: Rows, state_bytes: int, target: Target, may_split: bool = True) -> Tiling:
     """`state_bytes` is what a kernel keeps for each lane of its tile."""
     elements = _elements(rows, state_bytes, target)
-    across = power_of_two(rows.count, most=_COLUMN_BYTES // rows.x.dtype.itemsize) if rows.are_columns else 1
+    has_warps = target.tiles not in ("interpreter", "cube")
+    busy = target.processors * (_RESIDENT if has_warps else 1)
+    across = 1
+    if rows.are_columns:
+        # With columns to spare, each thread takes its own, and none has to exchange anything at the end.
+        spare = power_of_two(rows.count // busy // 2, most=max(elements // 4, 1))
+        across = power_of_two(rows.count, most=max(_COLUMN_BYTES // rows.x.dtype.itemsize, spare))
     block = power_of_two(rows.length, most=max(elements // across, 1))
     height = power_of_two(rows.count, most=elements // block)
     tiles, steps = ceil_div(rows.count, height), rows.runs * ceil_div(rows.length, block)
 
-    has_warps = target.tiles not in ("interpreter", "cube")
-    wanted = target.processors * (_RESIDENT if has_warps else 1) // max(tiles, 1)
-    splits = max(1, min(wanted, steps // _LEAST_SPAN)) if may_split else 1
+    splits = max(1, min(busy // tiles, steps // _LEAST_SPAN)) if may_split else 1
     ragged = has_warps and rows.count == 1 and rows.length > block and rows.length % 16 != 0
     span = max(1, ceil_div(steps, splits))
     return Tiling(height, block, int(not rows.are_columns), tiles, steps, span, ragged)

@@ -12,8 +12,9 @@ from flag_gems.ops.reduce.template import reduce_into
 from flag_gems.ops.sort import selection_kernels as kernels
 from flag_gems.ops.sort import tiles
 from flag_gems.ops.sort.ranking import Ranking, key_dtype, merge_sort
-from flag_gems.ops.tile.sizes import ceil_div
+from flag_gems.ops.tile.sizes import ceil_div, gather_cost, power_of_two
 from flag_gems.runtime.context import INT32_LIMIT, Context
+from flag_gems.runtime.specs import TensorSpec
 
 
 def select(ctx: Context, ranking: Ranking) -> None:
@@ -29,7 +30,8 @@ def select(ctx: Context, ranking: Ranking) -> None:
 def _pick(ctx: Context, ranking: Ranking) -> None:
     rows, block, warps = tiles.picking_tile(ranking.x, ctx.target)
     programs = ceil_div(ranking.x.shape[0], rows)
-    ctx.launch(kernels.pick, programs, warps=warps, **ranking.arguments(ctx), ROWS=rows, BLOCK=block)
+    sizes = {"ROWS": rows, "BLOCK": block, "KEEP": power_of_two(ranking.keep)}
+    ctx.launch(kernels.pick, programs, warps=warps, **ranking.arguments(ctx), **sizes)
 
 
 def _narrowed(ctx: Context, ranking: Ranking) -> Ranking:
@@ -48,7 +50,13 @@ def _narrowed(ctx: Context, ranking: Ranking) -> Ranking:
 
     shape = (rows, keep * chunk + remainder)
     candidates, labels = ctx.empty(shape, x.dtype), ctx.empty(shape, index)
-    starts = [own and Addresses(own, (own.strides[0], 0)) for own in (x, ranking.labels, kept)]
-    operands = (Position.along(1, 2), *starts, Inside(), keep, chunks, Constant(chunk))
-    map_elements(ctx, kernels.candidate, [candidates, labels], *operands, cost=2)
+    starts = [own and Addresses(own, (own.strides[0], 0, 0)) for own in (x, ranking.labels)]
+    operands = (Position.along(2, 3), *starts, Inside(), Constant(chunk))
+
+    def gather(numbers: TensorSpec | int, count: int, length: int, start: int) -> None:
+        outs = [out.view((rows, count, length), (shape[1], chunk, 1), start) for out in (candidates, labels)]
+        map_elements(ctx, kernels.candidate, outs, numbers, *operands, cost=gather_cost(ctx.target))
+
+    gather(kept.unsqueeze(2), keep, chunk, 0)
+    gather(chunks, 1, remainder, keep * chunk)  # What no chunk holds is always a candidate.
     return replace(ranking, x=candidates, labels=labels)

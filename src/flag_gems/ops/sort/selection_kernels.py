@@ -7,10 +7,11 @@ import triton.language as tl
 from flag_gems.ops.sort.kernels import order_key, store_result
 
 
-@triton.jit(do_not_specialize=["rows", "keep", "first_program"])
+@triton.jit(do_not_specialize=["rows", "first_program"])
 def pick(
     x, labels, values, indices, rows, length, keep, x_row, first_program,
-    DESCENDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+    DESCENDING: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, KEEP: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program holds ROWS whole rows, and takes the first remaining element of each, `keep` times."""
     row = (first_program + tl.program_id(0)).to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -21,13 +22,14 @@ def pick(
     # Padding may tie with a real key, but ties go to the lower column.
     key = tl.where(inside, key, LAST)
 
-    rank = tl.full((ROWS, BLOCK), BLOCK, tl.int32)
+    rank = tl.arange(0, KEEP)[None, :]
+    picked = tl.zeros((ROWS, KEEP), tl.int32)
     for taken in range(keep):
-        leading = (key == tl.min(key, 1)[:, None]) & (rank == BLOCK)
-        chosen = col == tl.min(tl.where(leading, col, BLOCK), 1)[:, None]
-        rank = tl.where(chosen, taken, rank)
-        key = tl.where(chosen, LAST, key)
-    store_result(x, labels, values, indices, row, col, rank, inside, length, keep, x_row)
+        first = tl.min(tl.where(key == tl.min(key, 1)[:, None], col, BLOCK), 1)[:, None]
+        picked = tl.where(rank == taken, first, picked)
+        key = tl.where(col == first, LAST, key)
+        col = tl.where(col == first, BLOCK, col)
+    store_result(x, labels, values, indices, row, picked, rank, row < rows, length, keep, x_row)
 
 
 @triton.jit
@@ -36,10 +38,8 @@ def ascending_key(x, parameter, STATE: tl.constexpr):
 
 
 @triton.jit
-def candidate(place, row_x, row_labels, row_chunks, inside, keep, chunks, CHUNK: tl.constexpr):
-    """The element and the label at `place` among the kept chunks, which the row's remainder follows."""
-    slot = place // CHUNK
-    chunk = tl.where(slot < keep, tl.load(row_chunks + slot, inside & (slot < keep)), chunks)
-    col = chunk * CHUNK + place % CHUNK
+def candidate(chunk, place, row_x, row_labels, inside, CHUNK: tl.constexpr):
+    """The element at `place` in a chunk of the row, and its label."""
+    col = place + tl.cast(chunk, place.dtype) * CHUNK
     label = col if row_labels is None else tl.load(row_labels + col, inside)
     return tl.load(row_x + col, inside), label
