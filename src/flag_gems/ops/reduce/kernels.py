@@ -80,8 +80,8 @@ def reduce(
     x, x_aux, x_count, out, out_aux, out_count, parameter, rows, inner, length, steps, span, first_program,
     x_outer, x_inner, x_run, x_col,
     IDENTITY: tl.constexpr, AUX_IDENTITY: tl.constexpr, DTYPE: tl.constexpr, STATE: tl.constexpr,
-    AUX: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr, RAGGED: tl.constexpr,
-    INDEX: tl.constexpr,
+    AUX: tl.constexpr, WEIGHTED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, AXIS: tl.constexpr,
+    RAGGED: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A row is one or more runs of `length` elements, and takes `steps` blocks in all.
 
@@ -124,7 +124,8 @@ def reduce(
             new_aux = tl.where(inside, cast(new_aux, AUX), tl.full((1, 1), AUX_IDENTITY, AUX))
             new_count = inside.to(STATE) if x_count is None else tl.load(x_count + offsets, inside, other=0)
             value, aux = merge(value, aux, count, new, new_aux, new_count)
-            count += new_count
+            if WEIGHTED:
+                count += new_count
 
     places = split * rows + own
     if AUX is None:

@@ -153,5 +153,6 @@ def _launch(
         DTYPE=triton_dtype(dtype),
         STATE=triton_dtype(state),
         AUX=aux and triton_dtype(aux),
+        WEIGHTED=reduction.weighted,
         INDEX=_index_type(ctx, rows),
     )
