@@ -3,81 +3,33 @@ import functools
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
-from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama
-from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 import flag_gems
-from flag_gems.integrations import transformers_layers, transformers_patches
 from tests.harness import DEVICE, Tensors, assert_accurate, running_as
+from tests.models import FUSED_OPS, assert_as_accurate_as_stock, batch_for, errors, step, tiny, tokens, train
 
 LAYERS = 2
-
-
-def tiny(family="llama", dtype=torch.float32):
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=96,
-        hidden_size=32,
-        intermediate_size=48,
-        moe_intermediate_size=16,
-        shared_expert_intermediate_size=16,
-        num_experts=4,
-        num_experts_per_tok=2,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=16,
-        initializer_range=0.2,
-    )
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE, dtype)
-
-
-def tokens(batch=2, length=12):
-    return torch.randint(96, (batch, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
-
-
-def step(model, ids, **inputs):
-    """The logits, the loss and every gradient."""
-    model.zero_grad()
-    output = model(ids, labels=ids, **inputs)
-    output.loss.backward()
-    return [output.logits, output.loss, *(parameter.grad for parameter in model.parameters())]
-
-
-def errors(model, ids, context=torch.enable_grad, **inputs):
-    """Our relative error against fp64 in each of `step`'s results, and stock PyTorch's."""
-    truth = step(copy.deepcopy(model).double(), ids, **inputs)
-    with context():
-        stock = step(model, ids, **inputs)
-        with running_as():
-            ours = step(model, ids, **inputs)
-    assert [x.dtype for x in ours] == [x.dtype for x in stock]
-    return (
-        torch.stack([(x - wanted).norm() / wanted.norm() for x, wanted in zip(side, truth, strict=True)])
-        for side in (ours, stock)
-    )
-
-
-def assert_as_accurate_as_stock(model, ids, context=torch.enable_grad, dtype=None, **inputs):
-    ours, stock = errors(model, ids, context, **inputs)
-    # A scalar's error can vanish by luck, so one rounding is always allowed.
-    assert (ours <= 3 * stock + torch.finfo(dtype or model.dtype).eps).all()
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "A kernel that is fast and wrong is worth less than one that is slow and right."
+DECODERS = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"]
+FAMILIES = [*DECODERS, "gpt2", "bert"]
+both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
 
 def assert_whole_model_on_triton(layers):
     stats = flag_gems.stats()
     for name, calls in {"attention": layers, "rope": layers, "rms_norm": 2 * layers + 1}.items():
         assert (stats[name].triton, stats[f"{name}_backward"].triton) == (calls, calls)
-    assert stats["mm"].triton == 3 * (7 * layers + 1)
+    assert stats["mm"].triton >= 3 * 7 * layers + 2
     assert not any(record.native for record in stats.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@both_dtypes
 def test_a_llama_step_matches_pytorch(dtype):
     assert_as_accurate_as_stock(tiny(dtype=dtype), tokens())
     assert_whole_model_on_triton(LAYERS)
@@ -91,31 +43,61 @@ def test_a_padded_batch_under_autocast_matches_pytorch():
     assert_whole_model_on_triton(LAYERS)
 
 
-def test_gradient_checkpointing_recomputes_on_triton():
-    model = tiny().train()
-    model.gradient_checkpointing_enable()
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_recomputes_on_triton(reentrant):
+    model = tiny(layers=1)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_as_accurate_as_stock(model, tokens())
-    assert flag_gems.stats()["attention"].triton == 2 * LAYERS
+    assert (flag_gems.stats()["attention"].triton, flag_gems.stats()["gated"].triton) == (2, 2)
 
 
-@pytest.mark.parametrize("family", transformers_patches.FAMILIES[1:])
-def test_the_rest_of_the_family_is_swapped_too(family):
-    model, ids = tiny(family), tokens(1, 6)
-    with torch.no_grad():
-        wanted = model(ids).logits
-        with running_as():
-            got = model(ids).logits
-    assert_accurate(got, wanted.cpu().double(), roundings=4)
-    norms = sum("Norm" in type(module).__name__ for module in model.modules())
-    assert (flag_gems.stats()["rms_norm"].triton, flag_gems.stats()["rope"].triton) == (norms, LAYERS)
+def fused_adds(ran):
+    norms = [
+        x for x in ran.launches if x.kernel.fn.__name__ == "rms_norm" and x.arguments["residual"] is not None
+    ]
+    return len(norms) + flag_gems.stats()["skip_layer_norm"].triton
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma", "qwen2_moe", "qwen3_moe"])
+def test_each_family_gets_every_fusion_that_it_has_a_place_for(family):
+    model, ids = tiny(family, layers=1), tokens()
+    wanted = step(model, ids)
+    with running_as(ops=[*FUSED_OPS, "gelu"]) as ran:
+        got = step(model, ids)
+    for ours, theirs in zip(got, wanted, strict=True):
+        # A key's bias has no gradient but rounding.
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5 * float(theirs.abs().max()) + 1e-7)
+    stats = flag_gems.stats()
+    assert stats["cross_entropy_in_place"].triton == 1
+    assert fused_adds(ran) == (2 if family == "bert" else 1)
+    if family in ("gpt2", "bert"):
+        assert stats["gelu"].triton == (2 if family == "bert" else 1)
+    else:
+        assert stats["rms_norm"].triton == sum("Norm" in type(layer).__name__ for layer in model.modules())
+        assert (stats["rope"].triton, stats["gated"].triton) == (1, 2 if family == "qwen2_moe" else 1)
+
+
+@pytest.mark.slow
+@both_dtypes
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_follows_pytorchs_loss_curve(family, dtype):
+    model = tiny(family, dtype, layers=1)
+    batches = [batch_for(model, seed=number % 2) for number in range(20)]
+    wanted = train(copy.deepcopy(model), batches)
+    with running_as(ops=[*FUSED_OPS, "gelu"]):
+        got = train(model, batches)
+    assert flag_gems.stats()["cross_entropy_in_place"].triton == 20
+    assert wanted[-1] < 0.8 * wanted[0]
+    # In bf16 each update is rounded, and that alone moves a curve by about a step of the dtype.
+    assert got == pytest.approx(wanted, abs=(1e-4 if dtype == torch.float32 else 2e-2) * wanted[0])
 
 
 def test_generation_picks_the_same_tokens():
     generate = functools.partial(
-        tiny().generate, tokens(1, 5), max_new_tokens=4, min_new_tokens=4, do_sample=False
+        tiny().eval().generate, tokens(1, 5), max_new_tokens=4, min_new_tokens=4, do_sample=False
     )
     wanted = generate()
-    with running_as():
+    with running_as(ops=FUSED_OPS):
         assert torch.equal(generate(), wanted)
     assert flag_gems.stats()["attention"].triton == 4 * LAYERS
 
@@ -123,11 +105,87 @@ def test_generation_picks_the_same_tokens():
 def test_a_patched_llama_compiles_whole():
     model, ids = tiny(), tokens()
     wanted = step(model, ids, use_cache=False)
-    with running_as():
+    with running_as(ops=FUSED_OPS):
         got = step(torch.compile(model, backend="aot_eager", fullgraph=True), ids, use_cache=False)
     for ours, theirs in zip(got, wanted, strict=True):
         assert_accurate(ours, theirs.cpu().double(), roundings=16)
     assert_whole_model_on_triton(LAYERS)
+
+
+def test_hooks_see_tensors_and_a_hooked_child_is_still_called():
+    model, seen = tiny(layers=1), []
+    for layer in model.modules():
+        layer.register_forward_hook(lambda layer, _, result: seen.append((layer, result)))
+    step(model, tokens())
+    wanted, seen[:] = list(seen), []
+    with running_as(ops=FUSED_OPS):
+        step(model, tokens())
+    assert [layer for layer, _ in seen] == [layer for layer, _ in wanted]
+    for (_, ours), (_, theirs) in zip(seen, wanted, strict=True):
+        if isinstance(theirs, torch.Tensor):
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert flag_gems.stats()["rms_norm"].triton == 3
+
+
+def test_lora_adapters_get_their_gradients():
+    adapters = peft.LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj"], init_lora_weights=False)
+    assert_as_accurate_as_stock(peft.get_peft_model(tiny(layers=1), adapters), tokens())
+    stats = flag_gems.stats()
+    assert (
+        stats["gated"].triton,
+        stats["cross_entropy_in_place"].triton,
+        stats["accumulate_product"].triton,
+    ) == (1, 1, 0)
+
+
+def test_an_adapter_on_the_output_layer_is_not_bypassed():
+    adapters = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    assert_as_accurate_as_stock(peft.get_peft_model(tiny(layers=1), adapters), tokens())
+    assert not flag_gems.stats()["cross_entropy_in_place"].triton
+
+
+def test_tied_weights_get_both_gradients():
+    assert_as_accurate_as_stock(tiny(layers=1, tie_word_embeddings=True), tokens())
+
+
+def trainer_losses(model, folder, rows, **settings):
+    arguments = transformers.TrainingArguments(
+        folder,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=DEVICE == "cpu",
+        dataloader_pin_memory=False,
+        **settings,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    trainer.train()
+    return [(line["loss"], line["grad_norm"]) for line in trainer.state.log_history if "loss" in line]
+
+
+def assert_trainer_matches(model, folder, rows, tolerance, **settings):
+    wanted = trainer_losses(copy.deepcopy(model), folder, rows, **settings)
+    with running_as(ops=FUSED_OPS):
+        got = trainer_losses(model, folder, rows, **settings)
+    torch.testing.assert_close(torch.tensor(got), torch.tensor(wanted), rtol=tolerance, atol=0)
+    assert flag_gems.stats()["cross_entropy_in_place"].triton == len(rows)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_trainer_accumulates_gradients_over_uneven_batches(tmp_path, bf16):
+    # Uneven counts of labels tell a mean of means from the mean that Trainer asks for.
+    rows = [
+        {"input_ids": ids, "labels": ids.masked_fill(torch.arange(12) < 2 * i, -100)}
+        for i, ids in enumerate(tokens(4).cpu())
+    ]
+    settings = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 2,
+        "bf16": bf16,
+    }
+    assert_trainer_matches(tiny(layers=1), tmp_path, rows, 2e-2 if bf16 else 1e-4, **settings)
 
 
 def patched_attributes():
@@ -165,20 +223,6 @@ assert flag_gems.stats()["rms_norm"].triton == 1
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-class ClampedNorm(modeling_llama.LlamaRMSNorm):
-    """Equal to Llama's, bit for bit, on any input that a test would try."""
-
-    def forward(self, x):
-        return super().forward(x).clamp(max=1e9)
-
-
-@pytest.mark.parametrize("layer", [GemmaRMSNorm, Olmo2RMSNorm, ClampedNorm])
-def test_a_norm_that_computes_something_else_is_not_recognised(layer):
-    llama = modeling_llama.LlamaRMSNorm
-    assert transformers_layers.is_llama_norm(llama, llama.forward)
-    assert not transformers_layers.is_llama_norm(layer, layer.forward)
-
-
 def test_another_librarys_rope_is_left_in_place(monkeypatch):
     original = modeling_llama.apply_rotary_pos_emb
     backwards = lambda q, k, cos, sin: original(q, k, cos, -sin)  # noqa: E731
@@ -190,10 +234,8 @@ def test_another_librarys_rope_is_left_in_place(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_a_real_checkpoint_matches_pytorch(dtype):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
-    text = "A kernel that is fast and wrong is worth less than one that is slow and right."
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=dtype).to(DEVICE)
+    ids = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)(TEXT, return_tensors="pt").input_ids
     ours, stock = errors(model, ids.to(DEVICE))
     # Among 274 tensors, one's error is always small by luck: tensor by tensor, PyTorch's own attention
     # backends differ sixfold. So the logits, the typical tensor and the worst one are compared.
@@ -201,3 +243,11 @@ def test_a_real_checkpoint_matches_pytorch(dtype):
     assert (ours / stock).median() <= 1.5
     assert ours.max() <= 3 * stock.max()
     assert_whole_model_on_triton(model.config.num_hidden_layers)
+
+
+@pytest.mark.slow
+def test_a_trainer_fine_tune_of_a_real_checkpoint_matches_pytorch(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32).to(DEVICE)
+    ids = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)(TEXT, return_tensors="pt").input_ids[0]
+    rows = [{"input_ids": ids, "labels": ids}] * 2
+    assert_trainer_matches(model, tmp_path, rows, 1e-3, per_device_train_batch_size=1, max_steps=2)

@@ -18,6 +18,7 @@ from flag_gems.dispatch.patch_set import PatchSet
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
 from flag_gems.integrations import transformers_patches
+from flag_gems.integrations.patch import check_fused_loss
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.calls import Settings
 from flag_gems.runtime.engine import current_engine
@@ -47,13 +48,15 @@ def enable(
     policy: str | None = None,
     strict: bool = False,
     models: bool = True,
+    fused_loss: bool | None = None,
 ) -> None:
     """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
 
     Under `policy="auto"`, calls that PyTorch would run faster stay with it; "triton" takes all that it can.
     `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
+    With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
     """
-    _replace(_request(unused, None, record, once, path, policy, strict, models), lib, registrar)
+    _replace(_request(unused, None, record, once, path, policy, strict, models, fused_loss), lib, registrar)
 
 
 def only_enable(
@@ -67,11 +70,14 @@ def only_enable(
     policy: str | None = None,
     strict: bool = False,
     models: bool = True,
+    fused_loss: bool | None = None,
 ) -> None:
     """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
     if include is None:
         warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
-    _replace(_request(None, include or (), record, once, path, policy, strict, models), lib, registrar)
+    _replace(
+        _request(None, include or (), record, once, path, policy, strict, models, fused_loss), lib, registrar
+    )
 
 
 class use_gems(contextlib.ContextDecorator):
@@ -88,8 +94,11 @@ class use_gems(contextlib.ContextDecorator):
         policy: str | None = None,
         strict: bool = False,
         models: bool = True,
+        fused_loss: bool | None = None,
     ) -> None:
-        self._patches = _request(exclude, include or None, record, once, path, policy, strict, models)
+        self._patches = _request(
+            exclude, include or None, record, once, path, policy, strict, models, fused_loss
+        )
         self._open: list[_Scope] = []
 
     def __enter__(self) -> "use_gems":
@@ -152,8 +161,10 @@ def _request(
     policy: str | None,
     strict: bool,
     models: bool,
+    fused_loss: bool | None,
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
+    check_fused_loss(fused_loss)
     source = "policy" if policy else "FLAGGEMS_POLICY"
     policy = policy or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
     if policy not in POLICIES:
@@ -172,7 +183,7 @@ def _request(
     routes = _patchable(frozenset(filter(is_open, routes)))
     patched = frozenset(route.op for route in routes if route.overload)
     settings = Settings(routed=routed, strict=strict, record=record, once=once, patched=patched)
-    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp)
+    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
 
 
 def _patchable(routes: frozenset[Route]) -> frozenset[Route]:

@@ -27,6 +27,7 @@ class PatchSet:
     """The overrides, if they were registered into the caller's `lib`."""
     cpp: bool = False
     """Whether the C++ layer dispatches."""
+    fused_loss: bool | None = None
 
     @property
     def compile_tag(self) -> str:
@@ -66,7 +67,9 @@ def apply(wanted: PatchSet) -> None:
     for patch_set, active in ((previous, False), (wanted, True)):
         for lent in (patch_set.lent or {}).values():
             lent.active = active
-    transformers_patches.select([route.op for route in wanted.routes if not route.overload])
+    transformers_patches.select(
+        [route.op for route in wanted.routes if not route.overload], wanted.fused_loss
+    )
 
     if previous.recording:
         previous.recording.stop()

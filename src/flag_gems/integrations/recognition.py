@@ -1,12 +1,17 @@
 """Recognises a layer by what it computes. A name proves nothing, and neither do outputs alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from flag_gems.runtime import calls
+
+Name = TypeVar("Name")
 
 _SCALES = (1e-4, 1e-2, 1.0, 1e3)
 
@@ -14,9 +19,9 @@ _SCALES = (1e-4, 1e-2, 1.0, 1e3)
 class _Recorder(TorchDispatchMode):
     """Spells each result as an expression of the inputs."""
 
-    def __init__(self, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.spelled = {id(tensor): (name, tensor) for name, tensor in inputs.items()}
+        self.spelled = {id(tensor): (f"input{place}", tensor) for place, tensor in enumerate(inputs)}
         self.mutates = False
 
     def spell(self, value: Any) -> str:
@@ -29,8 +34,15 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.mutates |= func._schema.is_mutable
-        operands = ", ".join(map(self.spell, [*args, *(kwargs or {}).values()]))
-        self.spelled[id(result)] = (f"{func.overloadpacket.__name__}({operands})", result)
+        name, operands = (
+            func.overloadpacket.__name__,
+            list(map(self.spell, [*args, *(kwargs or {}).values()])),
+        )
+        if name == "_to_copy" and result.device == args[0].device:
+            operands[1:] = [self.spell(result.dtype)]  # `to` and `type_as` say the same in different words.
+        elif name in ("add", "mul") and len(operands) == 2:
+            operands.sort()
+        self.spelled[id(result)] = (f"{name}({', '.join(operands)})", result)
         return result
 
 
@@ -38,6 +50,7 @@ class _Recorder(TorchDispatchMode):
 def _undisturbed() -> Iterator[None]:
     """Sets aside the modes that the script may have entered."""
     with (
+        calls.set_aside(),
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
@@ -47,36 +60,37 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
-def computes(
-    layer: Callable[..., Any],
-    shapes: dict[str, Sequence[int]],
-    pattern: str,
-    reference: Callable[..., Any],
-) -> bool:
-    """Whether `layer`, given tensors of `shapes`, makes the ATen calls of `pattern` and agrees with
-    `reference` at every scale. The trace is taken in bf16, where every cast shows."""
-    try:
-        with _undisturbed():
-            return _trace(layer, shapes) == pattern and _agrees(layer, shapes, reference)
-    except Exception:  # Whatever it is, it is not the layer that we know.
-        return False
+def first_match(
+    layer: Callable[..., Any], shapes: Sequence[Sequence[int]], known: Mapping[Name, Callable[..., Any]]
+) -> Name | None:
+    """The known function that makes the same ATen calls as `layer`, given tensors of `shapes`, and agrees
+    with it at every scale. The trace is taken in bf16, where every cast shows."""
+    with contextlib.suppress(Exception), _undisturbed():  # Whatever raises is not a layer that we know.
+        trace = _trace(layer, shapes)
+        for name, function in known.items():
+            if trace and trace == _known_trace(function, tuple(shapes)) and _agrees(layer, shapes, function):
+                return name
+    return None
 
 
-def _trace(layer: Callable[..., Any], shapes: dict[str, Sequence[int]]) -> str | None:
-    inputs = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
+def _trace(layer: Callable[..., Any], shapes: Sequence[Sequence[int]]) -> str | None:
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
     with _Recorder(inputs) as recorder:
-        result = layer(*inputs.values())
+        result = layer(*inputs)
     return None if recorder.mutates else recorder.spell(result)
 
 
+_known_trace = functools.lru_cache(_trace)
+
+
 def _agrees(
-    layer: Callable[..., Any], shapes: dict[str, Sequence[int]], reference: Callable[..., Any]
+    layer: Callable[..., Any], shapes: Sequence[Sequence[int]], reference: Callable[..., Any]
 ) -> bool:
     generator = torch.Generator().manual_seed(0)
     for scale in _SCALES:
         inputs = [
             torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") * scale
-            for shape in shapes.values()
+            for shape in shapes
         ]
         results = (f(*inputs) for f in (layer, reference))
         got, wanted = (result if isinstance(result, tuple) else (result,) for result in results)

@@ -11,10 +11,15 @@ __all__ = [
     "apply_rotary_pos_emb",
     "baddbmm",
     "bmm",
+    "cross_entropy_loss",
     "fused_add_rms_norm",
+    "gelu_and_mul",
+    "linear_cross_entropy",
     "mm",
     "rms_norm",
     "scaled_dot_product_attention",
+    "silu_and_mul",
+    "skip_layer_norm",
 ]
 
 

@@ -1,7 +1,9 @@
 """What happens to each call: run it on Triton or leave it to PyTorch, and count and log which."""
 
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,18 @@ class Settings:
 settings = Settings()
 replaying: Engine | None = None
 """While the C++ layer is on, the engine whose programs it runs."""
+_aside: list[int] = []
+"""Threads."""
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Meanwhile the calls that reach Python from this thread go to PyTorch, and are not counted."""
+    _aside.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _aside.remove(thread)
 
 
 def prepare(
@@ -47,11 +61,13 @@ def prepare(
 
     A `tentative` caller has another way in to try, which accounts for the call if this one refuses it.
     """
+    if _aside and threading.get_ident() in _aside:
+        return None
     entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, routed, differentiated)
     if isinstance(entry, Refusal):
         if host := entry.host:
             return lambda slots: host(*args, **kwargs), slots
-        if entry.reason and not tentative:
+        if not tentative:
             fall_back(op, entry.reason, entry.by_policy)
         return None
     op.counter.triton += 1

@@ -27,7 +27,6 @@ CAPACITY = 8192
 @dataclass(frozen=True, slots=True)
 class Refusal:
     reason: str
-    """Empty for a call that a tool makes to get PyTorch's own result, which is not counted."""
     by_policy: bool = False
     """We could have run the call, and chose not to."""
     host: Callable[..., Any] | None = None

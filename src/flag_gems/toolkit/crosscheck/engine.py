@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +13,12 @@ from flag_gems.backends import active_backend
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op, aten_overload
 from flag_gems.toolkit.crosscheck.arguments import Arguments
 from flag_gems.toolkit.crosscheck.judgement import layout_difference, value_difference
-
-_SET_ASIDE = Refusal("", by_policy=True)
 
 
 @dataclass(frozen=True)
@@ -42,17 +40,12 @@ class CheckingEngine(Engine):
     def __init__(self, engine: Engine, note: Callable[[Checked], None]) -> None:
         super().__init__(engine.executor, engine.device_type, engine.forced)
         self._note = note
-        self._thread = threading.local()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Meanwhile this thread's calls go to PyTorch, and are not counted."""
-        before, self._thread.aside = getattr(self._thread, "aside", False), True
-        try:
-            with torch.no_grad(), torch._C._DisableAutocast():
-                yield
-        finally:
-            self._thread.aside = before
+        with calls.set_aside(), torch.no_grad(), torch._C._DisableAutocast():
+            yield
 
     def look_up(
         self,
@@ -62,8 +55,6 @@ class CheckingEngine(Engine):
         routed: bool,
         differentiated: bool = False,
     ) -> tuple[Action | Refusal, list[Any]]:
-        if getattr(self._thread, "aside", False):
-            return _SET_ASIDE, []
         entry, slots = super().look_up(op, args, kwargs, routed, differentiated)
         checked = functools.partial(self._checked, op, Arguments(args, kwargs))
         if not isinstance(entry, Refusal):
