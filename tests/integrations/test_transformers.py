@@ -198,6 +198,7 @@ def test_disable_puts_the_layers_back():
     assert not any(a == b for a, b in zip(before, patched_attributes(), strict=True))
     kept_by_a_hook = modeling_llama.LlamaRMSNorm(8).to(DEVICE).forward
     flag_gems.disable()
+    flag_gems.reset_stats()
     assert patched_attributes() == before
     kept_by_a_hook(Tensors()(2, 8))
     assert not flag_gems.stats()

@@ -7,13 +7,14 @@ import argparse
 from collections.abc import Sequence
 
 from flag_gems import __version__
-from flag_gems.cli import audit, doctor, ops, tune
+from flag_gems.cli import audit, doctor, ops, run, tune
 from flag_gems.cli.output import exit_code
 
 COMMANDS = {
     "audit": audit,
     "doctor": doctor,
     "ops": ops,
+    "run": run,
     "tune": tune,
 }
 

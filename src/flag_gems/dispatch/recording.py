@@ -16,6 +16,8 @@ class Recording:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         file = Path(path or DEFAULT_PATH).expanduser().resolve()
+        if (rank := os.environ.get("RANK", "0")).isdecimal() and int(rank):  # As torchrun sets it.
+            file = file.with_stem(f"{file.stem}.rank{int(rank)}")
         file.parent.mkdir(parents=True, exist_ok=True)
         # One log a process: entering `use_gems` again continues it.
         if file not in _begun:

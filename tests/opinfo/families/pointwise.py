@@ -1,3 +1,5 @@
+import functools
+
 import torch
 
 from tests.opinfo import Family
@@ -13,7 +15,13 @@ _ACTIVATIONS = "elu gelu hardtanh leaky_relu relu selu silu softplus"
 
 def _extra(dtype, device):
     x = torch.testing.make_tensor(4, 5, dtype=dtype, device=device)
+    for compare in (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge):
+        for number in (1, 0.1):
+            yield f"{compare.__name__} {number}", functools.partial(compare, x, number)
     if dtype != torch.bool:
+        yield "number ** tensor", lambda: 2**x
+        for bounds in ((0, 3), (None, 2.5), (1, None), (3, 0)):
+            yield f"clamp {bounds}", functools.partial(torch.clamp, x, *bounds)
         yield "number % tensor", lambda: torch.remainder(7, x.abs() + 1)
 
 
