@@ -8,6 +8,7 @@ def _extra(dtype, device):
     index = torch.tensor([[2, 0, 2, 1], [2, 1, 0, 1]], device=device)
     for reduce in ("add", "multiply"):
         yield f"scatter, {reduce} a number", lambda reduce=reduce: x.scatter(0, index, 2, reduce=reduce)
+        yield f"scatter, {reduce} a tensor", lambda reduce=reduce: x.scatter(0, index, x, reduce=reduce)
 
 
 FAMILY = Family(
