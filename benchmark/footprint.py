@@ -34,7 +34,7 @@ _OVERLOADS = {overload: op for op in OPS.values() for overload in op.aten}
 
 
 class Footprint(TorchDispatchMode):
-    """With `planned`, a call that we serve counts as its launches on an H100, and adds its scratch buffers."""
+    """With `planned`, a call that we serve counts as its launches on an H100, and adds its scratch."""
 
     def __init__(self, planned: bool) -> None:
         super().__init__()

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.backends import active_backend
+from flag_gems.dispatch.aten import COMPOSITES
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.registry import aten_overload
 from tests.harness import Tensors, interpreter_only
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -40,10 +43,10 @@ def process_state():
 
 def on_triton():
     """The ops that a call reaches just now."""
-    flag_gems.reset_stats()
     x = Tensors()(4, 4)
+    flag_gems.reset_stats()
     F.rms_norm(x @ x, (4,))
-    return {name for name, record in flag_gems.stats().items() if record.triton == 1}
+    return {name for name in ("mm", "rms_norm") if flag_gems.stats()[name].triton == 1}
 
 
 def test_enable_registers_every_op_and_disable_restores_all():
@@ -118,7 +121,7 @@ def test_a_callers_library_holds_the_registrations():
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding")
 def test_another_librarys_kernel_gets_what_we_decline_and_survives_us():
-    library, x = torch.library.Library("aten", "IMPL"), Tensors(torch.float64)(2, 2)
+    library, x = torch.library.Library("aten", "IMPL"), Tensors(torch.complex64)(2, 2)
     library.impl("mm", lambda a, b: a + b, active_backend().dispatch_key)
     try:
         with flag_gems.use_gems():
@@ -143,20 +146,20 @@ def test_bad_arguments_change_nothing(tmp_path, monkeypatch):
 
 
 def test_strict_raises_where_a_call_would_fall_back():
-    x = Tensors(torch.float64)(2, 2)
-    with flag_gems.use_gems(strict=True), pytest.raises(flag_gems.FallbackError, match=r"mm .* float64"):
+    x = Tensors(torch.complex64)(2, 2)
+    with flag_gems.use_gems(strict=True), pytest.raises(flag_gems.FallbackError, match=r"mm .* complex64"):
         x @ x
 
 
 def test_stats_and_report_count_both_paths():
-    x = Tensors()(2, 2)
+    x, z = Tensors()(2, 2), Tensors(torch.complex64)(2, 2)
     with flag_gems.use_gems():
-        x @ x, x @ x, x.double() @ x.double()
+        x @ x, x @ x, z @ z
     record = flag_gems.stats()["mm"]
-    assert (record.triton, record.native, record.reasons) == (2, 1, {"no kernel for float64": 1})
+    assert (record.triton, record.native, record.reasons) == (2, 1, {"no kernel for complex64": 1})
     assert list(flag_gems.stats()) == ["mm"] and flag_gems.stats()["rope"].triton == 0
     flag_gems.report(file=(text := io.StringIO()))
-    assert "mm 2 1 no kernel for float64 (1)" in " ".join(text.getvalue().split())
+    assert "mm 2 1 no kernel for complex64 (1)" in " ".join(text.getvalue().split())
     flag_gems.reset_stats()
     assert not flag_gems.stats() and record.triton == 2
 
@@ -189,9 +192,30 @@ import flag_gems, torch
 flag_gems.enable(strict=True); flag_gems.disable(); flag_gems.enable(strict=True)
 x = torch.ones(3, 3, dtype=torch.bfloat16)
 assert torch.addmm(x, x, torch.nn.functional.rms_norm(x, (3,))).eq(4).all()
-assert [record.triton for record in flag_gems.stats().values()] == [1, 1]
+assert [flag_gems.stats()[op].triton for op in ("addmm", "rms_norm", "eq", "all")] == [1] * 4
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     (notice,) = finished.stderr.splitlines()
     assert "not for speed" in notice
+
+
+def test_enabling_makes_no_kernel_and_imports_neither_dynamo_nor_transformers():
+    script = """
+import sys, flag_gems
+flag_gems.enable(policy="triton")
+from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.triton_adapter import generated
+assert not current_engine().cache and not generated._kernels
+assert not {"torch._dynamo", "transformers"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_overload_is_patched_twice_or_without_its_gradient():
+    overloads = [overload for op in OPS.values() for overload in op.aten]
+    assert len(overloads) == len(set(overloads))
+    for name in set(overloads) - COMPOSITES.keys():
+        overload = aten_overload(name)
+        composed = overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        assert not composed and not overload.is_view, name

@@ -21,7 +21,6 @@ def nested(r):
 RESULTS = {
     "sparse": lambda r: torch.mm(r(3, 3).to_sparse(), r(3, 3)),
     "complex": lambda r: torch.mm(complex_matrix(r).conj(), complex_matrix(r)),
-    "fp64": lambda r: torch.addmm(r(3).double(), r(3, 3).double(), r(3, 3).double(), alpha=2),
     "alpha zero": lambda r: torch.addmm(r(3), r(3, 3), r(3, 3), alpha=0),
     "out of another shape": lambda r: torch.mm(r(3, 3), r(3, 3), out=r(2, 2)),
     "negated view": lambda r: F.rms_norm(complex_matrix(r).conj().imag, (3,)),

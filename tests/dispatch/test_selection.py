@@ -6,6 +6,7 @@ from flag_gems.backends import ConfigError
 pytestmark = pytest.mark.filterwarnings("error")
 
 SDPA = "scaled_dot_product_attention"
+MM = ["mm", "mm.dtype", "mm.dtype_out", "mm.out"]
 
 
 def included(selection):
@@ -16,18 +17,19 @@ def included(selection):
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("mm", ["mm", "mm.out"]),
+        ("mm", MM),
         ("mm.out", ["mm.out"]),
-        ("aten::mm", ["mm", "mm.out"]),
+        ("aten::mm", MM),
         ("aten.mm.default", ["mm"]),
         ("addmm_out", ["addmm.out"]),
         ("attention", [SDPA]),
         (SDPA, [SDPA]),
         ("_flash_attention_forward", [SDPA]),
         ("_fused_rms_norm", ["rms_norm"]),
-        ("true_divide", []),
-        ("sum_dim", []),
-        ("add.Tensor", []),
+        ("true_divide", ["div.Tensor"]),
+        ("sum_dim", ["sum.dim_IntList"]),
+        ("add.Tensor", ["add.Tensor"]),
+        ("linalg_svd", []),
         ("silu_and_mul", []),
     ],
 )

@@ -46,7 +46,7 @@ def scale_all(planned):
 
 def test_lists_and_changing_scalars_share_one_plan(scale_all, planned):
     r = Tensors()
-    for factors in ([0.5, 2.0], [0.25, -3.0]):
+    for factors in ([0.5, -2.0], [1e-9, -3.0]):
         tensors = [r(3), r(5)]
         results = calls.run(scale_all, tensors, factors)
         assert all(torch.equal(y, x * f) for x, y, f in zip(tensors, results, factors, strict=True))
@@ -74,10 +74,11 @@ def test_values_that_hash_alike_have_their_own_plans(scale_all, planned, values)
     assert len(planned) == len(values)
 
 
-def test_a_scalars_type_and_its_special_values_are_in_the_key(scale_all, planned):
+def test_a_scalars_type_and_its_range_are_in_the_key(scale_all, planned):
     for factor in (2, 2.0, 3.0, 1.0, 0.0, float("nan")):
         calls.run(scale_all, [Tensors()(4)], [factor])
-    assert [(f.kind, f.known) for _, (f,) in planned] == [(int, None), (float, None), (float, 1), (float, 0)]
+    *ranges, (_, unknown, _) = [(f.kind, f.low, f.high) for _, (f,) in planned]
+    assert ranges == [(int, 1, 127), (float, 1, 127), (float, 1, 1), (float, 0, 0)] and unknown != unknown
 
 
 def test_alignment_and_torchs_settings_are_in_the_key(scale_all, planned, request):

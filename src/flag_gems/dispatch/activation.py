@@ -189,10 +189,9 @@ def _request(
 def _patchable(routes: frozenset[Route]) -> frozenset[Route]:
     closed = {route for route in routes if route.overload and not can_patch(route.overload)}
     if closed:
-        names = ", ".join(sorted({route.op for route in closed}))
         warnings.warn(
             f"torch {torch.__version__} cannot hand a call back to a kernel that was replaced (2.9 can), so "
-            f"{names} stay with PyTorch. Call flag_gems' functions of those names to run them on Triton.",
+            "of ATen's ops only attention and RMSNorm are patched. Our own functions still run on Triton.",
             stacklevel=4,
         )
     return routes - closed

@@ -1,0 +1,19 @@
+"""Runs code with every op enabled, and has PyTorch check each call that we compute."""
+
+import contextlib
+
+import flag_gems
+from flag_gems.runtime.engine import current_engine, using_engine
+from flag_gems.toolkit.crosscheck.engine import CheckingEngine
+from tests.harness import running_as
+
+
+@contextlib.contextmanager
+def checked_against_pytorch(form=None, **options):
+    """Fails unless something ran on Triton, nothing fell back, and values, dtypes and strides agreed."""
+    checked = []
+    enabled = running_as(form, **{"ops": None} | options)
+    with enabled as ran, using_engine(CheckingEngine(current_engine(), checked.append)):
+        yield ran
+    assert checked and any(record.triton for record in flag_gems.stats().values())
+    assert not [str(each) for each in checked if each.fault]
