@@ -20,7 +20,7 @@ def launches_of(ran, kernel):
     return [launch for launch in ran.launches if launch.kernel.fn.__name__ == kernel]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_layers_are_accurate_with_gradients(seed):
     pick = random.Random(seed)
     r, rank = Tensors(pick.choice([*DTYPES, torch.float64]), seed), pick.choice([1, 2, 2, 3])

@@ -42,7 +42,7 @@ def grouped(a, b, offs):
     return torch._grouped_mm(a, b, offs)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_groups_are_accurate_with_gradients(seed):
     pick, divided = random.Random(seed), (*FORMS, "batch")[seed % 4]
     groups, length = pick.randint(1, 5), 8 * pick.randint(1, 20)

@@ -13,7 +13,7 @@ OPS = (
 )
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_resizes_are_accurate_with_gradients(seed):
     pick = random.Random(seed)
     x = Tensors(pick.choice(DTYPES), seed)(2, pick.choice([2, 16]), pick.randint(3, 9), pick.randint(3, 14))

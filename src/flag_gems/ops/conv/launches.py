@@ -146,7 +146,7 @@ def _depthwise_parts(ctx: Context, job: Correlation) -> TensorSpec:
 
 
 def _launch_parts(
-    ctx: Context, kernel: Any, job: Correlation, tile: tiles.Tile, count: int, resident: int, **own: int
+    ctx: Context, kernel: Any, job: Correlation, tile: tiles.Tile, count: int, resident: int, **own: Any
 ) -> TensorSpec:
     """Splits the positions until each processor has `resident` programs, of which a split has `count`."""
     splits, steps = tiles.split_steps(
@@ -168,7 +168,7 @@ def _index_type(ctx: Context, job: Correlation, *others: TensorSpec | None) -> t
 
 def _arguments(ctx: Context, job: Correlation, tile: tiles.Tile) -> dict[str, Any]:
     """Those that the tiled kernels share."""
-    geometry = {}
+    geometry: dict[str, int] = {}
     for name, axis, size, count in zip(
         _AXES, job.axes, job.source.shape[3:], job.result.shape[3:], strict=True
     ):

@@ -31,3 +31,4 @@ def grid_sampler(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("deformable attention", (*tensors, 0, 0, False))
     if not tiny:
         yield Case("bicubic with reflection", (*tensors, 2, 2, True))
+        yield Case("nearest with border", (*tensors, 1, 1, False))

@@ -10,13 +10,15 @@ from flag_gems.runtime.math_library import libdevice
 @triton.jit
 def _padded(place, size, PADDING: tl.constexpr, CORNERS: tl.constexpr):
     """Brings a coordinate into the image, unless what lies outside is zero."""
+    last = tl.zeros_like(place) + (size - 1)
     if PADDING == "reflection":
         EDGE: tl.constexpr = 0.0 if CORNERS else 0.5
-        span = tl.cast(size - 1 if CORNERS else size, place.dtype)
-        turn = libdevice.fmod(tl.abs(place + EDGE), tl.zeros_like(place) + tl.maximum(2 * span, 1.0))
-        place = tl.minimum(turn, 2 * span - turn) - EDGE
+        period = 2 * (last + 2 * EDGE)
+        turn = tl.abs(place + EDGE)
+        turn -= tl.floor(turn / tl.maximum(period, 1.0)) * period
+        place = tl.minimum(turn, period - turn) - EDGE
     if PADDING != "zeros":
-        place = tl.minimum(tl.where(place > 0, place, 0.0), tl.cast(size - 1, place.dtype))
+        place = tl.minimum(tl.where(place > 0, place, 0.0), last)
     return place
 
 
