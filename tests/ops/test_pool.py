@@ -74,6 +74,14 @@ def test_random_maxima_match_in_values_indices_and_strides(seed):
     assert ran.kernels == ["map_maximum", "map_maximum_backward"][: 4 - rank]
 
 
+def test_a_volume_without_a_batch_stays_channels_last():
+    x = Tensors()(4, 4, 4, 3).movedim(-1, 0)
+    with running_as(ops=OPS):
+        got = F.max_pool3d(x, 2)
+    assert got.stride() == (1, 12, 6, 3)
+    assert torch.equal(got, F.max_pool3d(x.contiguous(), 2))
+
+
 def test_nan_wins_and_a_window_of_minus_infinity_names_its_first_element():
     x = torch.full((1, 1, 4, 6), -torch.inf, device=DEVICE)
     x[0, 0, 0, :3] = torch.tensor([torch.nan, 5, torch.nan])

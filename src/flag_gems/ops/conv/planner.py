@@ -153,5 +153,5 @@ def _forward_dtypes(ctx: Context, layer: _Layer) -> tuple[torch.dtype, ...]:
 def _order(ctx: Context, x: TensorSpec, weight: TensorSpec) -> tuple[int, ...] | None:
     """Channels last if either operand is, in the dtypes for which PyTorch has such a kernel."""
     order = channels_last_order(x.ndim)
-    offered = x.dtype.itemsize <= 4 or (ctx.conditions.on_cpu and x.ndim == 4)
+    offered = (x.ndim == 4 or x.dtype == torch.float32) if ctx.conditions.on_cpu else x.dtype != torch.float64
     return order if x.numel and offered and order in map(suggested_order, (x, weight)) else None

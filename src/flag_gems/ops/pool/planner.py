@@ -144,7 +144,6 @@ def max_pool3d_with_indices(
 ) -> tuple[TensorSpec, TensorSpec]:
     axes, order = _pooled(x, 3, kernel_size, stride, padding, dilation, ceil_mode), _order(x, 3)
     if x.ndim == 4 and not x.contiguous and is_channels_last(x.unsqueeze(0)):
-        require(not ctx.conditions.on_cpu, "channels last needs a batch dimension on the CPU")
         order = (1, 2, 3, 0)
     return _maximum(ctx, x, axes, order)
 
