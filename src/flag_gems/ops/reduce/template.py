@@ -84,7 +84,7 @@ def partial_states(
     aux = _aux_dtype(ctx, reduction, rows, state)
     partials = State(
         ctx.empty(shape, state),
-        aux and ctx.empty(shape, aux),
+        ctx.empty(shape, aux) if aux else None,
         ctx.empty(shape, state) if reduction.weighted else None,
     )
     unfinished = replace(reduction, finish=kernels.finish)

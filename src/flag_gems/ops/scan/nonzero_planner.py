@@ -18,8 +18,8 @@ from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import TensorSpec
 
 
-def _reference(x: Tensor, size: int | None = None, **out: Tensor) -> Tensor:
-    return torch.nonzero(x, **out)
+def _reference(x: Tensor, size: int | None = None, out: Tensor | None = None) -> Tensor:
+    return torch.nonzero(x, out=out)
 
 
 @declare("nonzero", aten=("nonzero", "nonzero.out"), heavy=False, reference=_reference, cases=cases.nonzero)

@@ -119,8 +119,8 @@ def histc(ctx: Context, x: TensorSpec, bins: int = 100, low: float = 0, high: fl
     counts = zeros(ctx, (copies, bins), torch.int32 if x.numel < 2**31 * copies else torch.int64)
     numbers = (As(number, dtype, through=steps) for number in (low, high, bins))
     counters = (Position(dense_strides(x.shape, x.order)), Addresses(counts, (0,) * x.ndim), Inside())
-    operands = (As(x, dtype), *numbers, *counters, bins, copies, Constant(triton_dtype(steps)))
-    map_elements(ctx, kernels.tally, [], *operands, shape=x.shape, cost=2)
+    sizes = (bins, copies, Constant(triton_dtype(steps)))
+    map_elements(ctx, kernels.tally, [], As(x, dtype), *numbers, *counters, *sizes, shape=x.shape, cost=2)
     out = ctx.empty((bins,), x.dtype)
     reduce_into(ctx, SUM, counts, [0], out, dtype=torch.int64)
     return out

@@ -30,8 +30,8 @@ def select(ctx: Context, ranking: Ranking) -> None:
 def _pick(ctx: Context, ranking: Ranking) -> None:
     rows, block, warps = tiles.picking_tile(ranking.x, ctx.target)
     programs = ceil_div(ranking.x.shape[0], rows)
-    sizes = {"ROWS": rows, "BLOCK": block, "KEEP": power_of_two(ranking.keep)}
-    ctx.launch(kernels.pick, programs, warps=warps, **ranking.arguments(ctx), **sizes)
+    shared, keep = ranking.arguments(ctx), power_of_two(ranking.keep)
+    ctx.launch(kernels.pick, programs, warps=warps, **shared, ROWS=rows, BLOCK=block, KEEP=keep)
 
 
 def _narrowed(ctx: Context, ranking: Ranking) -> Ranking:
