@@ -27,7 +27,7 @@ def test_nll_loss_of_more_rows_than_one_program_takes(reduction):
         return F.nll_loss(x, target.to(x.device), weight, ignore_index=2, reduction=reduction)
 
     witness = check(loss, x, new(7, 2).abs()[:, 0], ops=OPS, form="sm_90", wide=True, roundings=4)
-    assert next(launch for launch in witness.launches if "losses" in launch.arguments).programs == 3
+    assert next(launch for launch in witness.launches if "losses" in launch.arguments).programs == 5
 
 
 @every_reduction

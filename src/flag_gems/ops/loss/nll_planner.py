@@ -29,7 +29,7 @@ def nll_loss_forward(
     per_row = reduction == NONE and x.ndim == 2
     loss, total_weight = ctx.empty((rows,) if per_row else (), x.dtype), ctx.empty((), x.dtype)
     # Each row costs a trip to memory of its own, so small tiles spread those over the chip.
-    tile = power_of_two(rows, most=ctx.target.max_block) if ctx.target.tiles == "interpreter" else 256
+    tile = power_of_two(rows, most=ctx.target.max_block) if ctx.target.tiles == "interpreter" else 128
     programs = ceil_div(rows, tile)
     losses, weights = (
         (loss, None) if per_row else (ctx.empty((programs,), real), ctx.empty((programs,), real))

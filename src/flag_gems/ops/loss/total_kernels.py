@@ -12,7 +12,7 @@ def _total(values, count, BLOCK: tl.constexpr):
     return tl.sum(sums, 0)
 
 
-@triton.jit(do_not_specialize=["count", "divisor"])
+@triton.jit(do_not_specialize=["divisor"])
 def add_up(losses, weights, loss, total_weight, count, divisor, MEAN: tl.constexpr, BLOCK: tl.constexpr):
     """One program adds partial sums in a fixed order. A mean is over the `weights`, else over `divisor`."""
     total = _total(losses, count, BLOCK)

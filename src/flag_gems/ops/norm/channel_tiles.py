@@ -57,13 +57,18 @@ def default_variant(problem: Problem, target: Target) -> ChannelVariant:
     # A short run along memory is enough for whole lines, and wastes less of an odd size than a long one.
     if problem.interleaved:
         block = power_of_two(problem.width, most=tile // power_of_two(problem.channels, most=64))
+    elif problem.width >= tile // 4 and not roomy:
+        block = tile = tile // 4  # One warp for one channel: its statistics are scalars, and nothing waits.
     else:
         block = power_of_two(problem.width, most=max(tile // power_of_two(problem.channels), tile // 8))
     rows = power_of_two(problem.channels, most=tile // block)
     programs = ceil_div(problem.channels, rows) * (1 if problem.pooled else problem.samples)
-    wanted = 1 if target.tiles == "interpreter" else target.processors * (1 if roomy else 8)
     warps = warps_for(rows * block, 16 if problem.vectorised else 8, target.warp_size)
-    return ChannelVariant(rows, block, warps, ceil_div(wanted, programs))
+    # No more programs than run at once, since a second wave of a few would leave the chip idle.
+    resident = target.processors * (1 if roomy else 1024 // (warps * target.warp_size))
+    return ChannelVariant(
+        rows, block, warps, 1 if target.tiles == "interpreter" else max(1, resident // programs)
+    )
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[ChannelVariant]:

@@ -87,8 +87,8 @@ def softmax_spans(
 @triton.jit(do_not_specialize=["first_program"])
 def softmax(
     x, y, peaks, totals, rows, width, inner, span, splits, first_program, x_outer, x_col, x_inner,
-    KIND: tl.constexpr, LOOPED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr,
-    INDEX: tl.constexpr,
+    KIND: tl.constexpr, LOOPED: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = exp(x) / sum(exp(x)), or its logarithm. The "safe" KIND gives 0 for a row that is all -inf."""
     row, first, end = _share((first_program + tl.program_id(0)).to(INDEX), width, span, splits, ROWS)
@@ -101,11 +101,11 @@ def softmax(
             peak, total = _peak_and_total(source, live, first, end, x_col, BLOCK, REAL, INDEX)
             peak = finite_peak(peak)
         else:
-            own = (row * splits)[:, None]
-            each = _load(peaks + own, live, col, splits, 1, float("-inf"), REAL)
+            own, split = (row * splits)[:, None], columns(0, SPLITS, INDEX)
+            each = _load(peaks + own, live, split, splits, 1, float("-inf"), REAL)
             peak = finite_peak(tl.max(each, 1))
             total = tl.sum(
-                _load(totals + own, live, col, splits, 1, 0, REAL) * tl.exp(each - peak[:, None]), 1
+                _load(totals + own, live, split, splits, 1, 0, REAL) * tl.exp(each - peak[:, None]), 1
             )
         # Backwards, so that the blocks read last, which the L2 cache still holds, are read again first.
         blocks = tl.cdiv(end - first, BLOCK)
@@ -163,8 +163,8 @@ def softmax_backward_spans(
 def softmax_backward(
     grad, y, grad_x, totals, rows, width, inner, span, splits, first_program,
     grad_outer, grad_col, grad_inner, y_outer, y_col, y_inner,
-    KIND: tl.constexpr, LOOPED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr,
-    INDEX: tl.constexpr,
+    KIND: tl.constexpr, LOOPED: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """grad_x = y * (grad - sum(grad * y)), or for the logarithm grad - exp(y) * sum(grad)."""
     row, first, end = _share((first_program + tl.program_id(0)).to(INDEX), width, span, splits, ROWS)
@@ -177,7 +177,8 @@ def softmax_backward(
         if totals is None:
             total = _projection(grads, outs, live, first, end, grad_col, y_col, KIND, BLOCK, REAL, INDEX)
         else:
-            total = tl.sum(_load(totals + (row * splits)[:, None], live, col, splits, 1, 0, REAL), 1)
+            own, split = (row * splits)[:, None], columns(0, SPLITS, INDEX)
+            total = tl.sum(_load(totals + own, live, split, splits, 1, 0, REAL), 1)
         blocks = tl.cdiv(end - first, BLOCK)
         for done in range(blocks):
             at = col + (first + (blocks - 1 - done) * BLOCK)

@@ -7,7 +7,7 @@ from flag_gems.ops.softmax import cases, kernels
 from flag_gems.ops.softmax.rows import Rows, rows_along
 from flag_gems.ops.tile.dims import wrap_dim
 from flag_gems.ops.tile.dtypes import math_dtype
-from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS, ceil_div
+from flag_gems.ops.tile.sizes import ALL_DTYPES, ALL_FLOATS, ceil_div, power_of_two
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
@@ -69,7 +69,7 @@ def _forward(ctx: Context, x: TensorSpec, dim: int, dtype: torch.dtype, kind: st
     dim = wrap_dim(dim, x.ndim)
     y = ctx.empty(x.shape, dtype)
     if x.numel:
-        rows = rows_along(ctx, dim, held=1, x=x)
+        rows = rows_along(ctx, dim, held=1, rereads=True, x=x)
         _launch(ctx, kernels.softmax_spans, kernels.softmax, rows, ("peaks", "totals"), x, y=y, KIND=kind)
     return y
 
@@ -84,7 +84,7 @@ def _backward(
     dim = wrap_dim(dim, y.ndim)
     grad_x = ctx.empty(y.shape, dtype)
     if y.numel:
-        rows = rows_along(ctx, dim, held=2, grad=grad, y=y)
+        rows = rows_along(ctx, dim, held=2, rereads=True, grad=grad, y=y)
         spans, whole = kernels.softmax_backward_spans, kernels.softmax_backward
         _launch(ctx, spans, whole, rows, ("totals",), y, grad_x=grad_x, KIND=kind)
     return grad_x
@@ -105,6 +105,7 @@ def _launch(
     span = ceil_div(rows.width, min(variant.splits, variant.block) * variant.block) * variant.block
     splits = ceil_div(rows.width, span)
     arguments |= rows.arguments | {"span": span, "splits": splits, "LOOPED": rows.width > variant.block}
+    arguments["SPLITS"] = power_of_two(splits)
     for name in partials:
         arguments[name] = ctx.empty((rows.count, splits), math_dtype(x.dtype)) if splits > 1 else None
     if splits > 1:

@@ -36,6 +36,8 @@ class Problem:
     """Whether some row's elements are not adjacent."""
     held: int
     """How many tiles a program keeps at once, with a tile of fp64 as two."""
+    rereads: bool
+    """Whether a row that does not fit is read twice."""
 
     @property
     def shape_class(self) -> str:
@@ -55,7 +57,9 @@ def default_variant(problem: Problem, target: Target) -> SpanVariant:
     )
     block = power_of_two(problem.width)
     if block * least_rows > most:
-        block = max(most // (2 if roomy else 4) // least_rows, 1)
+        # Large programs mean few rows in flight, which the L2 cache can then keep for a second pass.
+        shrink = 2 if roomy else 1 if problem.rereads and not problem.columnar else 4
+        block = max(most // shrink // least_rows, 1)
     rows = max(least_rows, (most if roomy else min(most, 2048)) // block)
     if target.tiles == "interpreter" or block < problem.width:
         rows = power_of_two(problem.rows, most=rows)
@@ -91,7 +95,7 @@ class Rows:
         return ceil_div(self.count, self.variant.rows)
 
 
-def rows_along(ctx: Context, dim: int, held: int, **tensors: TensorSpec) -> Rows:
+def rows_along(ctx: Context, dim: int, held: int, rereads: bool = False, **tensors: TensorSpec) -> Rows:
     """For tensors of one shape that is not empty, and a kernel that keeps `held` tiles at once."""
     views = {name: _three_dimensional(ctx, tensor, dim) for name, tensor in tensors.items()}
     first = next(iter(views.values()))
@@ -105,7 +109,9 @@ def rows_along(ctx: Context, dim: int, held: int, **tensors: TensorSpec) -> Rows
     gathered = width > 1 and any(x.strides[1] != 1 for x in views.values())
     real = math_dtype(first.dtype)
     held *= real.itemsize // 4
-    problem = Problem(outer * inner, width, first.dtype.itemsize, inner > 1, vectorised, gathered, held)
+    problem = Problem(
+        outer * inner, width, first.dtype.itemsize, inner > 1, vectorised, gathered, held, rereads
+    )
     default = default_variant(problem, ctx.target)
     variant = ctx.choose(problem.shape_class, default, lambda: candidates(problem, ctx.target))
     arguments: dict[str, Any] = {"rows": outer * inner, "width": width, "inner": inner}
