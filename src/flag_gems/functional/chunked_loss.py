@@ -169,7 +169,9 @@ def _differentiable_gradients(
         # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
         x, linear_weight, bias = (None if each is None else each.view_as(each) for each in tensors[:3])
         loss = whole_loss(x, linear_weight, bias, *tensors[3:], reduction, *options)
-    leaves = [each for each, needed in zip((x, linear_weight, bias), wanted, strict=True) if needed]
+    leaves: list[Any] = [
+        each for each, needed in zip((x, linear_weight, bias), wanted, strict=True) if needed
+    ]
     found = iter(torch.autograd.grad(loss, leaves, grad, create_graph=create_graph))
     return [next(found) if needed else None for needed in wanted]
 

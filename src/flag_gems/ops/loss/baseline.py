@@ -57,9 +57,9 @@ def _save_forward(
     *options: Any,
 ) -> None:
     _positive_weights(x, target, weight)
-    _, *saved = reference.cross_entropy(x, target, weight, MEAN, True, *options)
-    for argument, value in zip((lse, total_weight), saved, strict=True):
-        argument[...] = value
+    saved: Sequence[Any] = reference.cross_entropy(x, target, weight, MEAN, True, *options)
+    for argument, value in zip((lse, total_weight), saved[1:], strict=True):
+        argument.copy_(value)
 
 
 def _bind_backward(

@@ -169,3 +169,17 @@ declare_baseline(
         **_SKIP,
     ),
 )
+
+
+def _stock_layer_norm_backward(
+    grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, rstd: Tensor, *rest: Any
+) -> Any:
+    if x.is_cpu:  # The cases have an accelerator's fp32 statistics.
+        mean, rstd = mean.to(x.dtype), rstd.to(x.dtype)
+    return layer_planner.layer_norm_backward.reference(grad, x, shape, mean, rstd, *rest)
+
+
+declare_baseline(
+    layer_planner.layer_norm_backward,
+    replace(plain_baseline(layer_planner.layer_norm_backward), stock=_stock_layer_norm_backward),
+)

@@ -65,7 +65,7 @@ def default_variant(problem: Problem, target: Target) -> ChannelVariant:
     programs = ceil_div(problem.channels, rows) * (1 if problem.pooled else problem.samples)
     warps = warps_for(rows * block, 16 if problem.vectorised else 8, target.warp_size)
     # No more programs than run at once, since a second wave of a few would leave the chip idle.
-    resident = target.processors * (1 if roomy else 1024 // (warps * target.warp_size))
+    resident = target.processors * (1 if roomy else 768 // (warps * target.warp_size))
     return ChannelVariant(
         rows, block, warps, 1 if target.tiles == "interpreter" else max(1, resident // programs)
     )

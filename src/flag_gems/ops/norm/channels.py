@@ -1,8 +1,7 @@
 """Plans the steps of `channel_kernels`: for batch norm, group norm, and LayerNorm's widest rows."""
 
+import math
 from typing import Any
-
-import torch
 
 from flag_gems.ops.layout.planner import contiguous_copy
 from flag_gems.ops.norm import channel_kernels as kernels
@@ -74,7 +73,7 @@ class Channels:
         mean, rstd = saved if is_exact else self._per_statistic()
         self._merge(
             kernels.merge_moments,
-            **partials,
+            partials,
             mean=mean,
             rstd=rstd,
             saved_mean=None if is_exact else saved[0],
@@ -112,8 +111,7 @@ class Channels:
         shifts, slopes = self._per_statistic()
         self._merge(
             kernels.merge_products,
-            sums=products[0],
-            products=products[1],
+            {"sums": products[0], "products": products[1]},
             weight=weight,
             shifts=shifts,
             slopes=slopes,
@@ -138,17 +136,15 @@ class Channels:
     def _launch(self, kernel: Any, **arguments: Any) -> None:
         self._ctx.launch(kernel, self._programs, warps=self._warps, **self._arguments, **arguments)
 
-    def _merge(self, kernel: Any, **arguments: Any) -> None:
-        entries = torch.Size(self._partials).numel() // self._statistics
-        tile = self._ctx.target.max_block // 16
+    def _merge(self, kernel: Any, partials: dict[str, TensorSpec], **arguments: Any) -> None:
+        """Launches a kernel that sees `partials` as matrices, with a row for each statistic."""
+        rows, target = self._statistics, self._ctx.target
+        entries, tile = math.prod(self._partials) // rows, target.max_block // 16
         block = power_of_two(entries, most=tile)
-        rows = (
-            power_of_two(self._statistics, most=tile // block)
-            if self._ctx.target.tiles == "interpreter"
-            else tile // block
-        )
-        sizes = {"rows": self._statistics, "entries": entries, "ROWS": rows, "BLOCK": block}
-        self._ctx.launch(kernel, ceil_div(self._statistics, rows), **self._arguments | sizes, **arguments)
+        height = power_of_two(rows, most=tile // block) if target.tiles == "interpreter" else tile // block
+        arguments |= {name: x.view((rows, entries), (entries, 1)) for name, x in partials.items()}
+        arguments |= {"rows": rows, "entries": entries, "ROWS": height, "BLOCK": block}
+        self._ctx.launch(kernel, ceil_div(rows, height), **self._arguments | arguments)
 
 
 def _three_dimensional(ctx: Context, x: TensorSpec) -> TensorSpec:
