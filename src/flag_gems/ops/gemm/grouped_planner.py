@@ -44,9 +44,9 @@ def grouped_mm(
         if a.ndim == b.ndim:
             _multiply_depth_groups(ctx, a, b, out, offs)
         elif a.ndim == 2:
-            _multiply_row_groups(ctx, a, b, out, offs)
+            multiply_row_groups(ctx, a, b, out, offs)
         else:
-            _multiply_row_groups(ctx, b.transpose(0, 1), a.transpose(1, 2), out.transpose(0, 1), offs)
+            multiply_row_groups(ctx, b.transpose(0, 1), a.transpose(1, 2), out.transpose(0, 1), offs)
     return out
 
 
@@ -64,7 +64,8 @@ def _padded(ctx: Context, shape: tuple[int, ...], dtype: torch.dtype) -> TensorS
     return ctx.empty_strided(shape, dense_strides((*shape[:-1], ceil_div(shape[-1], unit) * unit)), dtype)
 
 
-def _multiply_row_groups(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, offs: TensorSpec) -> None:
+def multiply_row_groups(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, offs: TensorSpec) -> None:
+    """c[rows of g] = a[rows of g] @ b[g], where `offs` holds the end of each group."""
     (groups, k, n), m = b.shape, a.shape[0]
     problem = describe_problem(ctx, a.unsqueeze(0), b, c.unsqueeze(0), Epilogue())
     problem = replace(problem, batch=groups, m=ceil_div(m, max(groups, 1)))
