@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 TEXT_MODELS = ["llama", *(pytest.param(name, marks=slow) for name in ("qwen3", "mixtral", "gpt2", "t5"))]
 MODELS = [*TEXT_MODELS, "resnet", *(pytest.param(name, marks=slow) for name in ("bert", "vit"))]
 
-_NOT_COMPUTE = {"_local_scalar_dense", "_unsafe_view", "resize_", "set_"}
+_NOT_COMPUTE = {"_local_scalar_dense", "_unsafe_view", "promote_types", "resize_", "set_"}
 
 
 class Census(TorchDispatchMode):
