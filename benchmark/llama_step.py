@@ -21,27 +21,8 @@ from benchmark.run_file import OURS, STOCK, Row
 from flag_gems.runtime.baseline import Call
 from flag_gems.toolkit.measure.check import WrongResult
 from flag_gems.toolkit.measure.clocks import medians
+from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
 
-LLAMA_3_2_1B: dict[str, Any] = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-    "rope_parameters": {
-        "rope_type": "llama3",
-        "rope_theta": 500000.0,
-        "factor": 32.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
 TINY = LLAMA_3_2_1B | {
     "vocab_size": 64,
     "bos_token_id": None,

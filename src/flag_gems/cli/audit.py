@@ -11,6 +11,7 @@ from rich.text import Text
 from flag_gems.backends import Target, named_target, require_stack, target_names
 from flag_gems.backends.errors import UnknownNameError
 from flag_gems.backends.section import not_among
+from flag_gems.cli import roofline
 from flag_gems.cli.output import FAILED, console, print_json
 from flag_gems.install.errors import RequestError
 
@@ -31,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="try every case, not one a kernel, unaligned, strided, with 64-bit indices and with TF32",
     )
+    extent.add_argument(
+        "--roofline",
+        choices=("training", "decoding"),
+        help="compile nothing; list the work of each call in that step of Llama-3.2-1B (needs transformers)",
+    )
     parser.add_argument(
         "--jobs", type=_positive, metavar="N", help="compile N kernels at once (default: one for each core)"
     )
@@ -45,6 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     from flag_gems.toolkit.audit.report import build_report
 
     target = named_target(arguments.target)
+    if arguments.roofline:
+        return roofline.show(arguments.roofline, target, arguments.json)
     if target.compiler not in COMPILERS:
         offered = [name for name in target_names() if named_target(name).compiler in COMPILERS]
         raise RequestError(f"no compiler for {target.name} runs without its device; try {', '.join(offered)}")

@@ -16,10 +16,16 @@ def native_is_ahead(ours: float, native: float) -> bool:
     return ours > native * 1.02
 
 
+def device_seconds(flops: int, moved_bytes: int, target: Target) -> float:
+    """An estimate, from round figures."""
+    return max(flops / _FLOPS_PER_PROCESSOR, moved_bytes / _BYTES_PER_PROCESSOR) / target.processors
+
+
 def reason_for_native(op: str, plan: Plan, target: Target, differentiated: bool = False) -> str | None:
     """A `differentiated` call takes its backward pass to the same side, so the two are weighed together."""
-    seconds = max(plan.flops / _FLOPS_PER_PROCESSOR, plan.least_bytes / _BYTES_PER_PROCESSOR)
-    if seconds / target.processors < _HOST_SECONDS_PER_STEP * max(len(plan.steps), 1):
+    if device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * max(
+        len(plan.steps), 1
+    ):
         return "too small to hide the launch"
     if plan.choice is None:
         return plan.weakness

@@ -30,14 +30,17 @@ class Call:
 
     @property
     def moved_bytes(self) -> int:
-        """Every tensor, once for each launch that takes it. What a kernel reads twice is not seen."""
-        launches = self.plan.launches if self.plan else []
-        return sum(
-            tensor.nbytes
-            for launch in launches
-            if not launch.arguments.get("first_program")  # Pieces of one grid share its tensors.
-            for tensor in {(x.slot, x.offset): x for x in tensor_arguments(launch)}.values()
-        )
+        return moved_bytes(self.plan) if self.plan else 0
+
+
+def moved_bytes(plan: Plan) -> int:
+    """Every tensor, once for each launch that takes it. What a kernel reads twice is not seen."""
+    return sum(
+        tensor.nbytes
+        for launch in plan.launches
+        if not launch.arguments.get("first_program")  # Pieces of one grid share its tensors.
+        for tensor in {(x.slot, x.offset): x for x in tensor_arguments(launch)}.values()
+    )
 
 
 def _wide(case: Case, conditions: Conditions) -> tuple[Case, Conditions]:

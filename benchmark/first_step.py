@@ -1,0 +1,43 @@
+"""Seconds of CPU time to enable flag_gems, and for the first two training steps, on the stand-in for CUDA."""
+
+import json
+import os
+import sys
+
+import torch
+import triton  # noqa: F401
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])  # With the children: Triton runs ptxas.
+
+
+def measure() -> dict[str, float]:
+    torch.cuda.init()
+    start = _cpu_seconds()
+    import flag_gems
+
+    flag_gems.enable()
+    seconds = {"import and enable": _cpu_seconds() - start}
+
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from flag_gems.toolkit.roofline.steps import BATCH, LENGTH, LLAMA_3_2_1B
+
+    with torch.device("cuda"):
+        config = LlamaConfig(**LLAMA_3_2_1B, use_cache=False)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        tokens = torch.empty(BATCH, LENGTH, dtype=torch.long)
+        mask = torch.empty(1, 1, LENGTH, LENGTH, dtype=torch.bool)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for name in ("first step", "second step"):
+        start = _cpu_seconds()
+        model(input_ids=tokens, attention_mask=mask, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds[name] = _cpu_seconds() - start
+    return seconds
+
+
+if __name__ == "__main__":
+    json.dump(measure(), sys.stdout)
