@@ -82,9 +82,9 @@ def test_the_planner_is_asked_once_for_each_kind_of_call():
 
 
 def test_a_cached_decline_runs_no_python_and_is_counted_with_its_reason():
-    a = Tensors(torch.float64)(4, 8)
+    a = Tensors(torch.complex64)(4, 8)
     wanted = a @ a.T, F.rms_norm(a, (8,))
-    flag_gems.enable(policy="triton")
+    flag_gems.only_enable(include=["mm", "rms_norm"])
     a @ a.T, F.rms_norm(a, (8,))
     flag_gems.reset_stats()
     with our_python_calls() as entered:
@@ -92,7 +92,7 @@ def test_a_cached_decline_runs_no_python_and_is_counted_with_its_reason():
     assert not entered
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     reasons = {name: record.reasons for name, record in flag_gems.stats().items()}
-    assert reasons == dict.fromkeys(("mm", "rms_norm"), {"no kernel for float64": 1})  # noqa: RUF024
+    assert reasons == dict.fromkeys(("mm", "rms_norm"), {"no kernel for complex64": 1})  # noqa: RUF024
 
 
 def test_invalid_input_gets_pytorchs_own_error_every_time():
@@ -112,11 +112,11 @@ def test_arguments_with_no_key_reach_python_dispatch():
 
 
 def test_strict_raises_for_a_decline_that_is_already_cached():
-    a = Tensors(torch.float64)(4, 4)
+    a = Tensors(torch.complex64)(4, 4)
     flag_gems.enable(policy="triton")
     a @ a
     flag_gems.enable(strict=True)
-    with pytest.raises(flag_gems.FallbackError, match="no kernel for float64"):
+    with pytest.raises(flag_gems.FallbackError, match="no kernel for complex64"):
         a @ a
 
 
@@ -265,7 +265,7 @@ def test_a_cached_composite_still_shows_to_a_dispatch_mode_and_obeys_sdpa_kernel
 
 
 def test_the_cache_is_bounded():
-    empty = Tensors(torch.float64)(0, 1)
+    empty = Tensors(torch.complex64)(0, 1)
     flag_gems.enable(policy="triton")
     for columns in range(8300):
         torch.mm(empty, empty.new_empty(1, columns))
@@ -290,7 +290,7 @@ _FORKS_AND_EXITS = """
 import os, threading, torch, flag_gems
 torch.set_num_threads(1)
 flag_gems.enable(policy="triton")
-ours, theirs = torch.ones(4, 4), torch.ones(4, 4, dtype=torch.float64)
+ours, theirs = torch.ones(4, 4), torch.ones(4, 4, dtype=torch.complex64)
 ours @ ours, theirs @ theirs
 stop = threading.Event()
 

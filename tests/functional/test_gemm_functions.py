@@ -22,11 +22,12 @@ def test_functions_have_gradients_without_enable(name):
 
 @pytest.mark.parametrize("enabled", [False, True])
 def test_a_declined_call_is_counted_once(enabled):
-    a = Tensors(torch.float64)(1, 1, 3, 3)
+    a, z = Tensors(torch.float64)(1, 1, 3, 3), Tensors(torch.complex64)(3, 3)
     if enabled:
         flag_gems.enable()
-    assert flag_gems.mm(a[0, 0], a[0, 0]).dtype == torch.float64
+    assert flag_gems.mm(z, z).dtype == torch.complex64
     assert flag_gems.scaled_dot_product_attention(a, a, a).dtype == torch.float64
     assert [flag_gems.stats()[name].reasons for name in ("mm", "attention")] == [
-        {"no kernel for float64": 1}
-    ] * 2
+        {"no kernel for complex64": 1},
+        {"no kernel for float64": 1},
+    ]

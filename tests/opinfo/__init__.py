@@ -23,5 +23,3 @@ class Family:
     """Names in `op_db`, such as "nn.functional.softplus". A name brings all its variants."""
     extra: Callable[..., Iterable[tuple[str, Callable[[], object]]]] = lambda dtype, device: ()
     """(label, call) for overloads that no entry of `op_db` reaches. Each runs stock, then enabled."""
-    reference_inputs: bool = False
-    """Use the longer lists of samples, which hold special values, where an entry has one."""

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from tests import opinfo
-from tests.opinfo.exemptions import is_exempt
+from tests.opinfo.exemptions import NO_CPU_KERNEL, is_exempt
 from tests.opinfo.samples import DTYPES
 from tests.opinfo.sweep import FAMILIES, Sweep, ops_of
 
@@ -60,7 +60,12 @@ def main():
         tally = Sweep(
             FAMILIES[name], dtypes, options.only, options.samples, options.seed, options.target
         ).run()
-        unreached = [x for op in ops_of(FAMILIES[name]) for x in op.aten if whole and x not in tally.calls]
+        unreached = [
+            x
+            for op in ops_of(FAMILIES[name])
+            for x in op.aten
+            if whole and x not in {*tally.calls, *NO_CPU_KERNEL}
+        ]
         _report(name, tally, unreached, options.show)
         valid, on_triton = valid + tally.valid, on_triton + tally.on_triton
         faults += len(tally.mismatches) + len(unreached) + sum(not is_exempt(*key) for key in tally.declined)

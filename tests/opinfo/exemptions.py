@@ -11,6 +11,12 @@ EXEMPTIONS = {
     ("arange", "an int64 range has fractional bounds"): "PyTorch's versions differ in the length",
 }
 
+NO_CPU_KERNEL = [f"{op}.{form}" for op in ("mm", "bmm", "addmm") for form in ("dtype", "dtype_out")]
+"""With nothing to compare them with here, tests/ops/test_gemm.py compares them with fp64."""
+
+IGNORES_STRIDES_OF_OUT = ["avg_pool3d.out"]
+"""PyTorch's CPU kernel writes a strided `out=` as if it were contiguous, so it is given none."""
+
 
 def is_exempt(op, reason):
     return any(fnmatch.fnmatchcase(op, name) and fnmatch.fnmatchcase(reason, why) for name, why in EXEMPTIONS)

@@ -8,6 +8,7 @@ from flag_gems.backends import active_backend
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.registry import aten_overload
+from tests.opinfo.exemptions import IGNORES_STRIDES_OF_OUT
 
 
 @functools.cache
@@ -44,8 +45,10 @@ def _spread_out(x):
 
 def sibling_calls(checked, results, turn):
     """`results` are PyTorch's for the checked call. `turn` picks the kind of `out=`."""
-    make_out = (_to_resize, _ready, _spread_out)[turn % 3]
     for overload in OPS[checked.op.name].aten:
+        make_out = (_to_resize, _ready, _ready if overload in IGNORES_STRIDES_OF_OUT else _spread_out)[
+            turn % 3
+        ]
         if overload != checked.name and _signature(overload) == _signature(checked.name):
             yield overload, functools.partial(_sibling_call, overload, checked.arguments, results, make_out)
 

@@ -61,14 +61,12 @@ def _with_gradients(info, sample):
     return functools.partial(_forward, info, sample)
 
 
-def valid_samples(info, dtype, reference_inputs, choose=list):
+def valid_samples(info, dtype, choose=list):
     if not info.supports_dtype(dtype, DEVICE):
         return
     torch.manual_seed(0)
     grad = info.supports_autograd and dtype in info.supported_backward_dtypes(DEVICE)
     samples = list(info.sample_inputs(DEVICE, dtype, requires_grad=grad and dtype.is_floating_point))
-    if reference_inputs:  # They begin with the ordinary samples.
-        samples += list(info.reference_inputs(DEVICE, dtype))[len(samples) :]
     for number, given in choose(list(enumerate(samples))):
         empty = any(not x.numel() for x in _tensors(given.input))
         for layout in ("", " non-contiguous"):

@@ -75,9 +75,7 @@ class Sweep:
             for info in entries(name) if not self._only or name in self._only else ():
                 dtypes = [dtype for dtype in self._dtypes if info.supports_dtype(dtype, DEVICE)]
                 for dtype in self._choose(dtypes):
-                    yield from valid_samples(
-                        info, dtype, family.reference_inputs and not self._most, self._choose
-                    )
+                    yield from valid_samples(info, dtype, self._choose)
                 if INTERPRETED:  # On a device some of these are asserts, which end the process's use of it.
                     yield from self._choose(list(error_samples(info)))
         for dtype in self._dtypes if not self._only or "extra" in self._only else ():

@@ -77,8 +77,8 @@ def test_a_kernel_cannot_pass_on_what_the_last_one_left_in_memory():
 
 
 def test_a_call_that_we_decline_is_never_timed_as_ours():
-    x = torch.ones(4, 4, dtype=torch.float64, device=DEVICE)
-    with pytest.raises(Refused, match="no kernel for float64"):
+    x = torch.ones(4, 4, dtype=torch.complex64, device=DEVICE)
+    with pytest.raises(Refused, match="no kernel for complex64"):
         on_triton(current_engine(), OPS["mm"])(x, x)()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import triton
 
 from flag_gems.ops.pointwise import cases
-from flag_gems.ops.pointwise.promotion import Rule
+from flag_gems.ops.pointwise.promotion import Input, Rule
 from flag_gems.ops.pointwise.template import apply
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.registry import Op, Planner, declare
@@ -26,7 +26,7 @@ def gradient_forms(name: str) -> tuple[str, ...]:
 
 
 def light_op(
-    name: str, aten: Sequence[str], examples: Callable[..., Any], scalars: Sequence[str | int] = ()
+    name: str, aten: Sequence[str], examples: Callable[..., Any], scalars: Sequence[str] = ()
 ) -> Callable[[Planner], Op]:
     return declare(name, aten=aten, heavy=False, runtime_scalars=scalars, cases=examples)
 
@@ -47,17 +47,26 @@ def elementwise(
 
     def register(function: Callable[..., Any]) -> Any:
         name, jitted = function.__name__.rstrip("_"), triton.jit(function)
-        signature = inspect.signature(function)
-        names = list(signature.parameters)
+        own = inspect.signature(function)
+        names = list(own.parameters)
         count = inputs or len(names) - len(function.__defaults__ or ())
 
         def planner(ctx: Context, *args: Any, out: TensorSpec | None = None, **kwargs: Any) -> TensorSpec:
-            bound = signature.bind(*args, **kwargs)
+            bound = own.bind(*args, **kwargs)
             bound.apply_defaults()
             return apply(ctx, jitted, rule, bound.args[:count], bound.args[count:], out=out, cost=cost)
 
+        vars(planner)["__signature__"] = _as_planner(own)
         examples = functools.partial(cases.elementwise, rule, count, settings)
-        light_op(name, aten or three_forms(name), examples, [*names, *range(len(names))])(planner)
+        light_op(name, aten or three_forms(name), examples, names)(planner)
         return jitted
 
     return register
+
+
+def _as_planner(signature: inspect.Signature) -> inspect.Signature:
+    """Shapes files name a planner's arguments, and read them by their annotations."""
+    context = inspect.Parameter("ctx", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=TensorSpec | None)
+    own = (parameter.replace(annotation=Input) for parameter in signature.parameters.values())
+    return signature.replace(parameters=[context, *own, out])

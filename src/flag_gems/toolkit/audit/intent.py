@@ -4,10 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
-import torch
-
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, TensorSpec
+from flag_gems.toolkit.audit.addresses import scattered_accesses
 
 _DOT = re.compile(r"tt\.dot (.*?) : tensor<(?:\d+x)?(\d+)x\d+x(\w+)> \*")
 _ACCESS = re.compile(r"tt\.(load|store) .*?: tensor<((?:\d+x)+)!tt\.ptr<[a-z]+(\d+)")
@@ -51,8 +50,7 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         for direction, shape, bits in _ACCESS.findall(ir)
         if vectorisable and math.prod(map(int, shape.split("x")[:-1])) * int(bits) >= threads * ALIGNMENT * 8
     }
-    # With an index for each element, neighbours need not be stored side by side.
-    scatters = launch.options.get("debug", False) and any(tensor.dtype == torch.int64 for tensor in main)
+    wide -= scattered_accesses(ir)
     # Where a chip has no copy engine, Triton has already turned descriptors into pointers.
     described = any(isinstance(value, DescriptorSpec) for value in launch.arguments.values())
     stores = bool(re.search(r"tt\.descriptor_(store|reduce)", ir))
@@ -62,7 +60,7 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         descriptor_loads="tt.descriptor_load" in ir or (described and not stores),
         descriptor_stores=stores,
         wide_loads="load" in wide,
-        wide_stores="store" in wide and not scatters,
+        wide_stores="store" in wide,
     )
 
 

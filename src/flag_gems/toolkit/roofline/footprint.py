@@ -71,7 +71,8 @@ class Footprint(TorchDispatchMode):
         if function is aten.clone.default:  # PyTorch composes these two from ops of ours.
             name, args, kwargs = "copy_", (result, args[0]), {}
         elif function is aten.embedding.default:
-            name, args = "index.Tensor", (args[0], [args[1]])
+            touched = args[0][: args[1].numel()]  # Or the whole table would count as read.
+            name, args = "index.Tensor", (touched, [args[1]])
         kwargs = {key: value for key, value in kwargs.items() if key != "device"}
         specs, conditions = tree_map(example, (args, kwargs)), Conditions(self._target)
         if function.namespace == "flag_gems":
