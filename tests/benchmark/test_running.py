@@ -155,7 +155,8 @@ def test_the_sanitizer_sees_every_variant_that_model_shapes_use():
     chosen = launch_kernels.cheapest_of_each_form(every, target)
 
     def variants(workloads):
-        return {(workload.op, plan_of(workload, target).choice.variant) for workload in workloads}
+        choices = ((workload.op, plan_of(workload, target).choice) for workload in workloads)
+        return {(op, choice and choice.variant) for op, choice in choices}
 
     assert variants(chosen) == variants(every) and len(chosen) < len(every)
 

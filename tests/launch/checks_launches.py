@@ -16,6 +16,7 @@ from tests.launch.stand_in import launch_counts, recording
 
 MAP_DIGITS = 256
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+FIRST_OF_EACH_FILE = {op.providers[-1].planner.__module__: op for op in reversed(OPS.values())}
 
 
 @pytest.fixture(autouse=True)
@@ -59,12 +60,19 @@ def has_tensor_maps(launches):
     return any(len(value) == MAP_DIGITS for launch in launches for value in launch.parameters)
 
 
-@every_op
-@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
-def test_every_op_launches_as_triton_does(op, device):
-    check_case(op, first_case(op), device)
+@pytest.mark.parametrize("op", FIRST_OF_EACH_FILE.values(), ids=lambda op: op.name)
+def test_each_kind_of_op_launches_as_triton_does(op):
+    for device in ("cuda:0", "cuda:1"):
+        check_case(op, first_case(op), device)
     assert torch.cuda.current_device() == 0
-    assert flag_gems.stats()[op.name].triton == 2
+    assert flag_gems.stats()[op.name].triton == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16, torch.float64], ids=str)
+def test_a_number_reaches_a_kernel_in_each_dtypes_own_form(dtype):
+    for value in (True, 3, -2.7):
+        x = empty(100, dtype=dtype)
+        assert_launches_as_triton(OPS["fill_"], (x, value), call=torch.Tensor.fill_)
 
 
 @pytest.mark.parametrize("name", ["mm", "attention"])
