@@ -8,7 +8,8 @@ from rich.table import Table
 from flag_gems.backends import Target, active_backend, device_module, device_target
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.runtime import tuning
-from flag_gems.runtime.stats import stats
+from flag_gems.runtime.packs.discovery import found_packs
+from flag_gems.runtime.stats import counter, stats
 
 
 def report(file: IO[str] | None = None) -> None:
@@ -18,18 +19,31 @@ def report(file: IO[str] | None = None) -> None:
     table.add_column("Triton", justify="right")
     table.add_column("PyTorch", justify="right")
     table.add_column("why PyTorch")
+    if packs := found_packs():
+        table.add_column("served by")
     for name, record in stats().items():
         reasons = "\n".join(f"{reason} ({count})" for reason, count in record.reasons.items())
-        table.add_row(name, str(record.triton), str(record.native), reasons)
+        table.add_row(
+            name, str(record.triton), str(record.native), reasons, *([_served(name)] if packs else [])
+        )
     console = Console(file=file, markup=False, highlight=False)
     console.print(
         f"flag_gems on {backend.name}" + (" (for checking, not speed)" if backend.interpreted else "")
     )
     console.print(f"Dispatch: {extension.layer_name(layer.is_active())}", soft_wrap=True)
+    if packs:
+        names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)
+        console.print(f"Packs, best first: {', '.join(names)}.", soft_wrap=True)
     console.print(table if table.rows else "No calls yet.")
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())
         console.print(_tuning_note(target), soft_wrap=True)
+
+
+def _served(name: str) -> str:
+    notes = counter(name)
+    declined = (f"not {provider}: {reason}" for provider, reason in sorted(notes.passed_over))
+    return "\n".join([", ".join(sorted(notes.providers)), *declined]).strip()
 
 
 def _tuning_note(target: Target) -> str:

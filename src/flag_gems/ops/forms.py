@@ -14,7 +14,7 @@ from flag_gems.ops.mapping.planner import copy
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.overlap import overlap, same_elements
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.registry import Op, Planner, Provider, aten_overload
+from flag_gems.runtime.registry import Op, Planner, aten_overload
 from flag_gems.runtime.specs import TensorSpec
 
 
@@ -33,7 +33,7 @@ def form(op: Op, overload: str) -> Op:
         for position, argument in enumerate(arguments)
         if argument.alias_info and argument.alias_info.is_write
     )
-    providers = [Provider(own.name, _adapted(own.planner, outs, in_place)) for own in op.providers]
+    providers = [replace(own, planner=_adapted(own.planner, outs, in_place)) for own in op.providers]
     return replace(op, providers=providers, aten=(overload,), writes=op.writes.union(written))
 
 

@@ -60,6 +60,8 @@ class Context:
         self.stand_ins: dict[int, TensorSpec] = {}
         """By the order of the request, arguments to hand out in place of new buffers."""
         self.requested: list[TensorSpec] = []
+        self.class_prefix = ""
+        """Keeps a pack's shape classes apart from those of the op's other providers."""
 
     def rehearsal(self) -> "Context":
         """A context in which to plan the same call and throw the plan away."""
@@ -156,6 +158,7 @@ class Context:
         self, shape_class: str, default: Variant, candidates: Callable[[], Iterable[Variant]]
     ) -> Variant:
         """Picks the variant, a frozen dataclass. Every candidate must be right for this call."""
+        shape_class = self.class_prefix + shape_class
         if not self.conditions.forced:
             for entry in tuning.entries(self.target, self._op, shape_class):
                 # A class spans many calls, and the best variant for one may be wrong for another.

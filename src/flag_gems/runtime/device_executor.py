@@ -1,5 +1,6 @@
 """Runs plans on an accelerator: compiles each launch once, then only allocates and launches."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,9 +9,11 @@ import triton
 
 from flag_gems.backends import Backend, Target, device_target
 from flag_gems.runtime.launch_check import Launcher, launcher_works
+from flag_gems.runtime.packs import precompiled
 from flag_gems.runtime.plan import Launch, Plan
 from flag_gems.runtime.program import Action, KernelFailure, build_program
 from flag_gems.runtime.triton_adapter.compiler import compile_launch, load
+from flag_gems.runtime.triton_adapter.kernel_cache import looking_first
 from flag_gems.runtime.triton_adapter.launchers import direct_launch, public_launch
 
 
@@ -47,7 +50,8 @@ class DeviceExecutor:
     def loaded(self, launch: Launch) -> Any:
         """The compiled kernel, on the current device; None if TRITON_INTERPRET is set."""
         try:
-            compiled = compile_launch(launch)
+            with looking_first(precompiled.find) if precompiled.has_any() else contextlib.nullcontext():
+                compiled = compile_launch(launch)
             if compiled is not None:
                 load(compiled)
             return compiled

@@ -14,6 +14,7 @@ import torch
 from flag_gems.backends import active_backend, device_target
 from flag_gems.runtime import shape_recorder
 from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.packs.discovery import warn
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.policy import reason_for_native
@@ -40,6 +41,13 @@ def _refusal(decline: Decline, routed: bool) -> Refusal:
     return Refusal(str(decline), by_policy=isinstance(decline, Transfer))
 
 
+def _pass_over(op: Op, pack: str, failure: KernelFailure) -> None:
+    if (pack, _FAILED) not in op.counter.passed_over:
+        op.counter.passed_over.add((pack, _FAILED))
+        warn(f"passes over the pack {pack} for some {op.name} calls. {failure}")
+
+
+_FAILED = "a kernel did not compile or fit"
 _NO_STORAGE = Refusal("not a dense tensor")
 
 if hasattr(torch._C, "_get_fp32_precision_getter"):
@@ -123,21 +131,38 @@ class Engine:
             if isinstance(plan, Refusal):
                 return plan
             try:
-                return self.executor.program(plan, device)
-            except KernelFailure:
-                if not (plan.choice and plan.choice.measured):
+                program = self._program(op, args, kwargs, plan, device)
+            except KernelFailure as failure:
+                others = [
+                    each for each in op.providers if not (each.from_pack and each.name == plan.provider)
+                ]
+                if len(others) in (0, len(op.providers)):
                     raise
-            # The table's variant fitted the call that was timed, but not this one.
-            untuned = replace(self.executor.target(device), device_name=None)
-            conditions = Conditions(untuned, *_torch_settings(), device=device)
-            return self.executor.program(make_plan(op, args, kwargs, conditions), device)
+                _pass_over(op, plan.provider, failure)
+                return self._build(replace(op, providers=others), args, kwargs, slots, routed, differentiated)
+            op.counter.providers.add(plan.provider)
+            op.counter.passed_over.update(plan.passed_over)
+            return program
         except Decline as decline:
             return _refusal(decline, routed)
         except KernelFailure as failure:
             if op.name not in self._warned:
                 self._warned.add(op.name)
                 warnings.warn(f"flag_gems leaves some {op.name} calls to PyTorch. {failure}", stacklevel=2)
-            return Refusal("a kernel did not compile or fit")
+            return Refusal(_FAILED)
+
+    def _program(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, device: torch.device
+    ) -> Action:
+        try:
+            return self.executor.program(plan, device)
+        except KernelFailure:
+            if not (plan.choice and plan.choice.measured):
+                raise
+        # The table's variant fitted the call that was timed, but not this one.
+        untuned = replace(self.executor.target(device), device_name=None)
+        conditions = Conditions(untuned, *_torch_settings(), device=device)
+        return self.executor.program(make_plan(op, args, kwargs, conditions), device)
 
 
 @functools.cache

@@ -90,6 +90,9 @@ class Plan:
     """Why PyTorch's kernel is expected to be faster, if the planner knows of a reason."""
     first_buffer: int = 0
     """The number of slots that the arguments fill."""
+    provider: str = ""
+    passed_over: tuple[tuple[str, str], ...] = ()
+    """Each provider that was asked before, with its reason for declining."""
 
     @property
     def launches(self) -> list[Launch]:

@@ -17,12 +17,17 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
     """
     spec_args, spec_kwargs, specs = describe(op, args, kwargs)
     decline = Decline("no provider")
+    passed_over: list[tuple[str, str]] = []
     for provider in op.providers:
+        if provider.overloads and op.aten[0] not in provider.overloads:
+            continue
         ctx = Context(conditions, first_buffer=len(specs), op=op.name)
+        ctx.class_prefix = f"{provider.name}: " if provider.from_pack else ""
         try:
             outputs = provider.planner(ctx, *spec_args, **spec_kwargs)
         except Decline as error:
             decline = error
+            passed_over.append((provider.name, str(error)))
             continue
         results = outputs if isinstance(outputs, tuple) else (outputs,)
         _check_whole(results, ctx)
@@ -36,6 +41,8 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions
             choice=ctx.choice,
             weakness=ctx.weakness,
             first_buffer=len(specs),
+            provider=provider.name,
+            passed_over=tuple(passed_over),
         )
     raise decline
 

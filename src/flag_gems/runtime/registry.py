@@ -25,6 +25,9 @@ class Case:
 class Provider:
     name: str
     planner: Planner
+    from_pack: bool = False
+    overloads: tuple[str, ...] = ()
+    """The ATen overloads that it takes, if not all of its op's."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,41 +1,71 @@
 """Appends a run's calls to the file that FLAGGEMS_RECORD_SHAPES names. Only plan-cache misses get here."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
+import yaml
+from torch.utils._pytree import tree_leaves
 
+from flag_gems.runtime.exact_calls import ExactCall, exact_line
 from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.registry import OPS, Case, Op
 from flag_gems.runtime.shapes_file import HEADER, Workload, as_line
-from flag_gems.runtime.signature import describe
+from flag_gems.runtime.signature import call_device, describe
+from flag_gems.runtime.triton_adapter.forms import compiled_form
 
 VARIABLE = "FLAGGEMS_RECORD_SHAPES"
 
-_recorded: set[tuple[str, str, str]] = set()
+_recorded: set[tuple[str, Hashable]] = set()
 _abandoned: set[str] = set()
 
 
 def record(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, tf32: bool) -> None:
-    """Keeps the first call of each shape class, so that growing lengths add few lines."""
+    """Keeps the first call of each shape class, for the tuner, and the first to need each compilation, for
+    precompiling. So growing lengths add few lines.
+    """
     path = os.environ.get(VARIABLE)
-    if not path or path in _abandoned or plan.choice is None:
+    if not path or path in _abandoned or op.name not in OPS:
         return
-    if (key := (path, op.name, plan.choice.shape_class)) in _recorded:
-        return
-    _recorded.add(key)
-    line = as_line(Workload(op, _case(op, args, kwargs), tf32))
+    lines = []
+    # A call that a file cannot hold is left out. It must not stop the run.
+    with contextlib.suppress(TypeError, yaml.YAMLError):
+        if plan.choice and _any_new(path, [(op.name, plan.choice.shape_class)]):
+            lines.append(as_line(Workload(op, _case(op, args, kwargs), tf32)))
+    with contextlib.suppress(TypeError):
+        # Under TRITON_INTERPRET a kernel has no compiled form.
+        if _any_new(path, [compiled_form(x) for x in plan.launches if hasattr(x.kernel, "params")]):
+            lines.append(exact_line(_exact(op, args, kwargs, tf32)))
     try:
-        _append(Path(os.path.expanduser(path)), line)
+        for line in lines:
+            _append(Path(os.path.expanduser(path)), line)
     except (OSError, ValueError) as error:
         _abandoned.add(path)
         logging.getLogger("flag_gems").warning(
             "flag_gems records no shapes in %s=%s: %s", VARIABLE, path, error
         )
+
+
+def _any_new(path: str, keys: Sequence[Hashable]) -> bool:
+    new = {(path, key) for key in keys} - _recorded
+    _recorded.update(new)
+    return bool(new)
+
+
+def _exact(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], tf32: bool) -> ExactCall:
+    # An overload's form of an op names that overload alone.
+    overload = op.aten[0] if op is not OPS[op.name] and len(op.aten) == 1 else None
+    device = call_device(tree_leaves((args, kwargs)))
+    settings = tf32, torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    return ExactCall(
+        op, overload, _case(op, args, kwargs), *settings, None if device.type == "cpu" else device
+    )
 
 
 def _case(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:

@@ -78,7 +78,8 @@ def read_shapes(path: str | os.PathLike[str]) -> list[Workload]:
     calls = file.values.get("calls")
     if not calls or not isinstance(calls, list):
         raise file.error("calls", "expected a list of one call or more")
-    return [_workload(Section(call, file.file, (f"call {n}",)), n) for n, call in enumerate(calls, 1)]
+    items = {n: Section(call, file.file, (f"call {n}",)) for n, call in enumerate(calls, 1)}
+    return [_workload(item, n) for n, item in items.items() if "exact" not in item]  # See exact_calls.py.
 
 
 def _workload(call: Section, number: int) -> Workload:

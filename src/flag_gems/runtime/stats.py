@@ -14,11 +14,14 @@ class OpStats:
 
 
 class Counter:
-    __slots__ = ("reasons", "triton")
+    __slots__ = ("passed_over", "providers", "reasons", "triton")
 
     def __init__(self) -> None:
         self.triton = 0
         self.reasons: collections.defaultdict[str, int] = collections.defaultdict(int)
+        # Noted when a call is planned, not when it runs, so a reset leaves these two.
+        self.providers: set[str] = set()
+        self.passed_over: set[tuple[str, str]] = set()
 
 
 class _Stats(dict[str, OpStats]):

@@ -1,4 +1,4 @@
-"""Finds a chip's tuning tables: the user's, then the one that ships with the package."""
+"""Finds a chip's tuning tables: the user's, then the packs', then the one that ships with the package."""
 
 import functools
 import logging
@@ -13,6 +13,7 @@ import triton
 
 from flag_gems import __version__
 from flag_gems.backends import Target
+from flag_gems.runtime.packs.discovery import usable_packs
 from flag_gems.runtime.tuning_table import Entry, Table, TableError, read_table
 
 SHIPPED = Path(__file__).with_name("tables")
@@ -31,9 +32,22 @@ def table_name(chip: str) -> str:
     return "-".join([*re.findall(r"[^\W_]+", chip.lower()), "triton", base_triton()]) + ".json"
 
 
-def user_table_path(chip: str) -> Path:
+def _user_folder() -> Path:
     folder = os.environ.get("FLAGGEMS_CACHE_DIR") or platformdirs.user_cache_dir("flag_gems")
-    return Path(os.path.expanduser(folder), "tuning", table_name(chip))
+    return Path(os.path.expanduser(folder), "tuning")
+
+
+def _shipped_folders() -> list[Path]:
+    return [*(pack.folder / "tables" for pack in usable_packs()), SHIPPED]
+
+
+def table_folders() -> list[Path]:
+    """In order of precedence."""
+    return [_user_folder(), *_shipped_folders()]
+
+
+def user_table_path(chip: str) -> Path:
+    return _user_folder() / table_name(chip)
 
 
 def current_table(path: Path, chip: str) -> Table | None:
@@ -44,7 +58,7 @@ def current_table(path: Path, chip: str) -> Table | None:
     if (table.chip, table.triton) != (chip, base_triton()):
         raise TableError(f"it was measured on {table.chip} with Triton {table.triton}")
     # A shipped table stays until its kernels are measured again; a user's would outlive them unnoticed.
-    if path.parent != SHIPPED and table.flag_gems != __version__:
+    if path.parent not in _shipped_folders() and table.flag_gems != __version__:
         raise TableError(f"it was measured with flag_gems {table.flag_gems}, and this is {__version__}")
     return table
 
@@ -64,7 +78,7 @@ def _loaded(path: Path, chip: str) -> Table | None:
 def tables(target: Target) -> Iterator[Table]:
     """In order of precedence. A process reads each once. Only a live device has any."""
     if chip := target.device_name:
-        paths = (user_table_path(chip), SHIPPED / table_name(chip))
+        paths = (folder / table_name(chip) for folder in table_folders())
         yield from filter(None, (_loaded(path, chip) for path in paths))
 
 

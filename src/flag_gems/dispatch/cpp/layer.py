@@ -42,6 +42,8 @@ class _ReplayEngine(Engine):
 
 @functools.cache
 def _is_replayed(op: Op) -> bool:
+    if op.providers[-1].from_pack:
+        return True
     planner = op.providers[-1].planner
     home = (planner.func if isinstance(planner, functools.partial) else planner).__module__
     return home.startswith("flag_gems.") or build_facts().REPLAYS_USER_OPS

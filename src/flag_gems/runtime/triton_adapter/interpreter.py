@@ -35,6 +35,17 @@ def interpret(
             body(**values)
 
 
+@contextlib.contextmanager
+def noting_writes() -> Iterator[list[tuple[int, np.ndarray]]]:
+    """Collects each store of the launches that have `bounds`, as its program and its addresses."""
+    writes: list[tuple[int, np.ndarray]] = []
+    RepairedBuilder.write_watchers.append(lambda *write: writes.append(write))
+    try:
+        yield writes
+    finally:
+        RepairedBuilder.write_watchers.pop()
+
+
 def _runtime(value: Any) -> Any:
     if isinstance(value, bool | float):  # Triton would leave a float as a Python number, in fp64.
         return tl.full((), value, tl.int1 if isinstance(value, bool) else tl.float32)

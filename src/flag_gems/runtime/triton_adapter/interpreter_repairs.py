@@ -62,6 +62,8 @@ def _through_fp32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHa
 class RepairedBuilder(InterpreterBuilder):
     _options: ClassVar[Any]
     _bounds: ClassVar[list[range] | None]
+    write_watchers: ClassVar[list[Callable[[int, np.ndarray], None]]] = []
+    """Where bounds are checked, each is told a program's index and the addresses that it writes."""
 
     @classmethod
     def configure(cls, *, asserts: bool, bounds: list[range] | None) -> None:
@@ -130,6 +132,8 @@ class RepairedBuilder(InterpreterBuilder):
             low, high = int(touched.min()), int(touched.max())
             if not any(low in extent and high in extent for extent in self._bounds):
                 raise MemoryError(f"program {self.grid_idx[0]} {verb} outside its tensors")
+            for watcher in self.write_watchers if verb == "writes" else ():
+                watcher(self.grid_idx[0], touched)
 
 
 def _library_function(function: Callable[..., Any]) -> Callable[..., Any]:

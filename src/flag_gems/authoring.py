@@ -1,0 +1,24 @@
+"""What an op of your own is written with. See docs/authoring.md."""
+
+from flag_gems.functional.operator import Operator
+from flag_gems.ops.layout.operands import contiguous, elementwise_operands
+from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
+from flag_gems.runtime.context import Context
+from flag_gems.runtime.math_library import libdevice
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+__all__ = [
+    "FLOATS",
+    "Case",
+    "Context",
+    "Operator",
+    "TensorSpec",
+    "ceil_div",
+    "contiguous",
+    "elementwise_operands",
+    "libdevice",
+    "power_of_two",
+    "require",
+]
