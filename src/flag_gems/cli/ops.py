@@ -12,7 +12,7 @@ from flag_gems.cli.output import console, print_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "text", nargs="?", default="", help="only ops whose name, family or overload has this"
+        "text", nargs="?", default="", help="only ops whose name, family or overload has this, or this pack's"
     )
     parser.add_argument("--target", metavar="NAME", help="a chip of backends.yaml (default: this machine's)")
 
@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         entry
         for entry in inventory(target)
         if any(arguments.text in name for name in (entry.name, entry.family, *entry.overloads))
+        or (arguments.text in entry.providers)
     ]
     if not entries:
         raise UnknownNameError(f"no op, family or overload has {arguments.text!r} in its name")

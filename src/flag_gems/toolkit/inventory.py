@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,10 +11,13 @@ from flag_gems.backends import Target
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.tile.sizes import ALL_DTYPES
 from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.packs import precompiled
+from flag_gems.runtime.packs.discovery import found_packs
 from flag_gems.runtime.plan import Decline
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.packs.installing import version_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,23 @@ def _plans(op: Op, dtype: torch.dtype, target: Target) -> bool:
             return any(x.dtype == dtype for x in tensors)
         break
     return False
+
+
+def pack_inventory() -> list[dict[str, Any]]:
+    """Best first. They were loaded with the catalog, so each one's problem is known."""
+    return [
+        {
+            "name": found.name,
+            "version": version_of(found),
+            "vendor": found.pack.vendor if found.pack else "",
+            "ops": list(found.pack.ops) if found.pack else [],
+            "dtypes": list(found.pack.dtypes) if found.pack else [],
+            "precompiled": precompiled.targets(found.pack) if found.pack else [],
+            "folder": found.folder and str(found.folder),
+            "problem": found.problem,
+        }
+        for found in found_packs()
+    ]
 
 
 def short_dtypes(dtypes: tuple[str, ...]) -> str:

@@ -1,0 +1,1 @@
+"""Builds, installs and removes op packs."""

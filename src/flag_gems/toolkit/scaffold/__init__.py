@@ -1,0 +1,1 @@
+"""Writes the project that `flaggems new-op` starts an author with."""

@@ -1,0 +1,127 @@
+"""Calls with their data, and with what the reference makes of them. All of it is on the CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.verify.subject import Subject
+from flag_gems.toolkit.verify.tolerance import allowed_error
+from flag_gems.toolkit.verify.variations import Variation, variations, with_tensors
+
+
+@dataclass(frozen=True)
+class Expected:
+    exact: Tensor
+    """From the inputs in float64."""
+    native: Tensor
+    """From the inputs as they are. It has the dtype and the strides to match."""
+    allowed: Tensor
+
+
+@dataclass(frozen=True)
+class Trial:
+    dtype: str
+    variation: Variation
+    memory: list[Tensor]
+    """For each tensor argument, every element from its first to its last."""
+    expected: list[Expected | None]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.variation}"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    call: str
+    reason: str
+
+
+def call_on(variation: Variation, memory: Sequence[Tensor]) -> Case:
+    remaining = iter(memory)
+    return with_tensors(variation.case, lambda x: next(remaining).as_strided(x.shape, x.strides))
+
+
+def outputs(subject: Subject, results: Any, call: Case) -> list[Tensor | None]:
+    """What is compared: the results, then the arguments that the op writes."""
+    listed = [results] if isinstance(results, Tensor) else list(results or ())
+    return [*subject.baseline.comparable(listed, *call.args, **call.kwargs), *written(subject.op, call)]
+
+
+def written(op: Op, call: Case) -> list[Tensor]:
+    places = [*enumerate(call.args), *call.kwargs.items()]
+    return [x for x in tree_leaves([x for place, x in places if place in op.writes]) if isinstance(x, Tensor)]
+
+
+def trials(subject: Subject, dtype: str) -> Iterator[Trial | Skipped]:
+    def is_valid(variation: Variation) -> bool:
+        return isinstance(_trial(subject, dtype, variation), Trial)
+
+    for tiny in subject.baseline.tiny(getattr(torch, dtype)):
+        for variation in variations(tiny, is_valid, writes=bool(subject.op.writes)):
+            yield _trial(subject, dtype, variation)
+
+
+def _trial(subject: Subject, dtype: str, variation: Variation) -> Trial | Skipped:
+    generator = torch.Generator().manual_seed(0)
+    memory = [_memory(x, place, variation, dtype, generator) for place, x in enumerate(variation.tensors)]
+
+    def reference(change: Callable[[Tensor], Tensor], wide: bool = True) -> list[Tensor | None]:
+        call = call_on(variation, [change(x) if x.is_floating_point() else x.clone() for x in memory])
+        args, kwargs = tree_map_only(torch.dtype, _widened if wide else lambda x: x, (call.args, call.kwargs))
+        return outputs(subject, subject.op.reference(*args, **kwargs), call)
+
+    def jittered(x: Tensor) -> Tensor:
+        step = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+        return x.double() * (1 + step * (2 * torch.rand(x.shape, generator=generator).double() - 1))
+
+    try:
+        call = call_on(variation, memory)
+        subject.baseline.make_valid(*call.args, **call.kwargs)
+        if subject.baseline.is_random(*call.args, **call.kwargs):
+            return Skipped(f"{dtype} {variation}", "it draws random numbers")
+        natives = reference(Tensor.clone, wide=False)
+        exacts = reference(lambda x: x.to(torch.float64, copy=True))
+        nearby = [reference(jittered) for _ in range(3)]
+    except Exception as error:  # A variation need not be a valid call, and a reference may raise anything.
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return Skipped(f"{dtype} {variation}", f"the reference raised {cause}")
+    dtypes = [x.dtype for x in variation.tensors]
+    expected = [
+        None
+        if native is None or exact is None
+        else Expected(exact, native, allowed_error(exact, native, near, dtypes))
+        for native, exact, *near in zip(natives, exacts, *nearby, strict=True)
+    ]
+    return Trial(dtype, variation, memory, expected)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def _memory(
+    x: TensorSpec, place: int, variation: Variation, dtype: str, generator: torch.Generator
+) -> Tensor:
+    """The gaps between a strided tensor's elements hold values too, so that a wrong stride shows."""
+    if x.dtype == torch.bool:
+        return torch.rand(x.span, generator=generator) < 0.7
+    if not x.dtype.is_floating_point:
+        # Beside other dtypes an integer is likely an index, and these are in range for any dimension.
+        least = min((size for other in variation.tensors for size in other.shape if size), default=1)
+        low, high = (-9 * x.dtype.is_signed, 10) if x.dtype == getattr(torch, dtype) else (0, min(least, 127))
+        return torch.randint(low, high, (x.span,), generator=generator).to(x.dtype)
+    values = torch.randn(x.span, generator=generator, dtype=torch.float64)
+    limits = torch.finfo(x.dtype)
+    planted = {
+        "boundary": [0.0, -0.0, 1.0, -1.0, limits.tiny, -limits.tiny, *([limits.max] if place == 0 else [])],
+        "non-finite": [torch.nan, torch.inf, -torch.inf],
+    }.get(variation.values, [])
+    spots = torch.randperm(x.span, generator=generator)[: len(planted)]
+    values[spots] = torch.tensor(planted[: len(spots)], dtype=torch.float64)
+    return (values * 64 if variation.values == "large" else values).to(x.dtype)
