@@ -26,7 +26,7 @@ def test_each_documented_name_has_its_documented_signature(name):
 
 def test_nothing_is_exported_that_the_page_does_not_list():
     assert set(flag_gems.__all__) == {name.split(".")[1] for name in NAMES} | {"ops", "fused"}
-    for module in (flag_gems.modules, flag_gems.testing):
+    for module in (flag_gems.authoring, flag_gems.modules, flag_gems.testing):
         assert all(f"{module.__name__}.{name}" in NAMES for name in module.__all__)
 
 

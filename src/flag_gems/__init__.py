@@ -31,7 +31,7 @@ _NAMES = {
     "runtime.stats": ("reset_stats", "stats"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-_SUBMODULES = ("fused", "modules", "ops", "testing")
+_SUBMODULES = ("authoring", "fused", "modules", "ops", "testing")
 _BACKEND_FIELDS = {"device": "device", "vendor_name": "vendor"}
 
 __all__ = sorted([*_HOMES, *_SUBMODULES, *_BACKEND_FIELDS])

@@ -7,15 +7,18 @@ import argparse
 from collections.abc import Sequence
 
 from flag_gems import __version__
-from flag_gems.cli import audit, doctor, ops, run, tune
+from flag_gems.cli import audit, doctor, new_op, ops, pack, run, tune, verify
 from flag_gems.cli.output import exit_code
 
 COMMANDS = {
     "audit": audit,
     "doctor": doctor,
+    "new-op": new_op,
     "ops": ops,
+    "pack": pack,
     "run": run,
     "tune": tune,
+    "verify": verify,
 }
 
 
