@@ -1,0 +1,4 @@
+format: 1
+priority:
+- second
+- first
