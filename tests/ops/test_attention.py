@@ -169,7 +169,7 @@ def test_strided_features_and_a_constant_gradient_are_packed_first(form):
     r = Tensors(torch.float16)
     q, k, v = r(1, 2, 16, 20).mT.requires_grad_(), r(1, 2, 9, 32)[..., ::2], r(1, 2, 9, 16)
     ran = check(lambda *x: sdpa(*x).sum(), q, k, v, form=form, roundings=2 * ROUNDINGS)
-    assert [name for name in ran.kernels if name != "pack"] == ALL_THREE
+    assert [name for name in ran.kernels if name != "map_same"] == ALL_THREE
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -28,9 +28,12 @@ def test_only_calls_that_hide_the_launch_are_taken():
     assert routed_reason("mm", (256, 256), (256, 256)) == "too small to hide the launch"
 
 
-def test_one_sequence_decoding_on_a_long_cache_is_left_to_pytorch():
+def test_decoding_on_a_long_cache_is_ours_if_splitting_the_keys_fills_the_chip():
     cache = (1, 8, 65536, 128)
-    assert "idle" in routed_reason("attention", (1, 32, 1, 128), cache, cache, None, 0.0, False, 0.1, "input")
+    options = (None, 0.0, False, 0.1, "input")
+    assert routed_reason("attention", (1, 32, 1, 128), cache, cache, *options) is None
+    one_head = (1, 1, 2**20, 128)
+    assert "idle" in routed_reason("attention", (1, 8, 1, 128), one_head, one_head, *options)
 
 
 @pytest.fixture

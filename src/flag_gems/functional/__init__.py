@@ -1,5 +1,5 @@
 """The public functions, with gradients, and `torch.ops.flag_gems`."""
 
-from flag_gems.functional import attention, norm, rope
+from flag_gems.functional import attention, attention_varlen, norm, rope
 
-__all__ = ["attention", "norm", "rope"]
+__all__ = ["attention", "attention_varlen", "norm", "rope"]

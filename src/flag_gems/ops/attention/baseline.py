@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flag_gems.ops.attention import planner
+from flag_gems.ops.attention import option_baseline, planner
 from flag_gems.ops.attention.reference import keeps_peaks
 from flag_gems.runtime import calls
 from flag_gems.runtime.baseline import (
@@ -22,6 +22,8 @@ from flag_gems.runtime.baseline import (
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
+
+__all__ = ["option_baseline"]
 
 dense = TensorSpec.dense
 

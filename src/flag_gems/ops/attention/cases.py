@@ -47,6 +47,8 @@ def attention(dtype: torch.dtype) -> Iterator[Case]:
     yield from _training(dtype)
     q, kv = dense((32, 32, 1, 128), dtype), dense((32, 8, 2048, 128), dtype)
     yield Case("decoding", (q, kv, kv, None, 0.0, False, 128**-0.5, "input"))
+    q, kv = dense((1, 32, 1, 128), dtype), dense((1, 8, 65536, 128), dtype)
+    yield Case("decoding long", (q, kv, kv, None, 0.0, False, 128**-0.5, "input"))
 
 
 def attention_backward(dtype: torch.dtype) -> Iterator[Case]:

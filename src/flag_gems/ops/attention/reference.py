@@ -10,9 +10,11 @@ DROPOUT_LEVELS = 2**24
 _LOW_BITS = 2**32 - 1
 
 
-def keeps_peaks(dtype: torch.dtype, mask_dtype: torch.dtype | None, scale: float) -> bool:
+def keeps_peaks(
+    dtype: torch.dtype, mask_dtype: torch.dtype | None, scale: float, changed: bool = False
+) -> bool:
     """Whether scores are kept in natural units, apart from their peak: slower, and exact at any size."""
-    return dtype == torch.float32 or mask_dtype not in (None, torch.bool) or scale <= 0
+    return changed or dtype == torch.float32 or mask_dtype not in (None, torch.bool) or scale <= 0
 
 
 def dropout_threshold(dropout_p: float) -> int:
@@ -39,7 +41,7 @@ def kept(seed: Tensor, shape: torch.Size, dropout_p: float) -> Tensor:
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = _per_head(q, q) @ _per_head(k, q).mT * scale
+    scores = per_head(q, q) @ per_head(k, q).mT * scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     if causal:
@@ -48,18 +50,36 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: floa
     return scores
 
 
-def _per_head(x: Tensor, q: Tensor) -> Tensor:
+def per_head(x: Tensor, q: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return wide.repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1)
 
 
-def _softmax(scores: Tensor) -> Tensor:
+def safe_softmax(scores: Tensor) -> Tensor:
     empty = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
 
 
 def _dropout_factors(seed: Tensor, p: Tensor, dropout_p: float) -> Tensor | float:
     return kept(seed, p.shape, dropout_p).to(p.dtype) * keep_scale(dropout_p) if dropout_p else 1.0
+
+
+def statistics(scores: Tensor, apart: bool) -> Tensor:
+    """What the forward kernel keeps of each row."""
+    peak = (
+        scores.amax(-1).nan_to_num(neginf=0)
+        if apart and scores.shape[3]
+        else scores.new_zeros(scores.shape[:3])
+    )
+    log_sum = (scores - peak[..., None]).logsumexp(-1) / math.log(2)
+    log_sum = log_sum.masked_fill(log_sum == -math.inf, math.inf)
+    return torch.stack([log_sum, peak] if apart else [log_sum])
+
+
+def per_kv_head(x: Tensor, k: Tensor) -> Tensor:
+    """Sums over the heads of each group."""
+    group = x.shape[1] // max(k.shape[1], 1)
+    return x.reshape(*k.shape[:2], group, *x.shape[2:]).sum(2).to(k.dtype)
 
 
 def attend(
@@ -72,8 +92,8 @@ def attend(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    p = _softmax(_scores(q, k, mask, causal, scale))
-    return ((p * _dropout_factors(seed, p, dropout_p)) @ _per_head(v, q)).to(q.dtype)
+    p = safe_softmax(_scores(q, k, mask, causal, scale))
+    return ((p * _dropout_factors(seed, p, dropout_p)) @ per_head(v, q)).to(q.dtype)
 
 
 def attention(
@@ -90,11 +110,7 @@ def attention(
     seed = seed.random_() if dropout_p else seed[:0]
     scores = _scores(q, k, mask, causal, scale).detach()
     apart = keeps_peaks(q.dtype, None if mask is None else mask.dtype, scale)
-    peak = scores.amax(-1).nan_to_num(neginf=0) if apart and k.shape[2] else scores.new_zeros(q.shape[:3])
-    log_sum = (scores - peak[..., None]).logsumexp(-1) / math.log(2)
-    log_sum = log_sum.masked_fill(log_sum == -math.inf, math.inf)
-    rows = torch.stack([log_sum, peak] if apart else [log_sum])
-    return attend(q, k, v, mask, seed, dropout_p, causal, scale), rows, seed
+    return attend(q, k, v, mask, seed, dropout_p, causal, scale), statistics(scores, apart), seed
 
 
 def attention_backward(
@@ -112,15 +128,11 @@ def attention_backward(
     layout: str,
     needs_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    p = _softmax(_scores(q, k, mask, causal, scale))
+    p = safe_softmax(_scores(q, k, mask, causal, scale))
     factors = _dropout_factors(seed, p, dropout_p)
-    dp = _per_head(grad, q) @ _per_head(v, q).mT * factors
+    dp = per_head(grad, q) @ per_head(v, q).mT * factors
     ds = p * (dp - (p * dp).sum(-1, keepdim=True))
-
-    def summed(x: Tensor) -> Tensor:
-        group = q.shape[1] // max(k.shape[1], 1)
-        return x.reshape(*k.shape[:2], group, *x.shape[2:]).sum(2).to(q.dtype)
-
-    grad_q = (ds @ _per_head(k, q) * scale).to(q.dtype)
-    grad_k, grad_v = summed(ds.mT @ _per_head(q, q) * scale), summed((p * factors).mT @ _per_head(grad, q))
+    grad_q = (ds @ per_head(k, q) * scale).to(q.dtype)
+    grad_k = per_kv_head(ds.mT @ per_head(q, q) * scale, k)
+    grad_v = per_kv_head((p * factors).mT @ per_head(grad, q), k)
     return grad_q, grad_k, grad_v, ds if needs_mask else None

@@ -5,8 +5,13 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
+from flag_gems.runtime.math_library import libdevice
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+UNSPECIALISED = (
+    "batches", "heads", "band", "threshold", "first_program", "offset", "right", "left", "sequences",
+    "slopes_batch",
+)  # fmt: skip
 
 
 @triton.jit
@@ -44,6 +49,48 @@ def store_rows(
 
 
 @triton.jit
+def _row_pointers(
+    x, batch, head, rows, inside, x_batch, x_head, x_row,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    offsets = tl.cast(batch, INDEX) * x_batch + tl.cast(head, INDEX) * x_head + rows.to(INDEX) * x_row
+    features = tl.arange(0, BLOCK)[None, :]
+    return x + (offsets[:, None] + features), inside[:, None] & (features < DIM)
+
+
+@triton.jit
+def gather_rows(
+    x, batch, head, rows, inside, x_batch, x_head, x_row,
+    DIM: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """As `load_rows`, where each row may have a batch and a head of its own."""
+    pointers, wanted = _row_pointers(x, batch, head, rows, inside, x_batch, x_head, x_row, DIM, BLOCK, INDEX)
+    return tl.load(pointers, wanted, other=0)
+
+
+@triton.jit
+def scatter_rows(
+    x, tile, batch, head, rows, inside, x_batch, x_head, x_row, DIM: tl.constexpr, INDEX: tl.constexpr
+):
+    pointers, wanted = _row_pointers(
+        x, batch, head, rows, inside, x_batch, x_head, x_row, DIM, tile.shape[1], INDEX
+    )
+    tl.store(pointers, tile.to(x.dtype.element_ty), wanted)
+
+
+@triton.jit
+def store_statistics(log_sums, peaks, lse, place, inside, log_sum, peak, empty):
+    """An infinite log-sum gives a row that saw no key zero weights in backward."""
+    tl.store(log_sums + place, tl.where(empty, float("inf"), log_sum), inside)
+    natural = log_sum / LOG2_E
+    if peaks is not None:
+        tl.store(peaks + place, tl.where(empty, 0.0, peak), inside)
+        natural += peak
+    if lse is not None:
+        tl.store(lse + place, tl.where(empty, float("-inf"), natural), inside)
+
+
+@triton.jit
 def chunked_product(
     x, x_first, x_length, x_row, y, y_first, y_length, y_row,
     X_ROWS: tl.constexpr, Y_ROWS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
@@ -62,40 +109,40 @@ def chunked_product(
 
 
 @triton.jit
-def key_range(
-    row, keys, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr
+def scaled_scores(
+    scores, scale, softcap, slope, positions, cols, NATURAL: tl.constexpr, QUICK_CAP: tl.constexpr
 ):
-    """Where the key tiles that all these queries see whole end, and where the keys that any sees end."""
-    if MASKED:
-        whole = 0
-        # A masked call has keys. Unless ptxas can tell that the loop runs, it serialises the products.
-        end = tl.maximum(keys, 1)
-    elif CAUSAL:
-        whole = tl.minimum(row + 1, keys) // BLOCK_K * BLOCK_K
-        end = tl.minimum(row + BLOCK_Q, keys)
-    else:
-        whole = keys // BLOCK_K * BLOCK_K
-        end = keys
-    return whole, end
+    """The scores after the scale, the cap and ALiBi's bias, and the cap's derivative.
 
-
-@triton.jit
-def visible(rows, col, keys, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr):
-    """Which keys of the tile at `col` each query sees."""
-    last = tl.minimum(rows, keys - 1)[:, None] if CAUSAL else keys - 1
-    return tl.arange(0, BLOCK_K)[None, :] <= last - col
-
-
-@triton.jit
-def apply_mask(scores, mask, scale, NATURAL: tl.constexpr):
-    """NATURAL scores are scaled here. Others are scaled inside `weights`, for one instruction less."""
-    if NATURAL:
-        scores *= scale
-    if mask is not None:
-        if mask.dtype.is_floating():
-            scores += mask.to(tl.float32)
+    Only NATURAL scores are scaled here. Others are scaled inside `weights`, for one instruction less.
+    """
+    derivative = 1.0
+    if softcap is not None:
+        if QUICK_CAP:
+            ratio = 1 - 2 / (tl.exp2(scores * (scale / softcap * LOG2_E * 2)) + 1)
         else:
-            scores = tl.where(mask != 0, scores, float("-inf"))
+            ratio = libdevice.tanh(scores * (scale / softcap))
+        scores = ratio * softcap
+        derivative = 1 - ratio * ratio
+    elif NATURAL:
+        scores *= scale
+    if slope is not None:
+        scores -= slope * distance(positions, cols)
+    return scores, derivative
+
+
+@triton.jit
+def distance(positions, cols):
+    # Converted before they meet: a tile of conversions would cost as much as the exponentials.
+    return tl.abs(positions.to(tl.float32) - cols.to(tl.float32))
+
+
+@triton.jit
+def apply_mask(scores, mask):
+    if mask.dtype.is_floating():
+        scores += mask.to(tl.float32)
+    else:
+        scores = tl.where(mask != 0, scores, float("-inf"))
     return scores
 
 

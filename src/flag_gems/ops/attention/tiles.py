@@ -33,10 +33,12 @@ class Problem:
     """fp32 that may not be rounded to TF32."""
     causal: bool
     extras: bool
-    """A mask or dropout: one more tile to hold."""
+    """A mask, dropout or a change to the scores: one more tile to hold."""
     vectorised: bool
     describable: bool
     backward: bool
+    options: tuple[str, ...] = ()
+    """Those beyond SDPA's, by name."""
 
     @property
     def shape_class(self) -> str:
@@ -49,8 +51,13 @@ class Problem:
         named = [name for name, value in {**flags, "tma": self.describable}.items() if value]
         sizes = {"heads": self.heads, "q": self.queries, "k": self.keys, "dim": self.dim}
         sized = [f"{name}{power_of_two(size)}" for name, size in sizes.items()]
-        return " ".join([f"{self.itemsize * 8}bit", *named, *sized])
+        return " ".join([f"{self.itemsize * 8}bit", *named, *self.options, *sized])
 
+
+CONFIG_FIELDS = ("owned", "walked", "stages", "warps")
+"""The fields of a variant that a caller may set."""
+
+_SHORTEST_SHARE, _MOST_SPLITS = 256, 64
 
 _V = AttentionVariant
 
@@ -90,12 +97,16 @@ _CHUNKED_TILES = {
     128: (_V(32, 32, 2, 8, chunk=32), _V(32, 16, 2, 8, chunk=32)),
     256: (_V(32, 16, 2, 8, chunk=32), _V(16, 16, 2, 8, chunk=32)),
 }
+# Pages are gathered row by row, which cannot be done in chunks, and is dear in a cube's vector buffer.
+_GATHERED_TILE = _V(16, 16, 1, 8)
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     if target.tiles == "interpreter":
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
+    if "paged" in problem.options and (problem.exact or target.tiles == "cube"):
+        return _GATHERED_TILE
     if problem.exact and target.tiles != "cube":
         table = _CHUNKED_TILES
     elif problem.itemsize == 4 or not (problem.vectorised or problem.describable):
@@ -105,6 +116,10 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     else:
         table = _TILES[target.tiles]
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
+    # Warpgroup products take their operands from shared memory, which leaves registers for addresses.
+    roomy = target.tiles == "hopper" and "packed" in problem.options and table is _TILES["ampere"]
+    if roomy and problem.backward and problem.dim == 128:
+        variant = _V(128, 32, 3, 8)
     if variant.chunk and not problem.vectorised:
         variant = replace(variant, walked=SMALLEST_DOT, chunk=SMALLEST_DOT)
     if problem.extras and variant.owned == 128 and variant.warps == 4:
@@ -114,8 +129,11 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     if problem.queries <= SMALLEST_DOT and not problem.backward:
         stages = 2 if variant.walked > 64 else variant.stages
         variant = replace(variant, owned=SMALLEST_DOT, stages=stages, warps=4)
+    if "paged" in problem.options and variant.stages > 1:
+        # The compiler shares the stages between the table and the pages that it points to.
+        variant = replace(variant, stages=2 * variant.stages - 1)
     tma = problem.describable and not variant.chunk
-    if problem.causal and not tma and variant.owned * variant.walked * problem.dim >= 2**20:
+    if problem.causal and not (tma or roomy) and variant.owned * variant.walked * problem.dim >= 2**20:
         # The diagonal's own loop needs a second set of addresses.
         variant = replace(variant, walked=variant.walked // 2)
     return replace(variant, tma=tma)
@@ -131,3 +149,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
                 yield replace(default, walked=walked, stages=stages)
                 yield replace(default, walked=walked, stages=stages, warps=4)
                 yield replace(default, walked=walked, stages=stages, warps=4, owned=min(default.owned, 64))
+
+
+def key_splits(programs: int, queries: int, keys: int, target: Target) -> int:
+    """How many programs share a tile's keys: enough for two to a multiprocessor, if the queries are few."""
+    if keys <= 4 * queries:
+        return 1
+    return max(1, min(2 * target.processors // max(programs, 1), keys // _SHORTEST_SHARE, _MOST_SPLITS))

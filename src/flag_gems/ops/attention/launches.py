@@ -1,0 +1,347 @@
+"""The launches of a valid call's forward and backward passes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from flag_gems.ops.attention import backward_kernels, forward_kernels, merge_kernels, reference, tiles
+from flag_gems.ops.attention.call import Call
+from flag_gems.ops.layout.planner import contiguous, with_contiguous_rows
+from flag_gems.ops.tile.sizes import SMALLEST_DOT, ceil_div, power_of_two
+from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.specs import TensorSpec, describable
+
+_DIMS = ("batch", "head", "row")
+_BAND_BYTES = 16 * 2**20
+"""How much k and v the heads that run together may hold: a share of any recent L2 cache."""
+_FEW_QUERIES = 16
+_LARGEST_QUICK_CAP = 128
+"""The quick tanh is off by a few steps of fp32 at 1, and the cap multiplies that."""
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Where backward writes. The last three are not summed: a term for each score, or for each query."""
+
+    q: TensorSpec
+    k: TensorSpec
+    v: TensorSpec
+    mask: TensorSpec | None = None
+    slopes: TensorSpec | None = None
+    sinks: TensorSpec | None = None
+
+
+def forward(
+    ctx: Context,
+    call: Call,
+    out: TensorSpec,
+    rows: TensorSpec,
+    *,
+    seed: TensorSpec | None = None,
+    lse: TensorSpec | None = None,
+) -> None:
+    call = _prepared(ctx, call)
+    if call.q.shape[2] == 1 and not _needs_positions(call):
+        kv_heads = call.k.shape[1]
+        mask = call.mask and _heads_as_rows(call.mask, kv_heads)
+        call, out = (
+            replace(call, q=_heads_as_rows(call.q, kv_heads), mask=mask),
+            _heads_as_rows(out, kv_heads),
+        )
+    q, k, v, sequences = call.q, call.k, call.v, call.sequences
+    pack = _heads_in_a_tile(ctx, call)
+    variant = _choose(ctx, call, pack=pack)
+    require(not variant.chunk or (pack == 1 and not call.table), "gathered rows are not read in chunks")
+
+    units = q.shape[0] * q.shape[1] // pack
+    programs = units * _tiles(call, q.shape[2] * pack, variant.owned)
+    busy = units * max(ceil_div(q.shape[2] * pack, variant.owned), sequences.count if sequences else 0)
+    queries, keys = call.lengths
+    splits = tiles.key_splits(busy, queries, min(keys, _width(call) + queries), ctx.target)
+    if not call.options and busy * splits < ctx.target.processors // 2 and keys > 4 * queries:
+        ctx.weakness = "few queries on many keys leave most of the chip idle"
+    if not call.options and variant.chunk:
+        ctx.weakness = "fp32 without TF32 needs small tiles"
+    ctx.flops += _products(call) * (q.shape[3] + v.shape[3])
+
+    parts, part_rows = out, rows
+    if splits > 1:
+        parts = ctx.empty((splits * q.shape[0], *out.shape[1:]), torch.float32)
+        part_rows = ctx.empty((call.planes, *parts.shape[:3]), torch.float32)
+    index = ctx.index_type(q, k, v, call.mask, call.table, out, parts, part_rows)
+    ctx.launch(
+        call.hooks.bind(forward_kernels.attention),
+        programs * splits,
+        **_shared(ctx, call, seed, variant),
+        **_statistics(part_rows),
+        **(_loaded(ctx, variant, variant.owned, q=q) if pack == 1 else strided("q", q, *_DIMS)),
+        **_loaded(ctx, variant, variant.walked, k=k, v=v),
+        **strided("out", parts, *_DIMS),
+        **strided("table", call.table, "row"),
+        k_lengths=sequences and sequences.k_lengths,
+        pages=k.shape[0] if call.table else None,
+        lse=lse if splits == 1 else None,
+        splits=splits if splits > 1 else None,
+        band=_band(keys, k, v) * call.group // pack,
+        BLOCK_Q=variant.owned,
+        BLOCK_K=variant.walked,
+        PACK=pack,
+        PAGE=k.shape[2] if call.table else None,
+        INDEX=index,
+    )
+    if splits > 1:
+        count = rows.numel // call.planes
+        ctx.launch(
+            merge_kernels.attention_merge,
+            count,
+            parts=parts,
+            **_statistics(part_rows, "part_"),
+            **_statistics(rows),
+            **strided("out", out, *_DIMS),
+            lse=lse,
+            splits=splits,
+            count=count,
+            heads=q.shape[1],
+            queries=q.shape[2],
+            V_DIM=v.shape[3],
+            BLOCK_V_DIM=power_of_two(v.shape[3]),
+            SPLITS=power_of_two(splits, least=8),
+            INDEX=index,
+        )
+
+
+def backward(
+    ctx: Context,
+    call: Call,
+    grad: TensorSpec,
+    out: TensorSpec,
+    rows: TensorSpec,
+    grads: Gradients,
+    *,
+    seed: TensorSpec | None = None,
+    grad_lse: TensorSpec | None = None,
+) -> None:
+    grad = with_contiguous_rows(ctx, grad)
+    call, out = _prepared(ctx, call), with_contiguous_rows(ctx, out)
+    q, k, v = call.q, call.k, call.v
+    variant = _choose(ctx, call, grad=grad)
+    ctx.flops += _products(call) * (3 * q.shape[3] + 2 * v.shape[3])
+    side = max(variant.owned, variant.walked)
+    padded = max(ceil_div(q.shape[2], side), 1) * side
+    notes = ctx.empty((q.shape[0] * q.shape[1] * (1 + call.planes), padded), torch.float32)
+    shared = _shared(ctx, call, seed, variant)
+    shared["INDEX"] = ctx.index_type(grad, q, k, v, call.mask, out, notes, *vars(grads).values())
+    queries, keys = call.lengths
+    ctx.launch(
+        call.hooks.bind(backward_kernels.attention_grad_q),
+        q.shape[0] * q.shape[1] * _tiles(call, q.shape[2] if call.sequences else padded, variant.owned),
+        **shared,
+        **_statistics(rows),
+        **_loaded(ctx, variant, variant.owned, q=q, grad=grad),
+        **_loaded(ctx, variant, variant.walked, k=k, v=v),
+        **strided("out", out, *_DIMS),
+        **strided("grad_q", grads.q, *_DIMS),
+        grad_lse=grad_lse and contiguous(ctx, grad_lse),
+        # Ascend's compiler crashes on this kernel's two loops under a window.
+        ONE_LOOP=bool(shared["mask"]) or (call.left is not None and ctx.target.tiles == "cube"),
+        grad_mask=grads.mask,
+        grad_slopes=grads.slopes,
+        grad_sinks=grads.sinks,
+        notes=notes,
+        notes_row=padded,
+        band=_band(keys, k, v) * call.group,
+        BLOCK_Q=variant.owned,
+        BLOCK_K=variant.walked,
+    )
+    # Each stage of a pipeline must start at a multiple of 128 bytes for the copy engine to fill it.
+    copies_notes = variant.tma and variant.walked * notes.dtype.itemsize % 128 == 0
+    ctx.launch(
+        call.hooks.bind(backward_kernels.attention_grad_kv),
+        k.shape[0] * k.shape[1] * _tiles(call, k.shape[2], variant.owned),
+        **shared,
+        **_loaded(ctx, variant, variant.walked, q=q, grad=grad),
+        **_loaded(ctx, variant, variant.owned, k=k, v=v),
+        **strided("grad_k", grads.k, *_DIMS),
+        **strided("grad_v", grads.v, *_DIMS),
+        notes=ctx.descriptor(notes, (1, variant.walked)) if copies_notes else notes,
+        notes_row=None if copies_notes else padded,
+        band=ceil_div(_band(queries, q, grad), call.group),
+        BLOCK_Q=variant.walked,
+        BLOCK_K=variant.owned,
+    )
+
+
+def _prepared(ctx: Context, call: Call) -> Call:
+    """With tensors as the kernels read them, and without the sides of a window that hide nothing."""
+    q, k, v = (with_contiguous_rows(ctx, x) for x in (call.q, call.k, call.v))
+    slopes, sinks = (x and with_contiguous_rows(ctx, x) for x in (call.slopes, call.sinks))
+    queries = q.shape[2]
+    first, last = (-queries, call.keys) if call.sequences else (call.offset, call.offset + queries - 1)
+    left = None if call.left is None or call.left >= last else call.left
+    # A causal call stays so at any length, which keeps its kernel and its entry in a tuning table.
+    right = None if (call.right or call.offset) and first + (call.right or 0) >= call.keys - 1 else call.right
+    mask = call.mask and call.mask.expand((*q.shape[:3], k.shape[2]))
+    return replace(call, q=q, k=k, v=v, mask=mask, slopes=slopes, sinks=sinks, left=left, right=right)
+
+
+def _needs_positions(call: Call) -> bool:
+    return bool(call.right is not None or call.dropout_p or set(call.options) - {"softcap"})
+
+
+def _heads_as_rows(x: TensorSpec, kv_heads: int) -> TensorSpec:
+    """When decoding, the heads of a group fill one tile's rows, so their k and v are read once."""
+    batch, heads, _, width = x.shape
+    group = heads // kv_heads
+    return x.view(
+        (batch, kv_heads, group, width), (x.strides[0], x.strides[1] * group, x.strides[1], x.strides[3])
+    )
+
+
+def _heads_in_a_tile(ctx: Context, call: Call) -> int:
+    """What `_heads_as_rows` does, where no view can. A batch with pages mixes decoding with prompts."""
+    few = call.lengths[0] <= _FEW_QUERIES and not (call.mask or call.hooks.given or _is_exact(ctx, call))
+    return call.group if few or call.table else 1
+
+
+def _is_exact(ctx: Context, call: Call) -> bool:
+    return call.q.dtype == torch.float32 and ctx.dot_precision(torch.float32) == "ieee"
+
+
+def _tiles(call: Call, rows: int, block: int) -> int:
+    """As `sequence_kernels.count_tiles`."""
+    return rows // block + call.sequences.count + 2 if call.sequences else ceil_div(rows, block)
+
+
+def _width(call: Call) -> int:
+    """The most keys that one query sees."""
+    return call.keys if call.left is None or call.right is None else call.left + call.right + 1
+
+
+def _products(call: Call) -> int:
+    """Operations for each feature of one product with the scores. Packed sequences count as equally long."""
+    batch, heads, queries, _ = call.q.shape
+    keys, offset = call.keys, call.offset
+    if call.sequences:
+        batch = call.sequences.count
+        queries, keys = queries // batch, call.lengths[1] if call.table else keys // batch
+        offset = keys - queries
+
+    def up_to(reach: int) -> int:
+        """Scores whose key is at most `reach` past the query's row."""
+        ramps = (reach + queries, reach, reach + queries - keys, reach - keys)
+        a, b, c, d = (max(n, 0) * (n + 1) // 2 for n in ramps)
+        return a - b - c + d
+
+    seen = queries * keys if call.right is None else up_to(offset + call.right)
+    return 2 * batch * heads * (seen - (0 if call.left is None else up_to(offset - call.left - 1)))
+
+
+def _band(length: int, *walked: TensorSpec) -> int:
+    head_bytes = sum(length * x.shape[3] * x.dtype.itemsize for x in walked)
+    return max(1, min(_BAND_BYTES // max(head_bytes, 1), walked[0].shape[0] * walked[0].shape[1]))
+
+
+def _choose(
+    ctx: Context, call: Call, pack: int = 1, grad: TensorSpec | None = None
+) -> tiles.AttentionVariant:
+    q, v = call.q, call.v
+    loaded = [x for x in (q, call.k, v, grad) if x]
+    steps = [size for x in loaded for size in (x.shape[3], *x.expand(x.shape).strides[:3])]
+    problem = tiles.Problem(
+        heads=(call.sequences.count if call.sequences else q.shape[0]) * q.shape[1] // pack,
+        queries=call.lengths[0] * pack,
+        keys=call.lengths[1],
+        dim=power_of_two(max(q.shape[3], v.shape[3]), SMALLEST_DOT),
+        itemsize=q.dtype.itemsize,
+        exact=_is_exact(ctx, call),
+        causal=call.right is not None,
+        extras=bool(call.mask or call.dropout_p or call.changes_scores or call.hooks.given),
+        vectorised=all(x.aligned for x in loaded) and all(step % 16 == 0 for step in steps),
+        # The copy engine would read on into the next sequence, whose values may not be finite.
+        describable=ctx.target.descriptors and not call.sequences and all(map(describable, loaded)),
+        backward=grad is not None,
+        options=call.options,
+    )
+    default = tiles.default_variant(problem, ctx.target)
+    if any(call.config):
+        given = {name: value for name, value in zip(tiles.CONFIG_FIELDS, call.config, strict=True) if value}
+        return _fitted(ctx, call, replace(default, **given))  # type: ignore[arg-type]
+    variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
+    require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
+    require(not (variant.tma and variant.chunk), "chunks are not read through the copy engine")
+    return variant
+
+
+def _fitted(ctx: Context, call: Call, variant: tiles.AttentionVariant) -> tiles.AttentionVariant:
+    """Refuses a caller's tile that surely does not fit. The compiler has the last word on the rest."""
+    features = power_of_two(call.v.shape[3]) + (variant.chunk or power_of_two(call.q.shape[3]))
+    needed = max(variant.stages - 1, 1) * variant.walked * features * call.q.dtype.itemsize
+    target = ctx.target
+    require(
+        needed <= target.shared_memory,
+        f"config's tile does not fit: it needs at least {needed} bytes of shared memory, "
+        f"and {target.name} has {target.shared_memory}",
+    )
+    return replace(variant, tma=variant.tma and max(variant.owned, variant.walked) <= 256)
+
+
+def _loaded(
+    ctx: Context, variant: tiles.AttentionVariant, rows: int, **tensors: TensorSpec
+) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, x in tensors.items():
+        arguments |= strided(name, None if variant.tma else x, *_DIMS)
+        if variant.tma:
+            arguments[name] = ctx.descriptor(x, (1, 1, rows, power_of_two(x.shape[3], SMALLEST_DOT)))
+    return arguments
+
+
+def _statistics(rows: TensorSpec, prefix: str = "") -> dict[str, Any]:
+    count = rows.numel // rows.shape[0]
+    peaks = rows.view((count,), (1,), count) if rows.shape[0] > 1 else None
+    return {f"{prefix}log_sums": rows.view((count,), (1,)), f"{prefix}peaks": peaks}
+
+
+def _shared(
+    ctx: Context, call: Call, seed: TensorSpec | None, variant: tiles.AttentionVariant
+) -> dict[str, Any]:
+    """The arguments that all three kernels take."""
+    q, v, mask, slopes, sequences = call.q, call.v, call.mask, call.slopes, call.sequences
+    return {
+        **strided("mask", mask if mask and mask.numel else None, *_DIMS, "col"),
+        **strided("slopes", slopes and slopes.expand((1, *slopes.shape)[-2:]), "batch"),
+        "warps": variant.warps,
+        "stages": variant.stages,
+        "seed": seed if call.dropout_p else None,
+        "sinks": call.sinks,
+        "q_starts": sequences and sequences.q_starts,
+        "k_starts": sequences and sequences.k_starts,
+        "sequences": sequences and sequences.count,
+        "scale": float(call.scale),
+        "softcap": call.softcap and float(call.softcap),
+        "threshold": reference.dropout_threshold(call.dropout_p),
+        "keep_scale": reference.keep_scale(call.dropout_p),
+        "offset": call.offset or None,
+        "right": call.right or None,
+        "left": call.left,
+        "batches": q.shape[0],
+        "heads": q.shape[1],
+        "group": call.group,
+        "queries": q.shape[2],
+        "keys": call.keys,
+        "DIM": q.shape[3],
+        "V_DIM": v.shape[3],
+        "BLOCK_DIM": power_of_two(q.shape[3], SMALLEST_DOT),
+        "BLOCK_V_DIM": power_of_two(v.shape[3], SMALLEST_DOT),
+        "CHUNK": variant.chunk or None,
+        "CAUSAL": call.right is not None,
+        "NATURAL": call.planes > 1,
+        "QUICK_CAP": q.dtype != torch.float32 and (call.softcap or 0) <= _LARGEST_QUICK_CAP,
+        "SCORE_MOD": call.hooks.score_mod is not None,
+        "MASK_MOD": call.hooks.mask_mod is not None,
+        "PROB_MOD": call.hooks.prob_mod is not None,
+        # Three TF32 products are as exact as one in fp32, and are what PyTorch's own fused kernel uses.
+        "PRECISION": ctx.dot_precision(q.dtype, exact="tf32x3"),
+    }
