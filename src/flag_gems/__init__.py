@@ -19,6 +19,8 @@ _NAMES = {
     ),
     "dispatch.report": ("report",),
     "functional.attention": ("scaled_dot_product_attention",),
+    "functional.attention_options": ("attention",),
+    "functional.attention_varlen": ("flash_attn_varlen_func", "reshape_and_cache_flash"),
     "functional.gate": ("gelu_and_mul", "silu_and_mul"),
     "functional.gemm": ("addmm", "baddbmm", "bmm", "mm"),
     "functional.layer_norm": ("skip_layer_norm",),

@@ -1,5 +1,6 @@
 """The functions that replace several PyTorch calls. Importing this also defines `torch.ops.flag_gems`."""
 
+from flag_gems.functional.attention_varlen import flash_attn_varlen_func, reshape_and_cache_flash
 from flag_gems.functional.gate import gelu_and_mul, silu_and_mul
 from flag_gems.functional.layer_norm import skip_layer_norm
 from flag_gems.functional.loss import cross_entropy_loss, linear_cross_entropy
@@ -9,9 +10,11 @@ from flag_gems.functional.rope import apply_rotary_pos_emb
 __all__ = [
     "apply_rotary_pos_emb",
     "cross_entropy_loss",
+    "flash_attn_varlen_func",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "linear_cross_entropy",
+    "reshape_and_cache_flash",
     "silu_and_mul",
     "skip_layer_norm",
 ]
