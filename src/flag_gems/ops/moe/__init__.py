@@ -1,0 +1,1 @@
+"""Mixtures of experts: the router, and the experts' MLPs on the grouped GEMM."""

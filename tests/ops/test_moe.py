@@ -1,0 +1,185 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flag_gems
+from flag_gems.functional.moe import fused_experts_impl, topk_softmax
+from flag_gems.ops.moe import reference
+from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, every_form, exact, running_as
+
+OPS = ("topk_softmax", "fused_experts")
+KERNELS = [
+    "place_slots",
+    "spread_tokens",
+    "gemm_row_groups",
+    "map_gated",
+    "gemm_row_groups",
+    "collect_tokens",
+]
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def route(logits, k, renormalize=False, index=torch.int32):
+    outs = [torch.empty(len(logits), k, dtype=x, device=DEVICE) for x in (torch.float32, index, torch.int32)]
+    assert topk_softmax(*outs, logits, renormalize) is None
+    return outs
+
+
+def layer(dtype=torch.float32, tokens=9, k=2, experts=3, width=32, inner=16, seed=0):
+    new = Tensors(dtype, seed)
+    w1, w2 = new(experts, 2 * inner, width, scale=width**-0.5), new(experts, width, inner, scale=inner**-0.5)
+    ids = torch.randint(experts, (tokens, k), generator=new.generator, dtype=torch.int32).to(DEVICE)
+    return [new(tokens, width), w1, w2, new(tokens, k, dtype=torch.float32).sigmoid(), ids]
+
+
+def token_by_token(x, w1, w2, weights, ids, activation="silu", weigh_input=False):
+    x, w1, w2, weights = exact(x, w1, w2, weights)
+    out = torch.zeros_like(x)
+    for token, choices in enumerate(ids.tolist()):
+        for weight, expert in zip(weights[token], choices, strict=True):
+            if 0 <= expert < len(w1):
+                gate, up = (w1[expert] @ (x[token] * (weight if weigh_input else 1))).chunk(2)
+                out[token] += (
+                    w2[expert] @ (ACTIVATIONS[activation](gate) * up) * (1 if weigh_input else weight)
+                )
+    return out
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_router_picks_the_likeliest_experts_in_order(seed):
+    pick = random.Random(seed)
+    tokens, experts, renormalize = pick.randint(1, 40), pick.choice([1, 8, 60, 128]), seed % 2 == 0
+    k, logits = pick.randint(1, min(experts, 9)), Tensors(DTYPES[seed % 3], seed)(experts, tokens, scale=3).T
+    with running_as(pick.choice([None, "sm_90"]), ops=OPS, wide=seed == 1) as ran:
+        weights, ids, sources = route(logits, k, renormalize, pick.choice([torch.int32, torch.int64]))
+    assert ran.kernels == ["pick_experts"]
+    shares, order = logits.cpu().double().softmax(1).sort(descending=True, stable=True)
+    assert ids.tolist() == order[:, :k].tolist()
+    assert_accurate(weights, shares[:, :k] / (shares[:, :k].sum(1, keepdim=True) if renormalize else 1))
+    assert sources.tolist() == [[rank * tokens + token for rank in range(k)] for token in range(tokens)]
+
+
+def test_a_tokens_ids_differ_whatever_its_logits():
+    inf, nan = math.inf, math.nan
+    logits = torch.tensor(
+        [[0.0] * 5, [-inf] * 5, [1, nan, 2, nan, 0], [-inf, -inf, 3, -inf, -inf]], device=DEVICE
+    )
+    with running_as(ops=OPS):
+        weights, ids, _ = route(logits, 3)
+    assert ids.tolist() == [[0, 1, 2], [0, 1, 2], [1, 3, 2], [2, 0, 1]]
+    torch.testing.assert_close(weights, logits.softmax(1).gather(1, ids.long()), equal_nan=True)
+
+
+def test_the_routers_gradient_is_right_and_counted_as_pytorchs():
+    logits = Tensors()(5, 8, grad=True)
+    (got,) = torch.autograd.grad(route(logits, 3, True)[0][:, 0].sum(), logits)
+    (wanted,) = torch.autograd.grad(logits.topk(3).values.softmax(1)[:, 0].sum(), logits)
+    torch.testing.assert_close(got, wanted)
+    assert flag_gems.stats()["topk_softmax"].reasons == {"a gradient is wanted": 1}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_experts_match_a_loop_over_tokens(seed):
+    pick = random.Random(seed)
+    sizes = [pick.randint(1, most) for most in (20, 4, 5, 50, 30)]
+    inputs, options = layer(DTYPES[seed % 3], *sizes, seed), (pick.choice(list(ACTIVATIONS)), seed % 2 == 1)
+    if seed > 2:
+        inputs = [x.mT.contiguous().mT for x in inputs]
+    with running_as(ops=OPS, wide=seed == 0) as ran:
+        got = fused_experts_impl(*inputs, False, *options)
+    assert [name for name in ran.kernels if name in KERNELS] == KERNELS
+    wanted = token_by_token(*inputs, *options)
+    # The projection, the gate and each expert's result are rounded before the sum is.
+    assert_accurate(got, wanted, roundings=2)
+    torch.testing.assert_close(reference.fused_experts(*exact(*inputs), None, *options), wanted)
+
+
+@every_form
+def test_a_prompt_runs_on_the_chips_tiles_and_may_be_overwritten(form):
+    inputs = layer(torch.bfloat16, tokens=350, k=3)
+    wanted = token_by_token(*inputs)
+    with running_as(form, ops=OPS) as ran:
+        assert fused_experts_impl(*inputs, inplace=True) is inputs[0]
+    assert ran.kernels == KERNELS and inputs[0]._version == 1
+    assert (ran.launches[2].arguments["B_ACCESS"] == "pointers") == (form == "sm_80")
+    assert_accurate(inputs[0], wanted, roundings=2)
+
+
+def test_an_id_that_names_no_expert_adds_nothing():
+    *inputs, ids = layer(tokens=4)
+    ids = torch.tensor([[-1, 2], [3, 2**32], [-(2**40), 0], [1, 1]], device=DEVICE)
+    inputs[3][1] = math.nan
+    with running_as(ops=OPS) as ran:
+        got = fused_experts_impl(*inputs, ids)
+    assert ran.kernels == KERNELS
+    assert_accurate(got, token_by_token(*inputs, ids))
+
+
+def test_the_shards_of_an_expert_map_add_up_to_the_layer():
+    x, w1, w2, weights, ids = layer(experts=4)
+    ids[0, 0], ids[1, 1] = 4, -1
+    total = 0
+    for own, local in (([3, 0], [1, -1, -1, 0]), ([1, 2], [-1, 0, 1, -1])):
+        shard, expert_map = (x, w1[own], w2[own], weights, ids), torch.tensor(local, device=DEVICE)
+        with running_as(ops=OPS) as ran:
+            got = fused_experts_impl(*shard, global_num_experts=4, expert_map=expert_map, w1_scale=None)
+        assert ran.kernels == KERNELS
+        assert_accurate(got, reference.fused_experts(*exact(*shard, expert_map), "silu", False))
+        total += got
+    assert_accurate(total, token_by_token(x, w1, w2, weights, ids))
+
+
+def test_no_tokens():
+    with running_as(ops=OPS):
+        assert route(Tensors()(0, 8), 2)[0].shape == (0, 2)
+        assert fused_experts_impl(*layer(tokens=0), inplace=True).shape == (0, 32)
+
+
+def test_a_tracer_sees_one_op_for_each_and_no_read_of_the_device():
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    seen, (*inputs, _, _), logits = [], layer(), Tensors()(9, 3)
+    with running_as(ops=OPS) as ran, Seen():
+        weights, ids, _ = route(logits, 2)
+        got = fused_experts_impl(*inputs, weights, ids)
+    assert ran.kernels == ["pick_experts", *KERNELS]
+    computed = [name for name in seen if not name.startswith(("aten.empty", "aten.copy_"))]
+    assert computed == ["flag_gems.topk_softmax.default", "flag_gems.fused_experts.default"]
+    assert_accurate(got, token_by_token(*inputs, *logits.softmax(1).topk(2)))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_experts_run_on_parameters_but_refuse_a_gradient(inplace):
+    inputs = layer()
+    inputs[1].requires_grad_()
+    out = fused_experts_impl(*inputs, inplace=inplace)
+    assert flag_gems.stats()["fused_experts"].triton == 1
+    with pytest.raises(NotImplementedError, match="fused_experts_impl has no gradient"):
+        out.sum().backward()
+
+
+def test_bad_arguments_are_refused_by_name():
+    x, w1, w2, weights, ids = inputs = layer()
+    for error, message, call in [
+        (NotImplementedError, "use_fp8_w8a8", lambda: fused_experts_impl(*inputs, use_fp8_w8a8=True)),
+        (NotImplementedError, "w2_bias", lambda: fused_experts_impl(*inputs, w2_bias=x)),
+        (
+            NotImplementedError,
+            "activation is 'relu2'",
+            lambda: fused_experts_impl(*inputs, activation="relu2"),
+        ),
+        (ValueError, "pass expert_map", lambda: fused_experts_impl(*inputs, global_num_experts=8)),
+        (ValueError, r"w1 .* must be \(3, 32, 32\)", lambda: fused_experts_impl(x, w1[:2], w2, weights, ids)),
+        (TypeError, "topk_ids is torch.float32", lambda: fused_experts_impl(x, w1, w2, weights, weights)),
+        (TypeError, "share a dtype", lambda: fused_experts_impl(x.half(), w1, w2, weights, ids)),
+        (ValueError, "33 experts of 32", lambda: route(x, 33)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
