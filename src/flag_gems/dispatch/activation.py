@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import patch_set
+from flag_gems.dispatch import patch_set, sparse
 from flag_gems.dispatch.aten import can_patch
 from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
@@ -126,7 +126,7 @@ def all_registered_ops() -> list[str]:
 
 def all_registered_keys() -> list[str]:
     """The ATen overloads that are enabled now."""
-    return sorted(route.overload for route in patch_set.current.routes if route.overload)
+    return sorted({route.overload for route in patch_set.current.routes if route.overload})
 
 
 @contextlib.contextmanager
@@ -178,6 +178,8 @@ def _request(
     def is_open(route: Route) -> bool:
         if route.overload is None:
             return models and route.op in transformers_patches.OPS
+        if route.is_sparse and not sparse.has_sparse_key():
+            return False
         return OPS[route.op].heavy or backend.light_ops or cpp or not routed
 
     routes = _patchable(frozenset(filter(is_open, routes)))

@@ -31,7 +31,7 @@ def patched_keys(overload: str, backend_key: str) -> list[str]:
     return [f"Autograd{backend_key}", backend_key] if overload in COMPOSITES else [backend_key]
 
 
-def _no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
+def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands for the kernel underneath on a new chip that has none."""
     raise NotImplementedError(
         "flag_gems did not take this call, and the device has no kernel of its own for it. "
@@ -55,7 +55,7 @@ class Override:
                 if composite:
                     kernel = self._composite(composite, native)
                 else:
-                    kernel = self._planned(form(op, overload), native, key)
+                    kernel = self._planned(op, overload, native, key)
                 _register(library or self._own_library, overload, kernel, key, with_keyset=bool(composite))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
@@ -67,14 +67,14 @@ class Override:
 
     def _previous(self, key: str) -> Callable[..., Any]:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
-            return _no_kernel
+            return no_kernel
         if hasattr(torch.library, "get_kernel"):
             return torch.library.get_kernel(self._aten, key).call_boxed
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
 
-    def _planned(self, op: Op, native: Callable[..., Any], key: str) -> Callable[..., Any]:
-        routable = native is not _no_kernel
+    def _planned(self, op: Op, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
+        op, routable = form(op, overload), native is not no_kernel
         native = accepting_numbers(self._aten, native)
         # No key lies below a backend's, so the set is made once, not handed over at each call.
         keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))

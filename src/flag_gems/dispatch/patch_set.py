@@ -7,6 +7,7 @@ import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
+from flag_gems.dispatch import sparse
 from flag_gems.dispatch.aten import Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
@@ -43,7 +44,10 @@ _overrides: dict[Route, Override | layer.NativeOverride] = {}
 
 
 def override(route: Route, library: torch.library.Library | None = None) -> Override:
-    return Override(OPS[route.op], route.overload or "", active_backend().dispatch_key, library)
+    op, overload = OPS[route.op], route.overload or ""
+    if route.is_sparse:
+        return sparse.SparseOverride(op, overload, sparse.sparse_key(), library)
+    return Override(op, overload, active_backend().dispatch_key, library)
 
 
 def release_own_overrides(keep: frozenset[Route] = frozenset()) -> None:
@@ -63,7 +67,8 @@ def apply(wanted: PatchSet) -> None:
     else:
         layer.deactivate()
     for route in own - _overrides.keys():
-        _overrides[route] = layer.override(OPS[route.op], route.overload or "") or override(route)
+        native = None if route.is_sparse else layer.override(OPS[route.op], route.overload or "")
+        _overrides[route] = native or override(route)
     for patch_set, active in ((previous, False), (wanted, True)):
         for lent in (patch_set.lent or {}).values():
             lent.active = active

@@ -13,7 +13,9 @@ from typing import NamedTuple
 import torch
 
 from flag_gems.backends import ConfigError, read_yaml
+from flag_gems.dispatch import sparse
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.registry import Op
 
 Selection = Iterable[str] | str | os.PathLike[str] | None
 FORMAT_VERSION = 1
@@ -26,9 +28,17 @@ class Route(NamedTuple):
     op: str
     overload: str | None
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.op == sparse.OP
+
+
+def _overloads(op: Op) -> tuple[str, ...]:
+    return sparse.OVERLOADS if op.name == sparse.OP else op.aten
+
 
 def all_routes() -> frozenset[Route]:
-    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*op.aten, None))
+    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*_overloads(op), None))
 
 
 def is_default(selection: Selection) -> bool:
@@ -110,8 +120,8 @@ def _routes(name: str) -> set[Route]:
     routes: set[Route] = set()
     for op in OPS.values():
         if name == op.name or any(fnmatch.fnmatchcase(name, alias) for alias in op.aliases):
-            routes.update(Route(op.name, overload) for overload in (*op.aten, None))
+            routes.update(Route(op.name, overload) for overload in (*_overloads(op), None))
         routes.update(
-            Route(op.name, own) for own in op.aten if own in overloads or own.startswith(f"{name}.")
+            Route(op.name, own) for own in _overloads(op) if own in overloads or own.startswith(f"{name}.")
         )
     return routes

@@ -1,0 +1,66 @@
+"""CSR products are timed beside PyTorch's own."""
+
+import functools
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.sparse import cases, csr_planner, reference
+from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline
+
+
+def _skewed_graph(
+    values: Tensor, starts: Tensor, columns: Tensor, depth: int, *_: object, **__: object
+) -> None:
+    """Lengths fall as the root of a row's rank, in random order. Each row's columns are spread evenly."""
+    if values.is_meta:
+        return
+    rows, entries = len(starts) - 1, len(values)
+    ends = (torch.arange(rows + 1, dtype=torch.float64).div(rows).sqrt() * entries).long()
+    # Where a row would overflow, those after it take the rest.
+    lengths = ends.minimum(torch.arange(rows + 1) * depth).diff()[torch.randperm(rows)].to(values.device)
+    starts.copy_(F.pad(lengths.cumsum(0), (1, 0)))
+    row = torch.repeat_interleave(lengths)
+    gap = depth // lengths[row]
+    rank = torch.arange(entries, device=values.device) - starts[row]
+    columns.copy_(rank * gap + torch.randint_like(gap, depth) % gap)
+
+
+def _sparse_product(matrix: Tensor, dense: Tensor, bias: Tensor | None, beta: float, alpha: float) -> Tensor:
+    if bias is None:
+        return matrix @ dense
+    return (torch.addmv if dense.ndim == 1 else torch.addmm)(bias, matrix, dense, beta=beta, alpha=alpha)
+
+
+def _bind_matrix(
+    product: Implementation,
+    values: Tensor,
+    starts: Tensor,
+    columns: Tensor,
+    depth: int,
+    dense: Tensor,
+    bias: Tensor | None = None,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Call:
+    if values.is_meta or (values.is_cpu and values.itemsize == 2):  # PyTorch has no such sparse kernel.
+        return functools.partial(reference.csr_mm, values, starts, columns, depth, dense, bias, beta, alpha)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        matrix = torch.sparse_csr_tensor(
+            starts, columns, values, (len(starts) - 1, depth), check_invariants=True
+        )
+    return functools.partial(product, matrix, dense, bias, beta, alpha)
+
+
+declare_baseline(
+    csr_planner.csr_mm,
+    Baseline(
+        _sparse_product,
+        functools.partial(cases.csr_mm, tiny=True),
+        make_valid=_skewed_graph,
+        bind=_bind_matrix,
+    ),
+)

@@ -1,0 +1,96 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""out = alpha * (CSR matrix @ dense) + beta * bias, summed in a fixed order.
+
+The entries are cut into chunks. Each chunk that lies within one row is summed beforehand, so any row has
+under two chunks of entries left to walk. A tile is (ROWS rows or chunks, LANES entries, COLS columns).
+"""
+
+import triton
+import triton.language as tl
+
+from flag_gems.ops.index.run_kernels import count_up_to, lanes
+from flag_gems.ops.tile.kernels import number
+
+
+@triton.jit
+def _products(
+    entry, exists, columns, values, dense, col, depth, width, dense_row, dense_col, SUM: tl.constexpr
+):
+    """An entry whose column is outside the matrix adds nothing."""
+    column = tl.load(columns + entry, exists, other=-1)
+    exists = (column >= 0) & (column < depth)
+    value = tl.load(values + entry, exists, other=0).to(SUM)
+    source = dense + (column.to(entry.dtype) * dense_row + col * dense_col)
+    return value * tl.load(source, exists & (col < width), other=0).to(SUM)
+
+
+@triton.jit
+def _bound(starts, row, exists, entries, INDEX: tl.constexpr):
+    return tl.minimum(tl.maximum(tl.load(starts + row, exists, other=0), 0), entries).to(INDEX)
+
+
+@triton.jit(do_not_specialize=["rows", "depth", "entries", "shift", "probes", "first_program"])
+def sum_chunks(
+    starts, columns, values, dense, partials, rows, depth, width, entries, shift, probes,
+    dense_row, dense_col, first_program,
+    SUM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A chunk has `1 << shift` entries. One that spans rows is skipped."""
+    chunk, col = lanes(first_program, width, ROWS, COLS, INDEX)
+    exists = chunk < (entries >> shift)
+    first = chunk << shift
+    next_row = count_up_to(first, starts, rows, probes, exists, chunk)
+    whole = exists & ((_bound(starts, next_row, exists, entries, INDEX) >> shift) > chunk)
+
+    lane = tl.arange(0, LANES)[None, :, None]
+    total = tl.zeros((ROWS, LANES, COLS), SUM)
+    for done in range(0, tl.max(whole.to(tl.int32)) << shift, LANES):
+        total += _products(
+            first[:, None, None] + (done + lane), whole[:, None, None], columns, values,
+            dense, col[:, None, :], depth, width, dense_row, dense_col, SUM,
+        )  # fmt: skip
+    tl.store(partials + (chunk[:, None] * width + col), tl.sum(total, 1), whole[:, None] & (col < width))
+
+
+@triton.jit(do_not_specialize=["alpha", "beta", "rows", "depth", "entries", "shift", "first_program"])
+def sum_rows(
+    starts, columns, values, dense, partials, bias, out, alpha, beta, rows, depth, width, entries, shift,
+    dense_row, dense_col, bias_row, bias_col, first_program,
+    SUM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """A row is its head, the sums of its whole chunks, and its tail. With no `partials` it is all head."""
+    row, col = lanes(first_program, width, ROWS, COLS, INDEX)
+    start = _bound(starts, row, row < rows, entries, INDEX)
+    end = _bound(starts, row + 1, row < rows, entries, INDEX)
+    lane = tl.arange(0, LANES)[None, :, None]
+    total = tl.zeros((ROWS, LANES, COLS), SUM)
+
+    loose = end - start
+    if partials is not None:
+        first_chunk = ((start - 1) >> shift) + 1
+        chunks = tl.maximum((end >> shift) - first_chunk, 0)
+        loose -= chunks << shift
+        for done in range(0, tl.max(chunks), LANES):
+            chunk = first_chunk[:, None, None] + (done + lane)
+            summed = (done + lane < chunks[:, None, None]) & (col[:, None, :] < width)
+            total += tl.load(partials + (chunk * width + col[:, None, :]), summed, other=0)
+    for done in range(0, tl.max(loose), LANES):
+        entry = start[:, None, None] + (done + lane)
+        if partials is not None:
+            entry += tl.where(
+                entry >= (first_chunk << shift)[:, None, None], (chunks << shift)[:, None, None], 0
+            )
+        total += _products(
+            entry, done + lane < loose[:, None, None], columns, values,
+            dense, col[:, None, :], depth, width, dense_row, dense_col, SUM,
+        )  # fmt: skip
+
+    result = tl.sum(total, 1)
+    inside = (row[:, None] < rows) & (col < width)
+    if alpha is not None:
+        result *= number(alpha, SUM)
+    if bias is not None:
+        result += number(beta, SUM) * tl.load(bias + (row[:, None] * bias_row + col * bias_col), inside).to(
+            SUM
+        )
+    tl.store(out + (row[:, None] * width + col), result.to(out.dtype.element_ty), inside)
