@@ -25,6 +25,7 @@ _NAMES = {
     "functional.gemm": ("addmm", "baddbmm", "bmm", "mm"),
     "functional.layer_norm": ("skip_layer_norm",),
     "functional.loss": ("cross_entropy_loss", "linear_cross_entropy"),
+    "functional.moe": ("fused_experts_impl", "topk_softmax"),
     "functional.norm": ("fused_add_rms_norm", "rms_norm"),
     "functional.pointwise": ("pointwise",),
     "functional.rope": ("apply_rotary_pos_emb",),

@@ -4,6 +4,7 @@ from flag_gems.functional.attention_varlen import flash_attn_varlen_func, reshap
 from flag_gems.functional.gate import gelu_and_mul, silu_and_mul
 from flag_gems.functional.layer_norm import skip_layer_norm
 from flag_gems.functional.loss import cross_entropy_loss, linear_cross_entropy
+from flag_gems.functional.moe import fused_experts_impl, topk_softmax
 from flag_gems.functional.norm import fused_add_rms_norm
 from flag_gems.functional.rope import apply_rotary_pos_emb
 
@@ -12,9 +13,11 @@ __all__ = [
     "cross_entropy_loss",
     "flash_attn_varlen_func",
     "fused_add_rms_norm",
+    "fused_experts_impl",
     "gelu_and_mul",
     "linear_cross_entropy",
     "reshape_and_cache_flash",
     "silu_and_mul",
     "skip_layer_norm",
+    "topk_softmax",
 ]

@@ -14,6 +14,7 @@ __all__ = [
     "cross_entropy_loss",
     "flash_attn_varlen_func",
     "fused_add_rms_norm",
+    "fused_experts_impl",
     "gelu_and_mul",
     "linear_cross_entropy",
     "mm",
@@ -22,6 +23,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "silu_and_mul",
     "skip_layer_norm",
+    "topk_softmax",
 ]
 
 
