@@ -117,7 +117,7 @@ def channel_norm(
     POOLED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """y = (x - mean) * rstd * weight + bias. Programs go backwards, to meet what the L2 cache still holds."""
-    programs = tl.cdiv(channels, ROWS).to(INDEX) * tl.cdiv(width, span) * tl.cdiv(samples, batch)
+    programs = tl.cast(tl.cdiv(channels, ROWS), INDEX) * tl.cdiv(width, span) * tl.cdiv(samples, batch)
     program = programs - 1 - (first_program + tl.program_id(0))
     sample, taken, row, first, end = _share(program, samples, channels, width, batch, span, ROWS)
     channel = row + tl.arange(0, ROWS)
@@ -209,7 +209,7 @@ def channel_norm_backward(
     POOLED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """rstd * (grad * weight - shift - (x - mean) * rstd * slope). Fixed statistics have no `shifts`."""
-    programs = tl.cdiv(channels, ROWS).to(INDEX) * tl.cdiv(width, span) * tl.cdiv(samples, batch)
+    programs = tl.cast(tl.cdiv(channels, ROWS), INDEX) * tl.cdiv(width, span) * tl.cdiv(samples, batch)
     program = programs - 1 - (first_program + tl.program_id(0))
     sample, taken, row, first, end = _share(program, samples, channels, width, batch, span, ROWS)
     channel = row + tl.arange(0, ROWS)
