@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=("ddp", "fsdp", "tensor-parallel"), default="ddp")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument(
-        "--log", metavar="FILE", help="list the ops that ran on Triton, in a file for each rank"
+        "--record", metavar="FILE", help="list the ops that ran on Triton, in a file for each rank"
     )
     options = parser.parse_args()
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -63,7 +63,7 @@ def main() -> None:
     model = LlamaForCausalLM(CONFIG).to(flag_gems.device)
     tokens = torch.randint(CONFIG.vocab_size, (8, 16)).to(flag_gems.device)
     # Plain enable() would leave so small a model's calls to PyTorch.
-    flag_gems.enable(policy="triton", record=bool(options.log), once=True, path=options.log)
+    flag_gems.enable(policy="triton", record=bool(options.record), once=True, path=options.record)
     if ranks > 1:
         model = spread(model, options.engine)
     own = tokens if options.engine == "tensor-parallel" else tokens.chunk(ranks)[rank]

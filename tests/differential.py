@@ -16,4 +16,5 @@ def checked_against_pytorch(form=None, **options):
     with enabled as ran, using_engine(CheckingEngine(current_engine(), checked.append)):
         yield ran
     assert checked and any(record.triton for record in flag_gems.stats().values())
-    assert not [str(each) for each in checked if each.fault]
+    faults = [str(each) for each in checked if each.fault]
+    assert not faults, faults

@@ -37,7 +37,7 @@ def test_two_ranks_train_as_one_process_does(engine, tmp_path):
         train_distributed.__file__,
         f"--engine={engine}",
         f"--steps={STEPS}",
-        f"--log={tmp_path / 'ops.log'}",
+        f"--record={tmp_path / 'ops.log'}",
     ]
     cold = {"FLAGGEMS_CACHE_DIR": str(tmp_path / "cache"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     environment = os.environ | cold | {"GLOO_SOCKET_IFNAME": "lo"}

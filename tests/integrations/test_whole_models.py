@@ -15,7 +15,8 @@ slow = pytest.mark.slow
 TEXT_MODELS = ["llama", *(pytest.param(name, marks=slow) for name in ("qwen3", "mixtral", "gpt2", "t5"))]
 MODELS = [*TEXT_MODELS, "resnet", *(pytest.param(name, marks=slow) for name in ("bert", "vit"))]
 
-_NOT_COMPUTE = {"_local_scalar_dense", "_unsafe_view", "promote_types", "resize_", "set_"}
+_NOT_COMPUTE = {"_local_scalar_dense", "_unsafe_view", "promote_types", "resize_", "scalar_tensor", "set_"}
+"""On the CPU `scalar_tensor` only wraps a number. On a device it calls our `fill_`."""
 
 
 class Census(TorchDispatchMode):

@@ -174,7 +174,13 @@ def test_dividing_an_integer_by_zero_raises_on_the_cpu():
 
 def test_a_number_in_a_declined_call_promotes_as_a_number():
     z, whole = Tensors(torch.complex64)(3), tensor([1, 2], torch.int32)
-    calls = [lambda: z * 0.5, lambda: z.conj() + 1, lambda: 2 - z, lambda: whole * 2j, lambda: whole % 2**40]
+    calls = [
+        lambda: z * 0.5,
+        lambda: z.conj() + 1,
+        lambda: 2 - z,
+        lambda: whole * 2j,
+        lambda: whole % (2**40 + 3),
+    ]
     wanted = [call() for call in calls]
     with running_as(ops=None, strict=False):
         got = [call() for call in calls]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.ops.layout.formats import elementwise_strides
+from flag_gems.ops.layout.formats import elementwise_strides, preserved_strides
 from flag_gems.ops.mapping.operands import As, Operand
 from flag_gems.ops.mapping.planner import map_elements
 from flag_gems.ops.pointwise.promotion import Input, Rule
@@ -60,7 +60,13 @@ def apply(
     leading = [] if condition is None else [condition]
     tensors = [*leading, *(x if isinstance(x, TensorSpec) else _NUMBER for x in inputs)]
     shape = broadcast_shape(tensors)
-    strides = elementwise_strides(shape, tensors[::-1] if rule.swapped else tensors)
+    layouts = tensors
+    if ctx.conditions.on_cpu or condition:  # There ATen converts its inputs first, which packs them.
+        layouts = [
+            x if x is condition or x.dtype == common else x.view(x.shape, preserved_strides(x))
+            for x in tensors
+        ]
+    strides = elementwise_strides(shape, layouts[::-1] if rule.swapped else layouts)
 
     dtype = torch.bool if rule.result == "bool" else common
     if out is not None and out.dtype != dtype:
