@@ -51,6 +51,14 @@ def test_gradient_checkpointing_recomputes_on_triton(reentrant):
     assert (flag_gems.stats()["attention"].triton, flag_gems.stats()["gated"].triton) == (2, 2)
 
 
+def test_enable_gives_a_sliding_window_to_our_attention():
+    assert_as_accurate_as_stock(tiny("mistral", layers=1, sliding_window=4), tokens())
+    assert (flag_gems.stats()["programmable_attention"].triton, flag_gems.stats()["attention"].triton) == (
+        1,
+        0,
+    )
+
+
 def fused_adds(ran):
     norms = [
         x for x in ran.launches if x.kernel.fn.__name__ == "rms_norm" and x.arguments["residual"] is not None

@@ -45,7 +45,7 @@ def build(family, implementation, **changes):
 def installed():
     """Yields the window, the cap and whether there is a mask, of each forward launch."""
     launched = []
-    with running_as(ops=["programmable_attention"]) as ran:
+    with running_as(ops=["programmable_attention"]) as ran:  # Not SDPA, whose launches have the same name.
         transformers_attention.install()
         try:
             yield launched

@@ -4,18 +4,24 @@ import sys
 from collections.abc import Collection
 from types import ModuleType
 
-from flag_gems.integrations import loss_fusion, swaps
+from flag_gems.integrations import loss_fusion, swaps, transformers_attention
 from flag_gems.integrations.fusions import fusions_of
 from flag_gems.integrations.import_watch import ImportWatch
 from flag_gems.integrations.layer_fusions import rope_fusion
 from flag_gems.integrations.swaps import Fusion
 
-OPS = frozenset(["rms_norm", "rope", "gated", "gelu", "skip_layer_norm", *loss_fusion.OPS])
+_ATTENTION, _ATTENTION_MODULE = "attention", "transformers.modeling_utils"
+
+OPS = frozenset([_ATTENTION, "rms_norm", "rope", "gated", "gelu", "skip_layer_norm", *loss_fusion.OPS])
 FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
     *("gemma", "gemma2", "gemma3", "phi3", "gpt2", "bert"),
 )
-_MODULES = ("transformers.activations", *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES))
+_MODULES = (
+    _ATTENTION_MODULE,
+    "transformers.activations",
+    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+)
 
 
 def select(ops: Collection[str], fused_loss: bool | None) -> None:
@@ -26,6 +32,7 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
         return
     swaps.selected = wanted
     swaps.remove_unwanted()
+    transformers_attention.uninstall()
     if not wanted:
         _watch.stop()
         return
@@ -36,6 +43,10 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
 
 
 def _patch(module: ModuleType) -> None:
+    if module.__name__ == _ATTENTION_MODULE:
+        if _ATTENTION in swaps.selected:
+            transformers_attention.install()
+        return
     classes = (
         x for x in list(vars(module).values()) if isinstance(x, type) and x.__module__ == module.__name__
     )
