@@ -1,9 +1,12 @@
 """Finds the packs and ranks them. It reads manifests and imports nothing."""
 
+import contextlib
 import functools
+import glob
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -71,7 +74,17 @@ def packs_in(folder: Path) -> list[Found]:
 
 
 def installed_packs() -> list[Found]:
-    return [_installed(entry) for entry in metadata.entry_points(group=ENTRY_POINTS)]
+    return list(map(_installed, metadata.entry_points(group=ENTRY_POINTS))) if _is_group_named() else []
+
+
+def _is_group_named() -> bool:
+    """Parsing every distribution's entry points takes 20 ms, which `enable()` should not pay for no packs."""
+    for folder in sys.path:
+        for file in glob.glob("*-info/entry_points.txt", root_dir=folder or None):
+            with contextlib.suppress(OSError), open(os.path.join(folder, file), "rb") as entries:
+                if ENTRY_POINTS.encode() in entries.read():
+                    return True
+    return False
 
 
 def _on_path() -> Iterator[Found]:
