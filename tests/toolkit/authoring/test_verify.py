@@ -14,6 +14,7 @@ from flag_gems.toolkit.verify.execution import Machine
 from flag_gems.toolkit.verify.outcomes import outcome
 from flag_gems.toolkit.verify.subject import subjects
 from flag_gems.toolkit.verify.trials import trials
+from tests.launch.stand_in import run_python
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 FORMULA = "x * x + y"
@@ -134,6 +135,13 @@ def test_on_a_device_poison_shows_unwritten_output_and_the_interpreter_finds_the
     unguarded = Machine(InterpreterExecutor(named_target("interpreter")), torch.device("cpu"), traced=False)
     (found,) = outcome(subject, next(trials(subject, "float32")), unguarded).comparisons
     assert (found.unwritten, found.worst.index, found.worst.tile) == (1, [0, 3], "which no program wrote")
+
+
+@pytest.mark.slow
+def test_a_driver_that_runs_nothing_leaves_everything_unwritten(on_stand_in):
+    words = ["verify", str(SAMPLES / "pack-v1"), "--golden", str(SAMPLES / "golden-v1.safetensors")]
+    out = run_python(on_stand_in, "-c", f"from flag_gems.cli.main import main; assert main({words}) == 1")
+    assert "on NVIDIA H100" in out and out.count("15 of 15 wrong (15 never written)") == 2
 
 
 def test_a_reference_that_always_raises_is_a_failure(bench):

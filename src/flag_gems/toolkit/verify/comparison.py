@@ -58,7 +58,7 @@ def compare(result: int, got: Tensor, expected: Expected, owners: Tensor | None)
     right = _same(got, expected.native) | _same(got, expected.exact.to(got.dtype))
     if got.is_floating_point():
         right |= error <= expected.allowed
-    unwritten = is_poison(got) & (~right if owners is None else owners < 0)
+    unwritten = is_poison(got) & (~right if owners is None else ~right | (owners < 0))
     wrong = ~right | unwritten
     finite = error[error.isfinite()]
     severity = (error / (expected.allowed + 1e-300)).nan_to_num(nan=math.inf)
