@@ -97,3 +97,9 @@ def test_an_install_outside_the_checkout_runs_the_demo(source, tmp_path):
     (site / "stack.pth").write_text(sysconfig.get_path("purelib") + os.linesep)
     run(venv / "bin/python", "-c", f"import flag_gems; assert flag_gems.__file__.startswith({str(venv)!r})")
     assert_trains(venv / "bin/python", tmp_path)
+
+
+def test_the_list_of_ops_in_the_docs_is_current():
+    from tools.op_table import PAGE, page
+
+    assert PAGE.read_text(encoding="utf-8") == page(), "run python tools/op_table.py"

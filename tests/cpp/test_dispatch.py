@@ -192,7 +192,7 @@ def test_an_out_that_overlaps_an_operand_does_not_replay_the_plan_of_one_that_do
 
 def test_torchs_settings_are_part_of_the_key():
     a, count = Tensors()(4, 4), extension.native().verdict_count
-    flag_gems.enable(strict=True)
+    flag_gems.only_enable(include=["mm"], strict=True)
     a @ a
     for change, changed, usual in (
         (torch.set_float32_matmul_precision, "high", "highest"),

@@ -217,5 +217,7 @@ def test_no_overload_is_patched_twice_or_without_its_gradient():
     assert len(overloads) == len(set(overloads))
     for name in set(overloads) - COMPOSITES.keys():
         overload = aten_overload(name)
-        composed = overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        composed = torch._C._dispatch_has_kernel_for_dispatch_key(
+            overload.name(), "CompositeImplicitAutograd"
+        )
         assert not composed and not overload.is_view, name

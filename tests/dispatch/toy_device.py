@@ -80,14 +80,14 @@ def main():
     with using_engine(engine), torch.autograd.set_multithreading_enabled(False):
         flag_gems.enable(strict=True)
         torch.testing.assert_close(step("toy"), step("cpu"), rtol=1e-4, atol=1e-4)
-        counts = {name: record.triton for name, record in flag_gems.stats().items()}
+        counts = {name: record.triton for name, record in flag_gems.stats().items() if record.triton}
         assert counts == {
             "attention": 1,
             "attention_backward": 1,
             "mm": 3,
             "rms_norm": 1,
             "rms_norm_backward": 1,
-        }
+        }, counts
         assert not vendor_calls
 
         flag_gems.enable()

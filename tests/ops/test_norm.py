@@ -79,7 +79,7 @@ def test_rows_that_cannot_be_written_in_place_are_computed_apart_and_copied():
     wanted = add_norm(*exact(x, residual, weight))
     with running_as() as ran:
         flag_gems.fused_add_rms_norm(x, residual, (8,), weight, EPS)
-    assert ran.kernels == ["pack", "rms_norm"]
+    assert ran.kernels == ["map_same", "rms_norm"]
     assert_accurate(x, wanted[0])
     assert_accurate(residual, wanted[1])
 
@@ -100,7 +100,7 @@ def test_any_strides_give_pytorchs_values_and_strides(view, copies):
     x = view(r(4, 6, 16)).requires_grad_()
     weight = r(2 * x.shape[-1])[::2].requires_grad_()
     ran = check(norm, x, weight)
-    assert x.ndim == 4 or ran.kernels.count("pack") == copies
+    assert x.ndim == 4 or ran.kernels.count("map_same") == copies
     with running_as():
         got = norm(x, weight)
     assert got.stride() == norm(x, weight).stride()

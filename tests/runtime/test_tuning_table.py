@@ -12,6 +12,7 @@ import flag_gems
 from flag_gems.backends import device_target, devices, named_target
 from flag_gems.backends.catalog import catalog
 from flag_gems.dispatch import report
+from flag_gems.dispatch.aten import COMPOSITES
 from flag_gems.functional.norm import attempt_rms_norm
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import policy, tuning
@@ -181,7 +182,7 @@ def test_a_call_with_dropout_goes_to_the_same_side_with_and_without_gradients():
         assert planned("attention", args, routed=True, differentiated=differentiated).by_policy
 
 
-@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.aten and f"{name}_backward" in OPS])
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if COMPOSITES.keys() & set(op.aten)])
 def test_a_backward_op_names_its_shape_classes_as_its_forward_does(op):
     def classes(name):
         return {c.label: untuned(name, c.args).shape_class for c in OPS[name].cases(torch.bfloat16)}

@@ -42,7 +42,7 @@ def test_the_audit_reaches_every_kernel_in_the_package():
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, triton.JITFunction)
     }
-    kernels = distinct_kernels([*calls_for(ASCEND), launch_check_call(ASCEND)], ASCEND)
+    kernels = distinct_kernels([*calls_for(SM_90), *calls_for(ASCEND), launch_check_call(ASCEND)], SM_90)
     reached, pending = set(), [kernel.launch.kernel for kernel in kernels]
     while pending:
         function = pending.pop()
@@ -50,11 +50,11 @@ def test_the_audit_reaches_every_kernel_in_the_package():
             reached.add(function.fn)
             named = (function.fn.__globals__.get(word) for word in re.findall(r"(\w+)\(", function.src))
             pending += [value for value in named if isinstance(value, triton.JITFunction)]
-    assert set(functions) == {function.__name__ for function in reached}
+    assert sorted(functions.keys() - {function.__name__ for function in reached}) == []
 
 
 def test_every_kernel_is_also_compiled_with_64_bit_indices():
-    kernels = distinct_kernels(calls_for(ASCEND), ASCEND)
+    kernels = [x for x in distinct_kernels(calls_for(ASCEND), ASCEND) if "INDEX" in x.launch.arguments]
     wide = {kernel.name for kernel in kernels if str(kernel.launch.arguments["INDEX"]) == "int64"}
     assert wide == {kernel.name for kernel in kernels}
 

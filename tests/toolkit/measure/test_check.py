@@ -30,12 +30,14 @@ def test_every_op_with_model_shapes_declares_a_baseline():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", BASELINES)
-def test_each_stock_call_computes_the_ops_reference(op, dtype):
+def test_each_stock_call_computes_what_its_op_does(op, dtype):
     workloads = list(declared_workloads([OPS[op]], [dtype], "tiny"))
     assert workloads
     for workload in workloads:
         check = Check(workload, DEVICE)
-        check(functools.partial(functools.partial, OPS[op].reference))
+        check(on_triton(current_engine(), OPS[op]))
+        if not OPS[op].aten:
+            check(functools.partial(functools.partial, OPS[op].reference))
 
 
 def test_ropes_stock_call_gives_transformers_bits():
@@ -105,7 +107,7 @@ def test_naming_an_op_brings_its_backward():
     assert [op.name for op in selected_ops(["rope"])] == ["rope", "rope_backward"]
 
 
-@pytest.mark.parametrize("op", BASELINES)
+@pytest.mark.parametrize("op", sorted(BASELINES.keys() - {"nonzero"}))  # Its shape needs data.
 def test_stock_calls_take_every_model_shape_and_give_results_like_the_plans(op):
     baseline = BASELINES[op]
     workloads = list(declared_workloads([OPS[op]], [torch.bfloat16], "full"))
@@ -115,6 +117,6 @@ def test_stock_calls_take_every_model_shape_and_give_results_like_the_plans(op):
         args, kwargs = scratch_arguments(workload, torch.device("meta"))
         results = baseline.bind(baseline.stock, *args, **kwargs)()
         planned = plan_of(workload, named_target("sm_90")).outputs
-        results, planned = (x if isinstance(x, tuple) else (x,) for x in (results, planned))
+        results, planned = (x if isinstance(x, tuple | list) else (x,) for x in (results, planned))
         found = [x if x is None else (x.shape, x.dtype) for x in results]
         assert found == [x and (x.shape, x.dtype) for x in planned[: len(results)]], workload.case.label

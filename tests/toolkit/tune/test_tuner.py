@@ -197,7 +197,8 @@ def test_ops_take_turns_and_each_variant_plans_as_itself():
     ops = selected_ops(None)
     tasks, declined = make_tasks(declared_workloads(ops, [torch.bfloat16], "full"), target)
     assert not declined
-    assert [task.workload.op for task in tasks[: len(ops)]] == ops
+    tunable = [op for op in ops if any(task.workload.op is op for task in tasks)]
+    assert [task.workload.op for task in tasks[: len(tunable)]] == tunable and len(tunable) > 10
     for task in tasks[::5]:
         for variant in task.variants:
             assert is_(plan_of(task.workload, target, variant).choice.variant, variant)

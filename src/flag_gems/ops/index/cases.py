@@ -46,6 +46,7 @@ def index_put(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     if not tiny:
         yield Case("rows", (x, [_indices(tokens // 2)], dense((tokens // 2, width), dtype)))
         yield Case("masked scalar", (x, [dense(x.shape, torch.bool)], dense((), dtype)))
+        yield Case("masked sum", (x, [dense(x.shape, torch.bool)], dense((), dtype), True))
 
 
 def scatter(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -87,7 +87,9 @@ def _fill(ctx: Context, x: TensorSpec, value: Scalar) -> TensorSpec:
 
 
 @declare("arange", aten=("arange.start_out",), heavy=False, writes=("out",), cases=cases.arange)
-def arange(ctx: Context, start: float, end: float, step: float = 1, *, out: TensorSpec) -> TensorSpec:
+def arange(
+    ctx: Context, start: int | float, end: int | float, step: int | float = 1, *, out: TensorSpec
+) -> TensorSpec:
     ctx.require_dtypes(NUMERIC, out)
     dtype = math_dtype(out.dtype) if out.dtype.is_floating_point else torch.int64
     require(

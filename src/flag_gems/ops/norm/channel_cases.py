@@ -33,6 +33,8 @@ def _per_channel(x: TensorSpec) -> TensorSpec:
 def batch_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for label, x in _images(_RESNET, dtype, tiny):
         yield Case(label, (x, *[_per_channel(x)] * 4, True, _MOMENTUM, _EPS))
+    if not tiny:
+        yield Case(f"{label} inference", (x, *[_per_channel(x)] * 4, False, _MOMENTUM, _EPS))
 
 
 def batch_norm_no_stats(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -29,6 +29,8 @@ def _operands(
 def layer_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for label, x, parameter, _ in _operands(dtype, _WIDTHS, tiny):
         yield Case(label, (x, list(parameter.shape), parameter, parameter, _EPS))
+    if not tiny:
+        yield Case("few wide rows", (x.narrow(0, 0, 8), list(parameter.shape), parameter, parameter, _EPS))
 
 
 def layer_norm_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

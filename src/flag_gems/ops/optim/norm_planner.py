@@ -20,7 +20,7 @@ _PARTIALS_AT_ONCE = 1024
 
 @declare("foreach_norm", aten=("_foreach_norm.Scalar",), cases=cases.lists(cases.TENSORS, 2))
 def foreach_norm(
-    ctx: Context, tensors: list[TensorSpec], ord: float = 2, dtype: torch.dtype | None = None
+    ctx: Context, tensors: list[TensorSpec], ord: int | float = 2, dtype: torch.dtype | None = None
 ) -> tuple[TensorSpec, ...]:
     """Partial results are combined in a fixed order, so a norm repeats exactly."""
     require_lists(tensors)

@@ -22,14 +22,16 @@ def _by_approximation(approximate: str, exact: Any, fitted: Any) -> Any:
     return exact if approximate == "none" else fitted
 
 
-@light_op("gelu", three_forms("gelu"), cases.of(1))
+@light_op("gelu", three_forms("gelu"), cases.each(cases.of(1), cases.of(1, approximate="tanh")))
 def gelu(ctx: Context, x: TensorSpec, *, approximate: str = "none", out: Out = None) -> TensorSpec:
     return apply(
         ctx, _by_approximation(approximate, kernels.gelu, kernels.gelu_tanh), SAME_FLOAT, (x,), out=out
     )
 
 
-@light_op("gelu_backward", gradient_forms("gelu_backward"), cases.of(2))
+@light_op(
+    "gelu_backward", gradient_forms("gelu_backward"), cases.each(cases.of(2), cases.of(2, approximate="tanh"))
+)
 def gelu_backward(
     ctx: Context, grad: TensorSpec, x: TensorSpec, *, approximate: str = "none", out: Out = None
 ) -> TensorSpec:

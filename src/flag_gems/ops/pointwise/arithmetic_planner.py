@@ -67,7 +67,7 @@ def mul(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpec:
 @light_op(
     "div",
     (*three_forms("div", "Tensor", "out"), *three_forms("div", "Tensor_mode", "out_mode")),
-    cases.of(2),
+    cases.each(cases.of(2), cases.of(2, rounding_mode="trunc")),
     _BOTH,
 )
 def div(ctx: Context, x: Input, y: Input, *, rounding_mode: str | None = None, out: Out = None) -> TensorSpec:
@@ -138,7 +138,7 @@ def power(ctx: Context, base: Input, exponent: TensorSpec, *, out: Out = None) -
 
 
 @light_op("pow_number", ("pow.Tensor_Scalar", "pow.Tensor_Scalar_out", "pow_.Scalar"), cases.of(1, 2))
-def power_of_number(ctx: Context, base: TensorSpec, exponent: float, *, out: Out = None) -> TensorSpec:
+def power_of_number(ctx: Context, base: TensorSpec, exponent: int | float, *, out: Out = None) -> TensorSpec:
     """The exponent is a constant of the plan, since the usual ones have far cheaper functions."""
     dtype = common_dtype(ctx, NUMBERS, (base, exponent))
     require(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,3 +56,15 @@ def masked_fill(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 def elu_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     x = activations(dtype, tiny)
     yield Case("dense", (x, 1.0, 1.0, 1.0, False, x))
+
+
+def each(*variants: Callable[..., Iterator[Case]]) -> Callable[..., Iterator[Case]]:
+    """One case of each, for an op whose arguments choose among functions."""
+
+    def labelled(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+        for variant in variants:
+            for case in variant(dtype, tiny):
+                settings = [x for x in (*case.args, *case.kwargs.values()) if not isinstance(x, TensorSpec)]
+                yield replace(case, label=" ".join(map(str, [case.label, *settings])))
+
+    return labelled

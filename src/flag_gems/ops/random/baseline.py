@@ -48,7 +48,7 @@ def _is_shuffled(order: Tensor, count: int) -> bool:
 
 _declare(planner.uniform_, lambda x, _, low, high: _has_moments(x, (low + high) / 2, (high - low) / 12**0.5))
 _declare(planner.normal_, lambda x, _, mean, std: _has_moments(x, mean, std))
-_declare(planner.normal, _has_moments)
+_declare(planner.normal, _has_moments, make_valid=lambda mean, std: std.sigmoid_())
 _declare(planner.exponential_, lambda x, _: _has_moments(x, 1, 1))
 _declare(planner.bernoulli_, lambda x, _, p: _are_coins(x, p))
 _declare(planner.bernoulli, _are_coins, make_valid=Tensor.sigmoid_)

@@ -59,7 +59,7 @@ def normal_(
     ],
     heavy=False,
     runtime_scalars=("mean", "std"),
-    cases=cases.matrices(TENSOR, 0.5),
+    cases=cases.matrices(TENSOR, TENSOR),
 )
 def normal(
     ctx: Context,

@@ -16,6 +16,12 @@ def whole(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("whole", (_activations(dtype, tiny),))
 
 
+def norms(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    yield from whole(dtype, tiny)
+    for order in (1, 3):
+        yield Case(f"order {order}", (_activations(dtype, tiny), order, [1]))
+
+
 def rows(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("rows", (_activations(dtype, tiny), [1]))
 

@@ -85,7 +85,7 @@ def var(
     "linalg_vector_norm",
     aten=("linalg_vector_norm", "linalg_vector_norm.out"),
     heavy=False,
-    cases=cases.whole,
+    cases=cases.norms,
 )
 def linalg_vector_norm(
     ctx: Context,

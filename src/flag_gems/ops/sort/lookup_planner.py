@@ -101,7 +101,9 @@ def _isin(ctx: Context, x: TensorSpec, members: TensorSpec, dtype: torch.dtype, 
 
 
 @declare("histc", aten=("histc", "histc.out"), heavy=False, reference=torch.histc, cases=cases.histc)
-def histc(ctx: Context, x: TensorSpec, bins: int = 100, low: float = 0, high: float = 0) -> TensorSpec:
+def histc(
+    ctx: Context, x: TensorSpec, bins: int = 100, low: int | float = 0, high: int | float = 0
+) -> TensorSpec:
     ctx.require_dtypes(ALL_FLOATS if ctx.conditions.on_cpu else NUMERIC, x)
     dtype = math_dtype(x.dtype) if x.dtype.is_floating_point else torch.int64
     require(bins > 0, "there are no bins")
