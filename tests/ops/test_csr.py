@@ -18,6 +18,7 @@ pytestmark = [
     pytest.mark.skipif(not sparse.has_sparse_key(), reason="no CSR dispatch key"),
 ]
 OPS = ("csr_mm",)
+KERNELS = ["mark_chunks", "sum_chunks", "sum_rows"]
 SKEWED = [0, 3, 300, 0, 0, 81, 64, 1, 127, 129, 2, 0]
 
 
@@ -41,7 +42,7 @@ def test_each_overload_agrees_with_pytorchs_sparse_kernel(dtype, index):
     wanted = products()
     with running_as(ops=OPS) as ran:
         got = products()
-    assert [name for name in ran.kernels if name != "map_same"] == ["sum_chunks", "sum_rows"] * 3
+    assert [name for name in ran.kernels if name != "map_same"] == KERNELS * 3
     for ours, theirs in zip(got, wanted, strict=True):
         assert (ours.dtype, ours.layout, ours.stride()) == (theirs.dtype, theirs.layout, theirs.stride())
         assert_accurate(ours, *exact(theirs), roundings=8 if dtype == torch.float64 else 1)
@@ -66,7 +67,7 @@ def test_nan_reaches_only_the_rows_that_read_it():
     bias, wanted = torch.full((2,), math.nan, device=DEVICE), a @ x
     with running_as("sm_90", ops=OPS) as ran:
         got = torch.addmm(bias, a, x, beta=0)
-    assert ran.kernels == ["sum_chunks", "sum_rows"] and wanted.isfinite().any()
+    assert ran.kernels == KERNELS and wanted.isfinite().any()
     torch.testing.assert_close(got, wanted, equal_nan=True)
 
 
@@ -85,7 +86,7 @@ def test_indices_out_of_range_cause_no_stray_access():
     a.col_indices()[0], a.col_indices()[100], a.crow_indices()[2], a.crow_indices()[3] = 2**32, -5, 2**40, -9
     with running_as(ops=OPS) as ran:
         got = torch.mv(a, x)
-    assert ran.kernels == ["sum_chunks", "sum_rows"]
+    assert ran.kernels == KERNELS
     torch.testing.assert_close(got[0], wanted)
 
 

@@ -29,19 +29,28 @@ def _bound(starts, row, exists, entries, INDEX: tl.constexpr):
     return tl.minimum(tl.maximum(tl.load(starts + row, exists, other=0), 0), entries).to(INDEX)
 
 
-@triton.jit(do_not_specialize=["rows", "depth", "entries", "shift", "probes", "first_program"])
+@triton.jit(do_not_specialize=["rows", "entries", "shift", "probes", "first_program"])
+def mark_chunks(
+    starts, marks, rows, entries, shift, probes, first_program, BLOCK: tl.constexpr, INDEX: tl.constexpr
+):  # fmt: skip
+    """Whether each chunk, of `1 << shift` entries, lies within one row."""
+    chunk = (first_program + tl.program_id(0)).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    exists = chunk < (entries >> shift)
+    next_row = count_up_to(chunk << shift, starts, rows, probes, exists, chunk)
+    whole = (_bound(starts, next_row, exists, entries, INDEX) >> shift) > chunk
+    tl.store(marks + chunk, whole.to(tl.int8), exists)
+
+
+@triton.jit(do_not_specialize=["depth", "entries", "shift", "first_program"])
 def sum_chunks(
-    starts, columns, values, dense, partials, rows, depth, width, entries, shift, probes,
+    marks, columns, values, dense, partials, depth, width, entries, shift,
     dense_row, dense_col, first_program,
     SUM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A chunk has `1 << shift` entries. One that spans rows is skipped."""
+    """A chunk that is not marked is skipped."""
     chunk, col = lanes(first_program, width, ROWS, COLS, INDEX)
-    exists = chunk < (entries >> shift)
     first = chunk << shift
-    next_row = count_up_to(first, starts, rows, probes, exists, chunk)
-    whole = exists & ((_bound(starts, next_row, exists, entries, INDEX) >> shift) > chunk)
-
+    whole = tl.load(marks + chunk, chunk < (entries >> shift), other=0) != 0
     lane = tl.arange(0, LANES)[None, :, None]
     total = tl.zeros((ROWS, LANES, COLS), SUM)
     for done in range(0, tl.max(whole.to(tl.int32)) << shift, LANES):

@@ -1,8 +1,11 @@
 """A CSR matrix, given as its three tensors and its number of columns, times a vector or a matrix."""
 
+from typing import Any
+
 import torch
 
 from flag_gems.ops.layout.planner import contiguous, with_contiguous_rows
+from flag_gems.ops.sort.tiles import search_block
 from flag_gems.ops.sparse import cases, csr_kernels, csr_tiles, reference
 from flag_gems.ops.tile.dtypes import math_dtype, triton_dtype
 from flag_gems.ops.tile.sizes import ALL_FLOATS, ceil_div, power_of_two
@@ -57,7 +60,7 @@ def csr_mm(
 
     chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
     partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
-    shared = {
+    shared: dict[str, Any] = {
         "starts": contiguous(ctx, starts),
         "columns": contiguous(ctx, columns),
         "values": contiguous(ctx, values),
@@ -75,8 +78,10 @@ def csr_mm(
         "INDEX": ctx.index_type(starts, values, dense, bias, partials, out),
     }
     if partials:
-        programs = ceil_div(chunks, tile.rows) * blocks
-        ctx.launch(csr_kernels.sum_chunks, programs, **shared, probes=rows.bit_length())
+        marks, block = ctx.empty((chunks,), torch.int8), search_block(chunks, ctx.target)
+        search: dict[str, Any] = {"marks": marks, "probes": rows.bit_length(), "BLOCK": block}
+        ctx.launch(csr_kernels.mark_chunks, ceil_div(chunks, block), **shared, **search)
+        ctx.launch(csr_kernels.sum_chunks, ceil_div(chunks, tile.rows) * blocks, **shared, marks=marks)
     ctx.launch(
         csr_kernels.sum_rows,
         ceil_div(rows, tile.rows) * blocks,
