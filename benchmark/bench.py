@@ -46,8 +46,7 @@ class Bench:
         name = "tf32" if tf32 and dtype == torch.float32 else str(dtype).removeprefix("torch.")
         if name not in self.ceilings:
             side = 16 if self.interpreted else 8192
-            a, b = torch.randn(2, side, side, dtype=dtype, device=self.device)
-            self.ceilings[name] = 2 * side**3 / self._median(lambda: a @ b.T)
+            self.ceilings[name] = 2 * side**3 / self._median(_vendor_product(side, dtype, self.device))
         return max(flops / self.ceilings[name], moved_bytes / self.ceilings["copy"])
 
     def peak_bytes(self, calls: Mapping[str, Call], beyond_inputs: bool) -> dict[str, int]:
@@ -78,3 +77,13 @@ def why_absent(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"{error.name} is not installed"
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
+
+
+def _vendor_product(side: int, dtype: torch.dtype, device: torch.device) -> Call:
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    if dtype == torch.int8:
+        return lambda: torch._int_mm(a, b.T)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        b, one = b.to(torch.float8_e4m3fn), torch.ones((), device=device)  # cuBLAS has no E5M2 times E5M2.
+        return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return lambda: a @ b.T

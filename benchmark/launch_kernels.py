@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(engine.executor, InterpreterExecutor):  # It is its own sanitizer.
         size, engine = "tiny", Engine(dataclasses.replace(engine.executor, guarded=True), device.type)
     target = engine.executor.target(device)
-    workloads = declared_workloads(selected_ops(None), [training_dtype(target)], size)
+    declared = declared_workloads(selected_ops(None), [training_dtype(target)], size)
+    workloads = [workload for workload in declared if workload.case.dtypes <= target.dtypes]
     with using_engine(engine):
         for workload in cheapest_of_each_form(workloads, target):
             print(f"{workload.op.name}, {workload.case.label}", flush=True)

@@ -52,7 +52,8 @@ class Session:
     def _workloads(self) -> list[Workload]:
         if not self.options.shapes:
             size: Size = "tiny" if self.device.type == "cpu" else self.options.size
-            return list(declared_workloads(self.ops, self.dtypes, size))
+            declared = declared_workloads(self.ops, self.dtypes, size)
+            return [workload for workload in declared if workload.case.dtypes <= self.target.dtypes]
         found = [workload for workload in read_shapes(self.options.shapes) if workload.op in self.ops]
         if not found:
             raise ConfigError(f"{self.options.shapes} has no call of the ops that --op names")

@@ -1,5 +1,6 @@
 """Fusions across a layer's children: an activation with its product, and a residual add with its norm."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from flag_gems.integrations import swaps
 from flag_gems.integrations.known_layers import known_activation, known_norm
 from flag_gems.integrations.layer_fusions import attempt_norm
 from flag_gems.integrations.postponed import Postponed, why_not_skippable, with_children
+from flag_gems.integrations.projections import Projection, attempt_gated_product, should_fuse
 from flag_gems.integrations.sites import find_sites
 from flag_gems.integrations.swaps import Fusion
 from flag_gems.runtime import calls
@@ -32,18 +34,19 @@ def _are_alike(x: Tensor, other: Any) -> bool:
 
 
 class _Gate(Postponed):
-    def __init__(self, activation: nn.Module, x: Tensor) -> None:
+    def __init__(self, activation: nn.Module, x: Any) -> None:
         self._activation, self._x = activation, x
 
     def value(self) -> Tensor:
-        return self._activation(self._x)
+        return self._activation(self._x.value() if isinstance(self._x, Projection) else self._x)
 
     def __mul__(self, up: Any) -> Tensor:
-        fused = (
-            gated_op.attempt(self._x, up, known_activation(self._activation))
-            if _are_alike(self._x, up)
-            else None
-        )
+        gate, name = self._x, known_activation(self._activation) or ""
+        if isinstance(gate, Projection) and isinstance(up, Projection):
+            if (fused := attempt_gated_product(gate, up, name)) is not None:
+                return fused
+            gate, up = gate.value(), up.value()
+        fused = gated_op.attempt(gate, up, name) if _are_alike(gate, up) else None
         return self.value() * up if fused is None else fused
 
     __rmul__ = __mul__
@@ -56,7 +59,8 @@ class _Gate(Postponed):
 
 
 def gate_fusion(owner: type, attribute: str, method: Callable[..., Any]) -> Fusion | None:
-    if (name := find_sites(method).gate) is None:
+    sites = find_sites(method)
+    if (name := sites.gate) is None:
         return None
 
     def obstacle(layer: nn.Module) -> str | None:
@@ -69,7 +73,12 @@ def gate_fusion(owner: type, attribute: str, method: Callable[..., Any]) -> Fusi
     def run(original: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if swaps.is_wanted("gated", layer) and _is_worth_fusing(args) and not obstacle(layer):
             activation = getattr(layer, name)
-            layer = with_children(layer, **{name: lambda x: _Gate(activation, x)})
+            children: dict[str, Callable[..., Any]] = {name: functools.partial(_Gate, activation)}
+            if linears := {child: getattr(layer, child) for child in sites.projections}:
+                gate, up = linears.values()
+                if should_fuse(layer, gate, up, args[0], known_activation(activation) or ""):
+                    children |= {child: functools.partial(Projection, own) for child, own in linears.items()}
+            layer = with_children(layer, **children)
         return original(layer, *args, **kwargs)
 
     return Fusion(owner, attribute, frozenset(["gated"]), "gated activation", run, obstacle)

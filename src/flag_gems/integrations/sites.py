@@ -20,6 +20,8 @@ class Sites:
     """A child whose result is only added to another tensor."""
     norm: str | None = None
     """The child that takes that sum."""
+    projections: tuple[str, ...] = ()
+    """The children that make the gate's input and the other factor, of one tensor and for nothing else."""
 
 
 @dataclass(eq=False)
@@ -86,9 +88,15 @@ def _sites(calls: list[_Symbol]) -> Sites:
 
     # In `act(gate(x)) * up(x)` both factors are children's results. The activation's input is one too.
     factors = [call for call in calls if is_unary(call) and only_use(call, "*") is not None]
-    gate = next((x.step for x in factors if getattr(x.operands[0], "step", "argument") != "argument"), None)
+    opened = next((x for x in factors if getattr(x.operands[0], "step", "argument") != "argument"), None)
+    gate, projections = None, []
+    if opened is not None:
+        gate = opened.step
+        pair = [opened.operands[0], *(x for x in opened.users[0].operands if x is not opened)]
+        if all(is_unary(x) and len(x.users) == 1 and x.operands[0] is pair[0].operands[0] for x in pair):
+            projections = [x.step for x in pair]
     for call in calls:
         if (total := only_use(call, "+")) is not None:
             for user in filter(is_unary, total.users):
                 return Sites(gate, call.step, user.step)
-    return Sites(gate)
+    return Sites(gate, projections=tuple(projections))

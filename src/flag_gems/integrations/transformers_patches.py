@@ -12,7 +12,9 @@ from flag_gems.integrations.swaps import Fusion
 
 _ATTENTION, _ATTENTION_MODULE = "attention", "transformers.modeling_utils"
 
-OPS = frozenset([_ATTENTION, "rms_norm", "rope", "gated", "gelu", "skip_layer_norm", *loss_fusion.OPS])
+OPS = frozenset(
+    [_ATTENTION, "rms_norm", "rope", "gated", "gated_gemm", "gelu", "skip_layer_norm", *loss_fusion.OPS]
+)
 FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
     *("gemma", "gemma2", "gemma3", "phi3", "gpt2", "bert"),

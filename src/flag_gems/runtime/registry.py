@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from flag_gems.runtime.stats import Counter, counter
 
@@ -19,6 +20,12 @@ class Case:
     label: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def dtypes(self) -> set[str]:
+        """Those of its tensors and those that it asks for, named as in `Target.dtypes`."""
+        found = (getattr(x, "dtype", x) for x in tree_leaves((self.args, dict(self.kwargs))))
+        return {str(dtype).removeprefix("torch.") for dtype in found if isinstance(dtype, torch.dtype)}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,13 @@ def test_no_target_declines_a_models_call(name):
     assert [f"{call}: {call.decline}" for call in calls_for(named_target(name)) if call.decline] == []
 
 
+@pytest.mark.parametrize("name", ["sm_80", "gfx942", "ascend910b"])
+def test_a_case_in_a_dtype_that_the_target_lacks_is_left_out(name):
+    labels = [call.label for call in calls_for(named_target(name), "quantize", "scaled_mm")]
+    assert labels and all(label.startswith("INT8") for label in labels)
+    assert calls_for(SM_90, "scaled_mm")
+
+
 def test_the_audit_reaches_every_kernel_in_the_package():
     functions = {
         value.fn.__name__: value.src

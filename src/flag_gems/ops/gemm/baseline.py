@@ -1,10 +1,15 @@
 """Matrix products are timed beside the vendor's BLAS."""
 
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from flag_gems.ops.gemm import grouped_planner, planner
+from flag_gems.ops.gate.planner import gated
+from flag_gems.ops.gemm import fused_planner, grouped_planner, planner
+from flag_gems.runtime import calls
 from flag_gems.runtime.baseline import Baseline, declare_baseline, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -37,6 +42,17 @@ def _uneven_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor | Non
         offsets[-1] = length
 
 
+def _separate_gate(x: torch.Tensor, gate: Any, up: Any, gate_bias: Any, up_bias: Any, activation: str) -> Any:
+    """What an MLP runs when it is not fused, and so what a table must have the fused product ahead of."""
+    return calls.run(gated, F.linear(x, gate, gate_bias), F.linear(x, up, up_bias), activation)
+
+
+declare_baseline(
+    fused_planner.gated_gemm,
+    dataclasses.replace(plain_baseline(fused_planner.gated_gemm), stock=_separate_gate),
+)
+declare_baseline(fused_planner.gemm, plain_baseline(fused_planner.gemm))
+declare_baseline(fused_planner.epilogue_backward, plain_baseline(fused_planner.epilogue_backward))
 declare_baseline(
     grouped_planner.grouped_mm, plain_baseline(grouped_planner.grouped_mm, make_valid=_uneven_groups)
 )

@@ -3,6 +3,9 @@
 
 A unit of work is one BLOCK_M by BLOCK_N tile of one batch, over one of `splits` parts of k. With several
 parts, c holds their unrounded products and `add_splits` finishes.
+
+A variation replaces `add_step` or `finish`, and passes what they need in `arg0` to `arg7`, since the portable
+tier has no tuples. An argument that is None costs nothing.
 """
 
 import triton
@@ -18,6 +21,22 @@ def epilogue(
 ):
     """Replaced through `bind_hooks`. Gets the tile of sums at corner (row, col); returns what to store."""
     return acc
+
+
+@triton.jit
+def add_step(
+    acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION: tl.constexpr
+):  # fmt: skip
+    """Replaced through `bind_hooks`. Adds the product of the tiles at (row, depth) and (depth, col)."""
+    return add_product(acc, x, y, PRECISION)
+
+
+@triton.jit
+def finish(
+    tile, twin_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX: tl.constexpr
+):
+    """Replaced through `bind_hooks`. Gets the epilogue's result, and the sums of a @ twin if there is one."""
+    return tile
 
 
 @triton.jit
@@ -62,18 +81,42 @@ def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
+def _sum_steps(
+    a, b, twin, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+    arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """One tile of a @ b and of a @ twin, which share each load of a. `twin` is laid out as b, or is None."""
+    acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
+    twin_acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
+    for step in range(steps):
+        depth = (first_step + step) * BLOCK_K
+        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
+        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
+        if twin is not None:
+            z = _operand(
+                twin, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX
+            )
+            twin_acc = add_product(twin_acc, x, z, PRECISION)
+        acc = add_step(
+            acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION
+        )
+    return acc, twin_acc
+
+
+@triton.jit
 def main_loop(
     a, b, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """The tile of a @ b whose corner is (row, col). `k` is None where no step can pass the end."""
-    acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
-    for step in range(steps):
-        depth = (first_step + step) * BLOCK_K
-        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
-        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
-        acc = add_product(acc, x, y, PRECISION)
+    acc, _unused = _sum_steps(
+        a, b, None, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+        None, None, None, None, None, None, None, None,
+        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+    )  # fmt: skip
     return acc
 
 
@@ -81,6 +124,7 @@ def main_loop(
 def _multiply_tile(
     unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits,
     a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
@@ -88,11 +132,13 @@ def _multiply_tile(
     matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
     batch = matrix // splits
     first_step = (matrix - batch * splits) * steps
-    acc = main_loop(
-        a, b, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+    acc, twin_acc = _sum_steps(
+        a, b, twin, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
+        arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
         BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
     )  # fmt: skip
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
+    tile = finish(tile, twin_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
     _store(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
 
 
@@ -100,6 +146,7 @@ def _multiply_tile(
 def gemm(
     a, b, c, extra, alpha, beta, m, n, k, units, steps, splits,
     a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, SCHEDULE: tl.constexpr, INDEX: tl.constexpr,
@@ -113,6 +160,7 @@ def gemm(
             _multiply_tile(
                 unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
                 b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+                twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
                 BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
             )  # fmt: skip
     else:
@@ -122,6 +170,7 @@ def gemm(
             _multiply_tile(
                 unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
                 b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+                twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
                 BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
             )  # fmt: skip
 
@@ -130,6 +179,7 @@ def gemm(
 def add_splits(
     parts, c, extra, alpha, beta, m, n, splits, first_program,
     parts_batch, parts_row, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
+    arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
@@ -139,4 +189,5 @@ def add_splits(
         part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
         acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
+    tile = finish(tile, None, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
     _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)

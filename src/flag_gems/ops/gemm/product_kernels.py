@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""One step of a matrix product. PRECISION is `tl.dot`'s, or "fp64" or "int64" for sums made without it."""
+"""One step of a matrix product.
+
+PRECISION is `tl.dot`'s; "fp8", "fp8_fast" or "int8" for those operands; or "fp64" or "int64" for sums made
+without `tl.dot`.
+"""
 
 import triton
 import triton.language as tl
@@ -11,6 +15,8 @@ def empty_sum(ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr):
         acc = tl.zeros((ROWS, COLS), tl.float64)
     elif PRECISION == "int64":
         acc = tl.zeros((ROWS, COLS), tl.int64)
+    elif PRECISION == "int8":
+        acc = tl.zeros((ROWS, COLS), tl.int32)
     else:
         acc = tl.zeros((ROWS, COLS), tl.float32)
     return acc
@@ -18,7 +24,14 @@ def empty_sum(ROWS: tl.constexpr, COLS: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def add_product(acc, x, y, PRECISION: tl.constexpr):
-    if acc.dtype == tl.float32:
+    if PRECISION == "fp8":
+        # Hopper's matrix units keep fewer bits than fp32 has, so each step's sum is added outside them.
+        acc = tl.dot(x, y, acc, max_num_imprecise_acc=x.shape[1])
+    elif PRECISION == "fp8_fast":
+        acc = tl.dot(x, y, acc)
+    elif PRECISION == "int8":
+        acc = tl.dot(x, y, acc, out_dtype=tl.int32)
+    elif acc.dtype == tl.float32:
         acc = tl.dot(x, y, acc, input_precision=PRECISION)
     else:
         acc += tl.sum(x.to(acc.dtype)[:, :, None] * y.to(acc.dtype)[None, :, :], 1)

@@ -1,6 +1,7 @@
 """Plans c = epilogue(a @ b) on the GEMM kernels."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from flag_gems.runtime.triton_adapter.hooks import bind_hooks
 
 _DIMS = ("batch", "row", "col")
 PLAIN_PRECISIONS = {torch.float64: "fp64", torch.int64: "int64"}
+HOOK_ARGUMENTS = tuple(f"arg{place}" for place in range(8))
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,12 @@ class Epilogue:
     function: Any = field(default_factory=lambda: kernels.epilogue)
     extra: TensorSpec | None = None
     """Of c's shape, broadcast as need be."""
-    alpha: ScalarSpec | float | None = None
-    beta: ScalarSpec | float | None = None
+    alpha: TensorSpec | ScalarSpec | float | None = None
+    beta: TensorSpec | ScalarSpec | float | None = None
 
-    def bind(self, kernel: Any) -> Any:
-        return kernel if self.function is kernels.epilogue else bind_hooks(kernel, epilogue=self.function)
+    def bind(self, kernel: Any, **others: Any) -> Any:
+        hooks = others if self.function is kernels.epilogue else {"epilogue": self.function, **others}
+        return bind_hooks(kernel, **hooks) if hooks else kernel
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -36,29 +39,98 @@ class Epilogue:
         return {**extra, "extra_row": extra["extra_row"] or None, "alpha": self.alpha, "beta": self.beta}
 
 
-def multiply(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue) -> None:
+@dataclass(frozen=True)
+class Variation:
+    """How a product departs from the plain one, beyond its epilogue."""
+
+    name: str = ""
+    """Keeps its shape classes apart."""
+    hooks: Mapping[str, Any] = field(default_factory=dict)
+    """Functions to stand for `kernels.add_step` and `kernels.finish`."""
+    values: tuple[Any, ...] = ()
+    """What they are passed."""
+    twin: TensorSpec | None = None
+    """A second b, with the same shape and strides."""
+    precision: str | None = None
+    """Of `product_kernels`, for 8-bit operands."""
+    two_sums: bool = False
+    """Whether a step's product is held apart before it is added."""
+    moves_tile: bool = False
+    """Whether `finish` loads or stores a whole tile."""
+    longest_side: int = 2**31
+    config: Mapping[str, Any] | None = None
+    """Fields to impose on the heuristic's variant. If given, no tuning table applies."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict.fromkeys(HOOK_ARGUMENTS) | dict(zip(HOOK_ARGUMENTS, self.values, strict=False))
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [value for value in (*self.values, self.twin) if isinstance(value, TensorSpec)]
+
+
+_PLAIN = Variation()
+
+
+def multiply(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    epilogue: Epilogue,
+    variation: Variation = _PLAIN,
+) -> None:
     """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
     if not c.numel:
         return
-    precision = precision_for(ctx, a.dtype)
-    problem = describe_problem(ctx, a, b, c, epilogue)
-    ctx.flops += 2 * c.numel * problem.k
-    variant = ctx.choose(
-        problem.shape_class,
-        tiles.default_variant(problem, ctx.target),
-        lambda: tiles.candidates(problem, ctx.target),
-    )
+    problem = _varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    ctx.flops += 2 * c.numel * problem.k * (1 + problem.twin)
+    variant = _choose(ctx, problem, variation.config)
+    require(variant.splits == 1 or not problem.twin, "a gated product cannot split k")
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
     if problem.plain:
         ctx.weakness = "fp64 and integers do not use the matrix units"
     elif not problem.matrix_units:
         ctx.weakness = "fp32 without TF32 has no matrix units to use"
     if variant.splits == 1:
-        _launch_tiles(ctx, a, b, c, epilogue, problem, variant, precision)
+        _launch_tiles(ctx, a, b, c, epilogue, problem, variant, variation)
     else:
-        parts = ctx.empty((problem.batch * variant.splits, problem.m, problem.n), sum_dtype(a.dtype))
-        _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, precision)
-        _launch_sum(ctx, parts, c, epilogue)
+        dtype = torch.int32 if variation.precision == "int8" else sum_dtype(a.dtype)
+        parts = ctx.empty((problem.batch * variant.splits, problem.m, problem.n), dtype)
+        hooks = {name: hook for name, hook in variation.hooks.items() if name != "finish"}
+        _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, replace(variation, hooks=hooks))
+        _launch_sum(ctx, parts, c, epilogue, variation)
+
+
+def _varied(problem: tiles.Problem, variation: Variation) -> tiles.Problem:
+    if variation.precision:
+        problem = replace(problem, matrix_units=True, plain=False)
+    if twin := variation.twin:
+        vectorised, described = problem.vectorised and twin.aligned, problem.describable and twin.aligned
+        problem = replace(problem, twin=True, vectorised=vectorised, describable=described)
+    return replace(
+        problem,
+        variation=variation.name,
+        two_sums=variation.two_sums or problem.twin,
+        loads_tile=problem.loads_tile or variation.moves_tile,
+        longest_side=variation.longest_side,
+    )
+
+
+def _choose(ctx: Context, problem: tiles.Problem, config: Mapping[str, Any] | None) -> tiles.GemmVariant:
+    default = tiles.default_variant(problem, ctx.target)
+    if config is None:
+        return ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
+    variant = replace(default, **config)
+    # A lower bound, since some chips keep one stage in registers. The compiler has the last word.
+    needed, limit = tiles.stage_bytes(variant, problem) * max(variant.stages - 1, 1), ctx.target.shared_memory
+    require(
+        needed <= limit,
+        f"a tile of {variant.block_m} x {variant.block_n} x {variant.block_k} in {variant.stages} stages "
+        f"does not fit: it needs at least {needed} bytes of shared memory, and {ctx.target.name} has {limit}",
+    )
+    return variant
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -87,7 +159,7 @@ def describe_problem(
         describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
         loads_tile=epilogue.arguments["extra_row"] is not None,
         gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
-        widens=c.dtype != a.dtype,
+        widens=c.dtype.itemsize > max(a.dtype.itemsize, 2),
         plain=plain,
     )
 
@@ -143,7 +215,7 @@ def _launch_tiles(
     epilogue: Epilogue,
     problem: tiles.Problem,
     variant: tiles.GemmVariant,
-    precision: str,
+    variation: Variation,
 ) -> None:
     units = tiles.units(variant, problem)
     require(max(units, problem.m, problem.n, problem.k) < INT32_LIMIT, "a dimension is too long")
@@ -154,15 +226,18 @@ def _launch_tiles(
     else:
         schedule = "looped" if variant.persistent or programs < units else "single"
     overruns = not variant.tma and steps * variant.block_k * variant.splits > problem.k
+    b_block, twin = (variant.block_k, variant.block_n), variation.twin
     ctx.launch(
-        epilogue.bind(kernels.gemm),
+        epilogue.bind(kernels.gemm, **variation.hooks),
         programs,
         warps=variant.warps,
         stages=variant.stages,
         **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
-        **operand(ctx, "b", b, (variant.block_k, variant.block_n), variant.tma),
+        **operand(ctx, "b", b, b_block, variant.tma),
+        twin=twin and operand(ctx, "twin", twin, b_block, variant.tma)["twin"],
         **_result(ctx, c, variant, problem.widens),
         **epilogue.arguments,
+        **variation.arguments,
         m=problem.m,
         n=problem.n,
         k=problem.k if overruns else None,
@@ -173,27 +248,30 @@ def _launch_tiles(
         BLOCK_N=variant.block_n,
         BLOCK_K=variant.block_k,
         GROUP=variant.group,
-        PRECISION=precision,
+        PRECISION=variation.precision or precision_for(ctx, a.dtype),
         SCHEDULE=schedule,
-        INDEX=ctx.index_type(a, b, c, epilogue.extra),
+        INDEX=ctx.index_type(a, b, c, epilogue.extra, *variation.tensors),
     )
 
 
-def _launch_sum(ctx: Context, parts: TensorSpec, c: TensorSpec, epilogue: Epilogue) -> None:
+def _launch_sum(
+    ctx: Context, parts: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
+) -> None:
     batch, m, n = c.shape
     elements = power_of_two(ctx.target.max_block // 16)
     block_n = power_of_two(n, 16, elements)
     block_m = elements // block_n
     ctx.launch(
-        epilogue.bind(kernels.add_splits),
+        epilogue.bind(kernels.add_splits, **variation.hooks),
         batch * ceil_div(m, block_m) * ceil_div(n, block_n),
         **strided("parts", parts, "batch", "row"),
         **strided("c", c, *_DIMS),
         **epilogue.arguments,
+        **variation.arguments,
         m=m,
         n=n,
         splits=parts.shape[0] // batch,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        INDEX=ctx.index_type(parts, c, epilogue.extra),
+        INDEX=ctx.index_type(parts, c, epilogue.extra, *variation.tensors),
     )

@@ -43,6 +43,13 @@ class Problem:
     """Whether half types give an fp32 result."""
     plain: bool = False
     """fp64 and integers, which `tl.dot` does not take on every chip."""
+    variation: str = ""
+    """Its name, where a variation changes the main loop or the finish."""
+    twin: bool = False
+    """Whether a second b is multiplied too."""
+    two_sums: bool = False
+    """Whether the main loop holds two tiles of sums."""
+    longest_side: int = 2**31
 
     @property
     def shape_class(self) -> str:
@@ -52,7 +59,7 @@ class Problem:
         sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
         flags = " tma" * self.describable + " addend" * self.loads_tile + " gathered" * self.gathers
         flags += " unaligned" * (not self.vectorised) + " widened" * self.widens
-        return f"{arithmetic} {self.layout}{flags} {sizes}"
+        return f"{self.variation} {arithmetic} {self.layout}{flags} {sizes}".lstrip()
 
 
 def _rounded(size: int) -> int:
@@ -62,6 +69,8 @@ def _rounded(size: int) -> int:
 
 
 FEW_ROWS = 64
+_BYTE_DEPTH = 128
+"""The longest step through k for 8-bit operands: one row of the matrix units' shared-memory layout."""
 
 # Tiles for 16-bit types, each with its speed relative to the first when the chip is full. The Hopper tiles
 # are those that Triton's and Inductor's authors publish. The speeds are estimates from operand reuse, and
@@ -101,7 +110,8 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
     if problem.plain:
         return GemmVariant(*plain_tile(problem.m, problem.n, problem.k, target), stages=1, warps=4)
     if target.tiles == "interpreter":
-        m, n, k = (power_of_two(size, SMALLEST_DOT, 512) for size in (problem.m, problem.n, problem.k))
+        side = min(512, problem.longest_side)
+        m, n, k = (power_of_two(size, SMALLEST_DOT, side) for size in (problem.m, problem.n, problem.k))
         return GemmVariant(m, n, k, stages=1, warps=4)
     if problem.m <= FEW_ROWS:
         return _few_rows(problem, target, block_n=64)
@@ -117,7 +127,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
     default = default_variant(problem, target)
     yield default
     if problem.plain or target.tiles == "interpreter":
-        yield replace(default, splits=2)
+        yield replace(default, splits=1 if problem.twin else 2)
     elif problem.m <= FEW_ROWS:
         for block_n in (32, 64, 128):
             yield from _splits(_few_rows(problem, target, block_n), problem, target)
@@ -139,6 +149,18 @@ def plain_tile(m: int, n: int, k: int, target: Target) -> tuple[int, int, int]:
 
 
 def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
+    # Where a tile is finished in a vector buffer, a hook's temporaries take room as a second tile would.
+    narrow = problem.two_sums or (target.tiles == "cube" and bool(problem.variation))
+
+    def adapted(tile: GemmVariant) -> GemmVariant:
+        """To take as many registers, and as many bytes of a step, as it does in a plain 16-bit product."""
+        block_k = min(2 * tile.block_k, _BYTE_DEPTH) if problem.itemsize == 1 else tile.block_k
+        return replace(tile, block_n=tile.block_n // (1 + narrow), block_k=block_k)
+
+    return {adapted(tile): speed for tile, speed in _usual_tiles(problem, target).items()}
+
+
+def _usual_tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
     if _cramped(problem, target):
         return {GemmVariant(32, 32, 32, 2, 4): 1.0}
     if problem.itemsize == 4:
@@ -155,12 +177,16 @@ def _cramped(problem: Problem, target: Target) -> bool:
     return gather_cost(target) > 1 and (problem.gathers or "s" in problem.layout)
 
 
+def stage_bytes(tile: GemmVariant, problem: Problem) -> int:
+    return (tile.block_m + tile.block_n * (1 + problem.twin)) * tile.block_k * problem.itemsize
+
+
 def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     """The tile with the target's schedule, and as many of its stages as there is memory for."""
-    stage_bytes = (tile.block_m + tile.block_n) * tile.block_k * problem.itemsize
-    stages = max(1, min(tile.stages, target.shared_memory // stage_bytes))
+    stages = max(1, min(tile.stages, target.shared_memory // stage_bytes(tile, problem)))
     tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
-    persistent = (tma and not problem.widens) or target.tiles == "cube"
+    # In a flattened loop with two products, ptxas waits after every matrix instruction.
+    persistent = (tma and not problem.widens and not problem.twin) or target.tiles == "cube"
     return replace(
         tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile
     )
@@ -173,6 +199,12 @@ def _few_rows(problem: Problem, target: Target, block_n: int) -> GemmVariant:
         block_k = min(block_k, 32)
     stages = 5 if problem.m <= 32 else 3  # Few enough that two programs share a multiprocessor.
     tile = GemmVariant(power_of_two(problem.m, SMALLEST_DOT), block_n, block_k, stages, 4)
+    if problem.twin:
+        tile = replace(tile, block_n=block_n // 2)
+    if problem.itemsize == 1:
+        # Hopper has no 8-bit float instruction for fewer rows.
+        block_m = FEW_ROWS if target.descriptors else tile.block_m
+        tile = replace(tile, block_m=block_m, block_k=min(block_k, _BYTE_DEPTH))
     if _cramped(problem, target):
         tile = replace(tile, block_m=min(tile.block_m, 32), block_n=32, block_k=32)
     for variant in _splits(_fitted(tile, problem, target), problem, target):
@@ -186,7 +218,7 @@ def _splits(tile: GemmVariant, problem: Problem, target: Target) -> Iterator[Gem
         # An fp32 part is staged in the pipeline's memory, which a persistent program never gives up.
         variant = replace(tile, splits=splits, persistent=tile.persistent and not (tile.tma and splits > 1))
         too_short = problem.k < splits * _LEAST_STEPS * tile.block_k
-        if splits > 1 and (too_short or units(variant, problem) > 4 * target.processors):
+        if splits > 1 and (problem.twin or too_short or units(variant, problem) > 4 * target.processors):
             return
         yield variant
 

@@ -48,8 +48,11 @@ def load_tile(
 ):  # fmt: skip
     """The tile whose corner is (row, col), with zeros outside the matrix."""
     pointers = tile_pointers(x, row, col, row_stride, col_stride, ROWS, COLS, INDEX)
+    FP8: tl.constexpr = x.dtype.element_ty.is_fp8()
     if (rows is None) and (cols is None):
         tile = tl.load(pointers)
+    elif FP8:  # No integer converts to it.
+        tile = tl.load(pointers, tile_mask(row, col, rows, cols, ROWS, COLS), other=0.0)
     else:
         tile = tl.load(pointers, tile_mask(row, col, rows, cols, ROWS, COLS), other=0)
     return tile

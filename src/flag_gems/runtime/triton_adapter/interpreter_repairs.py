@@ -12,6 +12,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from flag_gems.runtime.triton_adapter import interpreter_fp8
+
 Patch = tuple[Any, str, Any]
 """An owner, the name of one of its attributes, and the value to give it."""
 
@@ -36,6 +38,8 @@ class BadIndex(IndexError, RuntimeError):
 
 def _widen(value: TensorHandle) -> TensorHandle:
     """The interpreter keeps bf16 as uint16 and would compute on those bits."""
+    if value.dtype.scalar.is_fp8():
+        return TensorHandle(interpreter_fp8.decode(value.data, value.dtype.scalar.name), tl.float32)
     if value.dtype.scalar != tl.bfloat16:
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -96,6 +100,17 @@ class RepairedBuilder(InterpreterBuilder):
     def cast_impl(self, source: TensorHandle, wanted: Any) -> TensorHandle:
         source = _widen(source)
         return _narrow(source) if wanted.scalar == tl.bfloat16 else super().cast_impl(source, wanted)
+
+    def create_fp_to_fp(self, source: TensorHandle, wanted: Any, rounding: Any) -> TensorHandle:
+        if source.dtype.scalar.is_fp8():
+            source = _widen(source)
+            if not wanted.scalar.is_fp8():
+                return self.cast_impl(source, wanted)
+        if wanted.scalar.is_fp8() and getattr(rounding, "name", None) != "RTZ":
+            return TensorHandle(
+                interpreter_fp8.encode(_widen(source).data, wanted.scalar.name), wanted.scalar
+            )
+        return super().create_fp_to_fp(source, wanted, rounding)
 
     def create_maxnumf(self, a: TensorHandle, b: TensorHandle) -> TensorHandle:
         return self.binary_op(a, b, np.fmax)  # Hardware drops NaN unless asked to keep it.

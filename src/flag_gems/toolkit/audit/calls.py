@@ -74,12 +74,16 @@ _VARIATIONS: dict[str, Variation] = {
 
 
 def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaustive: bool) -> Iterator[Call]:
-    """Varies every case if `exhaustive`, else only the first to launch each kernel in each dtype."""
+    """Varies every case if `exhaustive`, else only the first to launch each kernel in each dtype.
+
+    A case that needs a dtype which the target lacks is left out.
+    """
     for dtype in dtypes:
         varied: set[object] = set()
         for op in ops:
             for case in op.cases(getattr(torch, dtype)):
-                yield from _with_variations(op, dtype, case, Conditions(target), varied, exhaustive)
+                if case.dtypes <= target.dtypes:
+                    yield from _with_variations(op, dtype, case, Conditions(target), varied, exhaustive)
 
 
 def _with_variations(

@@ -62,9 +62,14 @@ class Check:
             results = baseline.bind(baseline.stock, *args, **kwargs)()
         self._wanted = baseline.comparable(_as_tuple(results), *args, **kwargs)
         leaves = tree_leaves(workload.case.args)
-        specs = [x for x in leaves if isinstance(x, TensorSpec) and x.dtype.is_floating_point]
+        dtypes = [x.dtype for x in leaves if isinstance(x, TensorSpec)]
         least = _TF32_STEP if workload.tf32 else _FP32_STEP
-        self._step = max([least, *(torch.finfo(spec.dtype).eps for spec in specs)])
+        if any(dtype.itemsize == 1 and dtype.is_signed for dtype in dtypes):
+            # Quantised operands are exact. The result rounds, as do FP8's sums, which are short of fp32.
+            dtypes += [x.dtype for x in self._wanted if x is not None]
+            least = _TF32_STEP if any(x.itemsize == 1 and x.is_floating_point for x in dtypes) else least
+        rounded = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+        self._step = max([least, *(torch.finfo(dtype).eps for dtype in rounded)])
 
     def __call__(self, bind: Binder, values: bool = True) -> None:
         """Raises WrongResult. Each check gets its own inputs, since some implementations overwrite them."""

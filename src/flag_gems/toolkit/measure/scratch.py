@@ -29,7 +29,9 @@ def _real(value: Any, device: torch.device) -> Any:
         return value
     offset = value.start % ALIGNMENT // value.dtype.itemsize
     storage = torch.empty(offset + value.span, dtype=value.dtype, device="cpu" if value.on_host else device)
-    if value.dtype.is_floating_point:
+    if value.dtype.is_floating_point and value.dtype.itemsize == 1:
+        storage.copy_(torch.randn(storage.shape, device=storage.device))  # FP8 has no `normal_`.
+    elif value.dtype.is_floating_point:
         storage.normal_()  # Zeros draw less power, and so run faster than real data does.
     elif value.dtype == torch.bool:
         storage.bernoulli_(0.9)
