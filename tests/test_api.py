@@ -37,7 +37,9 @@ def test_the_functions_are_also_where_flaggems_scripts_look():
         if "functional" in getattr(getattr(flag_gems, name), "__module__", "")
     }
     assert (
-        set(flag_gems.ops.__all__) == functions - {"attention", "pointwise"} >= set(flag_gems.fused.__all__)
+        set(flag_gems.ops.__all__)
+        == functions - {"attention", "gemm", "pointwise"}
+        >= set(flag_gems.fused.__all__)
     )
     for module in (flag_gems.ops, flag_gems.fused):
         assert all(getattr(module, name) is getattr(flag_gems, name) for name in module.__all__)

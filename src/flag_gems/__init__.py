@@ -28,6 +28,8 @@ _NAMES = {
     "functional.moe": ("fused_experts_impl", "topk_softmax"),
     "functional.norm": ("fused_add_rms_norm", "rms_norm"),
     "functional.pointwise": ("pointwise",),
+    "functional.programmable_gemm": ("gemm",),
+    "functional.quantized": ("fp8_linear", "int8_linear", "quantize", "quantized_mm"),
     "functional.rope": ("apply_rotary_pos_emb",),
     "integrations.patch": ("patch",),
     "runtime.calls": ("FallbackError",),
