@@ -36,5 +36,12 @@ def _map(
     require(all((x.shape, x.dtype) == (shape, dtype) for x in inputs), "shapes or dtypes differ")
     require(activation in reference.ACTIVATIONS, "no such activation")
     outputs = [ctx.empty(shape, dtype) for _ in range(results)]
-    map_elements(ctx, function, outputs, *(As(x, math_dtype(dtype)) for x in inputs), Constant(activation))
+    map_elements(
+        ctx,
+        function,
+        outputs,
+        *(As(x, math_dtype(dtype)) for x in inputs),
+        Constant(activation),
+        cost=results,
+    )
     return tuple(outputs)

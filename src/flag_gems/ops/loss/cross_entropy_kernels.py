@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.loss.class_kernels import checked_class, class_weight, store_losses
-from flag_gems.ops.softmax.kernels import absorb, columns, row_starts
+from flag_gems.ops.softmax.kernels import absorb, columns, finite_peak, row_starts
 from flag_gems.ops.tile.kernels import number
 from flag_gems.runtime.math_library import libdevice
 
@@ -34,25 +34,34 @@ def _mean_weight(weight_sum, width, REAL: tl.constexpr):
 def cross_entropy(
     x, target, weight, weight_sum, losses, weights, lse, ignore_index, smoothing, softcap, z_loss, scale,
     rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, RUNS: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program reads ROWS rows once."""
+    """A program reads ROWS rows once.
+
+    Each of a block's RUNS keeps its own maximum and sum. Where a run is one thread's load, the loop then
+    exchanges nothing between threads.
+    """
     program = (first_program + tl.program_id(0)).to(INDEX)
     row = program * ROWS + tl.arange(0, ROWS)
     live = row < rows
     label, counted = checked_class(tl.load(target + row * target_row, live), live, width, ignore_index)
     starts = row_starts(x, row, inner, x_outer, x_inner)
-    peak = tl.full((ROWS,), float("-inf"), REAL)
-    total = tl.zeros((ROWS,), REAL)
+    peak = tl.full((ROWS * RUNS,), float("-inf"), REAL)
+    total = tl.zeros((ROWS * RUNS,), REAL)
     weighted = tl.zeros((ROWS,), REAL)
     for first in range(0, width, BLOCK):
         col = columns(first, BLOCK, INDEX)
         z = _logits(starts + col * x_col, counted[:, None] & (col < width), scale, softcap, REAL)
-        peak, total = absorb(peak, total, tl.where(col < width, z, float("-inf")))
+        runs = tl.reshape(tl.where(col < width, z, float("-inf")), (ROWS * RUNS, BLOCK // RUNS))
+        peak, total = absorb(peak, total, runs)
         if smoothing is not None:
             if weight is not None:
                 z *= tl.load(weight + col, col < width, other=0).to(REAL)
             weighted += tl.sum(z, 1)
+    if RUNS > 1:
+        peaks = tl.reshape(peak, (ROWS, RUNS))
+        peak = tl.max(peaks, 1)
+        total = tl.sum(tl.reshape(total, (ROWS, RUNS)) * tl.exp(peaks - finite_peak(peak)[:, None]), 1)
 
     picked = _logits(starts + label.to(INDEX)[:, None] * x_col, counted[:, None], scale, softcap, REAL)
     factors = class_weight(weight, label, counted, REAL)

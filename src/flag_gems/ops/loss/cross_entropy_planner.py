@@ -21,7 +21,7 @@ from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.scalars import Scalar
-from flag_gems.runtime.specs import TensorSpec, equals
+from flag_gems.runtime.specs import ALIGNMENT, TensorSpec, equals
 
 _SCALARS = ("smoothing", "softcap", "z_loss", "scale")
 
@@ -205,12 +205,20 @@ def _forward(
             losses=losses,
             weights=weights,
             lse=lse,
+            RUNS=_runs(ctx, rows),
         )
     if reduction == NONE:
         return lse, None
     total_weight = ctx.empty((), real)
     add_up(ctx, reduction, losses, loss, weights=weights, total_weight=total_weight)
     return lse, total_weight
+
+
+def _runs(ctx: Context, rows: Rows) -> int:
+    block, x = rows.variant.block, rows.arguments["x"]
+    has_threads = ctx.target.tiles not in ("cube", "interpreter")
+    streams = has_threads and rows.width > block and rows.arguments["x_col"] == 1
+    return max(block * x.dtype.itemsize // ALIGNMENT, 1) if streams else 1
 
 
 def _backward(
