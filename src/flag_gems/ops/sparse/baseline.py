@@ -1,4 +1,4 @@
-"""CSR products are timed beside PyTorch's own."""
+"""CSR products are timed beside PyTorch's own, and a 2:4 product beside the dense one."""
 
 import functools
 import warnings
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.sparse import cases, csr_planner, reference
-from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline
+from flag_gems.ops.sparse import cases, csr_planner, pair_planner, reference
+from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline, plain_baseline
 
 
 def _skewed_graph(
@@ -55,6 +55,16 @@ def _bind_matrix(
     return functools.partial(product, matrix, dense, bias, beta, alpha)
 
 
+def _random_positions(values: Tensor, positions: Tensor) -> None:
+    positions.copy_(reference.pack_2_4(values.new_empty(len(values), 2 * values.shape[1]).normal_())[1])
+
+
+def _bind_dense(
+    linear: Implementation, x: Tensor, values: Tensor, positions: Tensor, bias: Tensor | None
+) -> Call:
+    return functools.partial(linear, x, reference.unpack_2_4(values, positions), bias)
+
+
 declare_baseline(
     csr_planner.csr_mm,
     Baseline(
@@ -62,5 +72,18 @@ declare_baseline(
         functools.partial(cases.csr_mm, tiny=True),
         make_valid=_skewed_graph,
         bind=_bind_matrix,
+    ),
+)
+declare_baseline(pair_planner.pack_2_4, plain_baseline(pair_planner.pack_2_4))
+declare_baseline(
+    pair_planner.unpack_2_4, plain_baseline(pair_planner.unpack_2_4, make_valid=_random_positions)
+)
+declare_baseline(
+    pair_planner.linear_2_4,
+    Baseline(
+        F.linear,
+        functools.partial(cases.linear_2_4, tiny=True),
+        make_valid=lambda x, values, positions, bias: _random_positions(values, positions),
+        bind=_bind_dense,
     ),
 )
