@@ -18,8 +18,11 @@ __all__ = [
     "fused_experts_impl",
     "gelu_and_mul",
     "int8_linear",
+    "linear_2_4",
     "linear_cross_entropy",
     "mm",
+    "pack_2_4",
+    "prune_2_4",
     "quantize",
     "quantized_mm",
     "reshape_and_cache_flash",
@@ -28,6 +31,7 @@ __all__ = [
     "silu_and_mul",
     "skip_layer_norm",
     "topk_softmax",
+    "unpack_2_4",
 ]
 
 
