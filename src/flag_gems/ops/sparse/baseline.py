@@ -48,7 +48,7 @@ def _bind_matrix(
     if values.is_meta or (values.is_cpu and values.itemsize == 2):  # PyTorch has no such sparse kernel.
         return functools.partial(reference.csr_mm, values, starts, columns, depth, dense, bias, beta, alpha)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
         matrix = torch.sparse_csr_tensor(
             starts, columns, values, (len(starts) - 1, depth), check_invariants=True
         )
