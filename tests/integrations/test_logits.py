@@ -1,5 +1,6 @@
 """With the loss fused, `outputs.logits` is still what PyTorch would have given."""
 
+import concurrent.futures
 import copy
 import io
 
@@ -128,3 +129,17 @@ def test_fused_loss_true_gives_no_logits_even_under_the_compiler(model, compiled
         )
     assert (logits, fused_steps()) == (None, 1)
     torch.testing.assert_close(got, wanted, **close)
+
+
+def test_another_thread_that_runs_the_model_meanwhile_gets_plain_logits():
+    model, seen = tiny(layers=1), []
+
+    def run_in_another_thread(*_):
+        handle.remove()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(model, tokens()).result().logits)
+
+    handle = model.model.register_forward_hook(run_in_another_thread)
+    with only_the_loss():
+        model(tokens(), labels=tokens())
+    assert (type(seen[0]), fused_steps()) == (torch.Tensor, 1)

@@ -49,7 +49,7 @@ def attention(
 
     Query i is at position `q_offset + i` and key j at j. A score is scaled, capped, given ALiBi's bias,
     passed through `score_mod` and masked; `prob_mod` scales its weight after the softmax. With `return_lse`
-    the result is a pair, whose second part is each query's log-sum-exp. See docs/programmable-attention.md.
+    the result is a pair, whose second part is each query's log-sum-exp. See docs/programmable.md#attention.
     """
     left, right = window_sides("window", window, causal)
     hooks = (score_mod, score_mod_grad, mask_mod, prob_mod)

@@ -31,7 +31,7 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Tensor:
-    """epilogue(a @ b + bias), for a of (..., k) and b of (k, n). See docs/programmable-gemm.md."""
+    """epilogue(a @ b + bias), for a of (..., k) and b of (k, n). See docs/programmable.md#gemm."""
     if not a.ndim or b.ndim != 2 or a.shape[-1] != b.shape[0]:
         raise ValueError(f"a must be (..., k) and b (k, n); found {tuple(a.shape)} and {tuple(b.shape)}")
     if not isinstance(epilogue_args, tuple | list):

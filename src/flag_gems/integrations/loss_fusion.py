@@ -1,6 +1,7 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,11 @@ def _obstacle(model: Any) -> str | None:
     return next((f"its output layer {reason}" for reason in reasons), None)
 
 
+def _thread() -> int:
+    """Another thread may call the output layer while it is lent to this one."""
+    return 0 if torch.compiler.is_compiling() else threading.get_ident()
+
+
 def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     mode = model.__dict__.get(swaps.MARK, fused_loss)
     compiling = torch.compiler.is_compiling()
@@ -66,7 +72,7 @@ def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
     if not wanted or mode is False or (compiling and not mode) or _obstacle(model):
         return original(model, *args, **kwargs)
 
-    head, training = model.get_output_embeddings(), torch.is_grad_enabled()
+    head, training, thread = model.get_output_embeddings(), torch.is_grad_enabled(), _thread()
     reads = None if mode or not training else _reads.setdefault(model, _Reads())
     if reads:
         reads.begin_step()
@@ -74,7 +80,7 @@ def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
     def project(x: Tensor) -> Any:
         tokens = x.numel() // max(head.in_features, 1)
         small = calls.settings.routed and not mode and tokens * head.out_features < _LEAST_ROUTED_LOGITS
-        if small or x.ndim < 2 or obstacle((x, head.weight)):
+        if thread != _thread() or small or x.ndim < 2 or obstacle((x, head.weight)):
             return nn.Linear.forward(head, x)
         # With few tokens, the copy of the weight that late reading needs is larger than the logits.
         pays = not calls.settings.routed or tokens > head.in_features

@@ -101,7 +101,8 @@ class _Residual(Postponed):
     def call_norm(self, x: Any) -> Tensor:
         normalised, total = self._normalised, self._total
         self._normalised = self._total = None
-        return normalised if normalised is not None and x is total else self._norm(x)
+        is_current = normalised is not None and x is total and (x.is_inference() or x._version == 0)
+        return normalised if is_current else self._norm(x)
 
     def value(self) -> Tensor:
         return self._x
