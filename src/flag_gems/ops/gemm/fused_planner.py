@@ -50,8 +50,8 @@ def gemm(
         require(bias is None or bias.shape == (n,), f"with swiglu the bias must have shape ({n},)")
         require(residual is None, "swiglu takes no residual")
         out = ctx.empty((m, n // 2), out_dtype)
-        biases = (None, None) if bias is None else _halves(bias)
-        _multiply_gated(ctx, a, *_halves(b), *biases, out, "silu", kept, config)
+        gate_bias, up_bias = (None, None) if bias is None else _halves(bias)
+        _multiply_gated(ctx, a, *_halves(b), gate_bias, up_bias, out, "silu", kept, config)
         return out, kept
     require(activation in _ACTIVATIONS, "no such activation")
     _require_addend("the residual", residual, (m, n))
