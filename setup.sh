@@ -98,6 +98,10 @@ fi
 
 (cd "$root" && "$uv" pip install --quiet --python "$venv/bin/python" --editable ".$extras")
 PATH=$(dirname "$uv"):$PATH "$venv/bin/flaggems-setup" "${choice[0]}" ${indexes[@]+"${indexes[@]}"}
+if [[ $action == test ]]; then
+  # Both name torch, and through it Triton, which would replace a vendor's builds.
+  "$uv" pip install --quiet --python "$venv/bin/python" --no-deps accelerate peft
+fi
 if ((ENABLE_CPP)); then
   echo "Building the C++ layer" >&2
   "$uv" pip install --quiet --python "$venv/bin/python" 'scikit-build-core>=0.11' 'cmake>=3.25' ninja pybind11

@@ -6,6 +6,7 @@ import sys
 NEEDED = {
     "torch": "torch",
     "triton": "triton",
+    "expecttest": "expecttest",
     "filelock": "filelock",
     "numpy": "numpy",
     "packaging": "packaging",

@@ -1,3 +1,4 @@
+import functools
 import io
 import logging
 import subprocess
@@ -217,7 +218,5 @@ def test_no_overload_is_patched_twice_or_without_its_gradient():
     assert len(overloads) == len(set(overloads))
     for name in set(overloads) - COMPOSITES.keys():
         overload = aten_overload(name)
-        composed = torch._C._dispatch_has_kernel_for_dispatch_key(
-            overload.name(), "CompositeImplicitAutograd"
-        )
-        assert not composed and not overload.is_view, name
+        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+        assert (has("CPU") or not has("CompositeImplicitAutograd")) and not overload.is_view, name

@@ -3,7 +3,6 @@ import functools
 import subprocess
 import sys
 
-import peft
 import pytest
 import torch
 import transformers
@@ -136,6 +135,7 @@ def test_hooks_see_tensors_and_a_hooked_child_is_still_called():
 
 
 def test_lora_adapters_get_their_gradients():
+    peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(target_modules=["q_proj", "gate_proj", "up_proj"], init_lora_weights=False)
     assert_as_accurate_as_stock(peft.get_peft_model(tiny(layers=1), adapters), tokens())
     stats = flag_gems.stats()
@@ -147,6 +147,7 @@ def test_lora_adapters_get_their_gradients():
 
 
 def test_an_adapter_on_the_output_layer_is_not_bypassed():
+    peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     assert_as_accurate_as_stock(peft.get_peft_model(tiny(layers=1), adapters), tokens())
     assert not flag_gems.stats()["cross_entropy_in_place"].triton
@@ -157,6 +158,7 @@ def test_tied_weights_get_both_gradients():
 
 
 def trainer_losses(model, folder, rows, **settings):
+    pytest.importorskip("accelerate")
     arguments = transformers.TrainingArguments(
         folder,
         logging_steps=1,

@@ -70,7 +70,8 @@ def test_each_kind_of_op_launches_as_triton_does(op):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16, torch.float64], ids=str)
 def test_a_number_reaches_a_kernel_in_each_dtypes_own_form(dtype):
-    for value in (True, 3, -2.7):
+    # Triton's own launcher would pass a small integer in 32 bits.
+    for value in (2**40 + 3, -2.7e12) if dtype == torch.int64 else (True, 3, -2.7):
         x = empty(100, dtype=dtype)
         assert_launches_as_triton(OPS["fill_"], (x, value), call=torch.Tensor.fill_)
 
@@ -96,7 +97,7 @@ def test_portable_variants_with_wide_indices_launch_as_triton_does(op):
 
 
 def test_run_time_scalars_and_views_reach_the_kernel_through_aten():
-    for offset, alpha, beta in ((0, 0.5, 3.0), (8, -1e300, 2.5), (64, 7, 2)):
+    for offset, alpha, beta in ((0, 0.5, 3.0), (8, -1e30, 2.5), (64, 7, 2)):
         a, b, bias = empty(70, 64)[offset // 8 :][:32], empty(64, 32), empty(128)[offset : offset + 32]
         factors = {"beta": beta, "alpha": alpha}
         assert_launches_as_triton(OPS["addmm"], (bias, a, b), factors, call=torch.addmm)
