@@ -6,7 +6,12 @@ import sys
 NEEDED = {
     "torch": "torch",
     "triton": "triton",
+    "build": "build",
     "expecttest": "expecttest",
+    "flit_core": "flit_core",
+    "jinja2": "jinja2",
+    "pyproject_hooks": "pyproject_hooks",
+    "safetensors": "safetensors",
     "filelock": "filelock",
     "numpy": "numpy",
     "packaging": "packaging",

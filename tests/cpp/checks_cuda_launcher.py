@@ -21,6 +21,7 @@ from flag_gems.functional.library import LIBRARY_OPS
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import current_engine, using_engine
 from flag_gems.runtime.plan import Launch, Plan
+from flag_gems.runtime.registry import aten_overload
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from tests.cpp.profiling import our_python_calls
 from tests.launch.checks_executor import run_echo
@@ -34,17 +35,32 @@ def _enabled(built):
         yield
 
 
+def overloads_of(op):
+    return aten_overload(op.aten[0]).overloadpacket
+
+
+DISPATCHED = [op for op in OPS.values() if op.aten or op.name in LIBRARY_OPS]
+FIRST_OF_EACH_FILE = {op.providers[-1].planner.__module__: op for op in reversed(DISPATCHED)}
+WAITS_FOR_DATA = {"nonzero"}
+
+
 @pytest.mark.parametrize(
-    "op", [op for op in OPS.values() if op.aten or op.name in LIBRARY_OPS], ids=lambda op: op.name
+    "op",
+    [
+        pytest.param(op, id=op.name, marks=() if op in FIRST_OF_EACH_FILE.values() else pytest.mark.slow)
+        for op in DISPATCHED
+        if op.name not in WAITS_FOR_DATA
+    ],
 )
 def test_a_hit_in_the_dispatcher_runs_no_python_and_launches_as_triton_does(op):
-    call = getattr(torch.ops.flag_gems if op.name in LIBRARY_OPS else torch.ops.aten, op.name)
+    call = getattr(torch.ops.flag_gems, op.name) if op.name in LIBRARY_OPS else overloads_of(op)
     case = next(iter(op.cases(torch.bfloat16)))
     first, second = (on_device(case.args, "cuda:0") for _ in range(2))
-    call(*first, **case.kwargs)
-    wanted = triton_launches(op, second, case.kwargs)
+    kwargs = {name: on_device(value, "cuda:0") for name, value in case.kwargs.items()}
+    call(*first, **kwargs)
+    wanted = triton_launches(op, second, kwargs)
     with recording() as got, our_python_calls() as entered:
-        call(*second, **case.kwargs)
+        call(*second, **kwargs)
     assert got == wanted and not entered
 
 

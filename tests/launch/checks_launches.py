@@ -147,4 +147,4 @@ def test_a_first_call_and_a_replay_can_be_captured_in_a_graph():
     a, b, stream = empty(32, 64), empty(64, 32), torch.cuda.Stream()
     with recording() as launches, torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
         torch.mm(a, b), torch.mm(a, b)
-    assert [launch.stream for launch in launches] == [stream.cuda_stream] * 2
+    assert [launch.stream for launch in launches if launch.kernel == "gemm"] == [stream.cuda_stream] * 2

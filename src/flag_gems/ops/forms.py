@@ -7,14 +7,14 @@ planner writes there in place of the buffer that it asked for, or, where the lay
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flag_gems.ops.mapping.planner import copy
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.overlap import overlap, same_elements
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.registry import Op, Planner, aten_overload
+from flag_gems.runtime.registry import Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import TensorSpec
 
 
@@ -33,8 +33,24 @@ def form(op: Op, overload: str) -> Op:
         for position, argument in enumerate(arguments)
         if argument.alias_info and argument.alias_info.is_write
     )
-    providers = [replace(own, planner=_adapted(own.planner, outs, in_place)) for own in op.providers]
+    providers: Any = _AdaptedProviders(op.providers, outs, in_place)
     return replace(op, providers=providers, aten=(overload,), writes=op.writes.union(written))
+
+
+@dataclass(frozen=True)
+class _AdaptedProviders(Sequence[Provider]):
+    """A view, so that a provider who joins the op later serves its overloads too."""
+
+    providers: list[Provider]
+    out_names: Sequence[str]
+    in_place: bool
+
+    def __len__(self) -> int:
+        return len(self.providers)
+
+    def __getitem__(self, index: Any) -> Any:
+        own = self.providers[index]
+        return replace(own, planner=_adapted(own.planner, self.out_names, self.in_place))
 
 
 def _adapted(planner: Planner, out_names: Sequence[str], in_place: bool) -> Planner:

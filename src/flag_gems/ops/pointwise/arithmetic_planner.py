@@ -21,6 +21,7 @@ from flag_gems.ops.pointwise.promotion import (
 from flag_gems.ops.pointwise.template import apply, common_dtype
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import declare
 from flag_gems.runtime.scalars import Scalar, fits, kind_of
 from flag_gems.runtime.specs import TensorSpec, equals
 
@@ -64,11 +65,13 @@ def mul(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpec:
     return apply(ctx, kernels.mul, ARITHMETIC, (x, y), out=out)
 
 
-@light_op(
+@declare(
     "div",
-    (*three_forms("div", "Tensor", "out"), *three_forms("div", "Tensor_mode", "out_mode")),
-    cases.each(cases.of(2), cases.of(2, rounding_mode="trunc")),
-    _BOTH,
+    aten=(*three_forms("div", "Tensor", "out"), *three_forms("div", "Tensor_mode", "out_mode")),
+    reference=torch.div,
+    heavy=False,
+    runtime_scalars=_BOTH,
+    cases=cases.each(cases.of(2), cases.of(2, rounding_mode="trunc")),
 )
 def div(ctx: Context, x: Input, y: Input, *, rounding_mode: str | None = None, out: Out = None) -> TensorSpec:
     if rounding_mode is None:

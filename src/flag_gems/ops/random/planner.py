@@ -59,6 +59,7 @@ def normal_(
     ],
     heavy=False,
     runtime_scalars=("mean", "std"),
+    reference=torch.normal,
     cases=cases.matrices(TENSOR, TENSOR),
 )
 def normal(
