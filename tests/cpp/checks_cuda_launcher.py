@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import ctypes
 import dataclasses
+import inspect
 import sys
 import threading
 import time
@@ -35,8 +36,8 @@ def _enabled(built):
         yield
 
 
-def overloads_of(op):
-    return aten_overload(op.aten[0]).overloadpacket
+def through_aten(op):
+    return op.reference if inspect.isbuiltin(op.reference) else aten_overload(op.aten[0])
 
 
 DISPATCHED = [op for op in OPS.values() if op.aten or op.name in LIBRARY_OPS]
@@ -53,7 +54,7 @@ WAITS_FOR_DATA = {"nonzero"}
     ],
 )
 def test_a_hit_in_the_dispatcher_runs_no_python_and_launches_as_triton_does(op):
-    call = getattr(torch.ops.flag_gems, op.name) if op.name in LIBRARY_OPS else overloads_of(op)
+    call = getattr(torch.ops.flag_gems, op.name) if op.name in LIBRARY_OPS else through_aten(op)
     case = next(iter(op.cases(torch.bfloat16)))
     first, second = (on_device(case.args, "cuda:0") for _ in range(2))
     kwargs = {name: on_device(value, "cuda:0") for name, value in case.kwargs.items()}

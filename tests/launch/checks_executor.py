@@ -39,8 +39,7 @@ def does_not_fit(a):
 )
 def test_a_kernel_that_fails_is_a_decline_with_one_warning(kernel, cause):
     providers = OPS["mm"].providers
-    built_in = providers.pop()
-    providers.append(Provider(built_in.name, lambda ctx, a, b: ctx.launch(kernel, 1, warps=8, a=a)))
+    providers.insert(0, Provider("failing", lambda ctx, a, b: ctx.launch(kernel, 1, warps=8, a=a)))
     ours, native = launch_counts()
     try:
         flag_gems.enable(policy="triton")
@@ -48,7 +47,7 @@ def test_a_kernel_that_fails_is_a_decline_with_one_warning(kernel, cause):
             warnings.simplefilter("always")
             shapes = [torch.mm(empty(rows, 64), empty(64, 32)).shape for rows in (16, 16, 32)]
     finally:
-        providers[-1] = built_in
+        del providers[0]
     assert shapes == [(16, 32), (16, 32), (32, 32)]
     assert launch_counts() == (ours, native + 3)
     assert flag_gems.stats()["mm"].reasons == {"a kernel did not compile or fit": 3}

@@ -2,8 +2,9 @@
 
 import pytest
 
+from flag_gems.ops.catalog import OPS
 from tests.opinfo.exemptions import is_exempt
-from tests.opinfo.sweep import FAMILIES, Sweep
+from tests.opinfo.sweep import FAMILIES, Sweep, ops_of
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -12,3 +13,9 @@ def test_samples_match_pytorch_and_run_on_triton(family):
     assert not tally.mismatches
     assert [key for key in tally.declined if not is_exempt(*key)] == []
     assert tally.on_triton > tally.valid / 2
+
+
+def test_only_the_ops_that_have_tests_of_their_own_are_in_no_family():
+    swept = {op for family in FAMILIES.values() for op in ops_of(family)}
+    unswept = {op.providers[-1].planner.__module__ for op in OPS.values() if op.aten and op not in swept}
+    assert {module.split(".")[2] for module in unswept} == {"attention", "quantized"}

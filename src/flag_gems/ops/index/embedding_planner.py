@@ -155,4 +155,4 @@ declare(
     aten=("_embedding_bag_forward_only",),
     heavy=False,
     cases=cases.embedding_bag,
-)(functools.partial(_embedding_bag, forward_only=True))
+)(functools.wraps(_embedding_bag)(functools.partial(_embedding_bag, forward_only=True)))
