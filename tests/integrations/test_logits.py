@@ -34,7 +34,7 @@ def test_logits_that_nobody_reads_are_never_computed(model):
         widened = output.logits.detach().double()
         output.loss.backward()
     assert (fused_steps(), output.logits.shape, output.logits.requires_grad) == (1, (2, 12, 96), True)
-    assert output.logits._values is None and widened._values is None
+    assert output.logits._made is None and widened._made is None
 
 
 def test_logits_read_after_the_update_are_those_of_the_forward_pass(model):

@@ -1,7 +1,8 @@
 """The rules, in the order in which they are tried on a class."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -21,17 +22,16 @@ def fusions_of(owner: type) -> Iterator[Fusion]:
     forward, gate = (inspect.unwrap(vars(owner).get(name, object)) for name in ("forward", _EXPERTS_GATE))
     if inspect.isfunction(gate) and (fusion := gate_fusion(owner, _EXPERTS_GATE, gate)):
         yield fusion
-    if inspect.isfunction(forward):
-        fusion = (
-            loss_fusion(owner, forward)
-            or gate_fusion(owner, "forward", forward)
-            or residual_fusion(owner, forward)
-        )
-        if fusion := fusion or (
-            _takes_one_tensor(forward) and (norm_fusion(owner, forward) or gelu_fusion(owner, forward))
-        ):
-            yield fusion
+    if inspect.isfunction(forward) and (fusion := _of_forward(owner, forward)):
+        yield fusion
 
 
-def _takes_one_tensor(forward: object) -> bool:
-    return len(inspect.signature(forward).parameters) == 2  # type: ignore[arg-type]
+def _of_forward(owner: type, forward: Callable[..., Any]) -> Fusion | None:
+    fusion = (
+        loss_fusion(owner, forward)
+        or gate_fusion(owner, "forward", forward)
+        or residual_fusion(owner, forward)
+    )
+    if fusion is None and len(inspect.signature(forward).parameters) == 2:
+        return norm_fusion(owner, forward) or gelu_fusion(owner, forward)
+    return fusion

@@ -17,22 +17,22 @@ class LazyTensor(Tensor):
     """It lies below autograd, so hooks, DDP and FSDP treat it as any other output."""
 
     _compute: Callable[[], Tensor] | None
-    _values: Tensor | None
+    _made: Tensor | None
 
     @staticmethod
     def __new__(
         cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._compute, self._values = compute, None
+        self._compute, self._made = compute, None
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def plain(self) -> Tensor:
-        if self._values is None:
-            self._values, self._compute = self._compute(), None  # type: ignore[misc]
-        return self._values
+        if self._made is None:
+            self._made, self._compute = self._compute(), None  # type: ignore[misc]
+        return self._made
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -55,7 +55,7 @@ class LazyTensor(Tensor):
     def _as_plain(self) -> Tensor:
         return self.plain().detach().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self._as_plain())
 
     def __deepcopy__(self, memo: Any) -> Tensor:

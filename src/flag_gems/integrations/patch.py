@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -60,7 +61,7 @@ def _fusions(layer: nn.Module) -> Iterator[Fusion]:
 
 
 def _verdict(layer: nn.Module, fused_loss: bool | None) -> tuple[list[Fusion], str | None]:
-    owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
+    owner: Any = next(base for base in type(layer).__mro__ if "forward" in vars(base))
     for fusion in _fusions(layer):
         if "forward" in vars(layer) and fusion.attribute == "forward":
             return [], "it has a forward of its own"
@@ -68,7 +69,7 @@ def _verdict(layer: nn.Module, fused_loss: bool | None) -> tuple[list[Fusion], s
             return [], _UNWANTED
         reason = fusion.obstacle(layer)
         return [] if reason else [fusion], reason
-    if calls_rope(owner.forward):  # type: ignore[attr-defined]
+    if calls_rope(owner.forward):
         rope = rope_fusion(sys.modules[inspect.unwrap(owner.forward).__module__])
         return (
             ([rope, rope_caller_fusion(owner)], None)

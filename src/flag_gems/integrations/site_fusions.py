@@ -11,7 +11,7 @@ from flag_gems.functional.gate import gated_op
 from flag_gems.functional.layer_norm import skip_layer_norm_op
 from flag_gems.functional.tracing import is_autocasting
 from flag_gems.integrations import swaps
-from flag_gems.integrations.known_layers import known_activation, known_norm
+from flag_gems.integrations.known_layers import KnownNorm, known_activation, known_norm
 from flag_gems.integrations.layer_fusions import attempt_norm
 from flag_gems.integrations.postponed import Postponed, why_not_skippable, with_children
 from flag_gems.integrations.projections import Projection, attempt_gated_product, should_fuse
@@ -98,7 +98,7 @@ class _Residual(Postponed):
             return result
         return (self, *result[1:]) if type(result) is tuple else self
 
-    def call_norm(self, x: Any) -> Tensor:
+    def call_norm(self, x: Any) -> Any:
         normalised, total = self._normalised, self._total
         self._normalised = self._total = None
         is_current = normalised is not None and x is total and (x.is_inference() or x._version == 0)
@@ -123,14 +123,17 @@ class _Residual(Postponed):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+def _known_rms_norm(norm: nn.Module) -> KnownNorm | None:
+    kind: Any = type(norm)
+    return None if kind is nn.LayerNorm else known_norm(kind, swaps.original(kind.forward))
+
+
 def _norm_op(norm: nn.Module) -> str | None:
-    if type(norm) is nn.LayerNorm:
-        return "skip_layer_norm"
-    return "rms_norm" if known_norm(type(norm), swaps.original(type(norm).forward)) else None
+    return "skip_layer_norm" if type(norm) is nn.LayerNorm else "rms_norm" if _known_rms_norm(norm) else None
 
 
 def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> Any:
-    if known := type(norm) is not nn.LayerNorm and known_norm(type(norm), swaps.original(type(norm).forward)):
+    if known := _known_rms_norm(norm):
         return attempt_norm(known, norm, x, residual)
     dims, widen = len(norm.normalized_shape), is_autocasting(x) and not x.is_cpu
     if x.shape[-dims:] != norm.normalized_shape:

@@ -56,7 +56,8 @@ def is_wanted(op: str, layer: nn.Module) -> bool:
 
 def original(function: Any) -> Any:
     """What was there before any swap of ours."""
-    return function.__wrapped__ if getattr(function, "_flag_gems_swap", ...) is function else function
+    is_ours = function is not None and getattr(function, "_flag_gems_swap", None) is function
+    return function.__wrapped__ if is_ours else function
 
 
 def _place(fusion: Fusion) -> tuple[Any, str] | None:

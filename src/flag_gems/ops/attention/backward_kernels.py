@@ -98,7 +98,7 @@ def attention_grad_q(
         sunk = tl.exp2((tl.load(sinks + head).to(tl.float32) - peak) * LOG2_E - log_sum)
         tl.store(grad_sinks + first + rows, -sunk * delta, rows < queries)
     if NATURAL:
-        peak = peak[:, None]
+        peak = tl.expand_dims(peak, 1)
     if slopes is not None:
         slope = tl.load(slopes + sequence * slopes_batch + head).to(tl.float32)
     if mask is not None:

@@ -160,5 +160,5 @@ def power_of_number(ctx: Context, base: TensorSpec, exponent: int | float, *, ou
 @light_op("round_decimals", three_forms("round", "decimals"), cases.of(1, decimals=2))
 def round_decimals(ctx: Context, x: TensorSpec, *, decimals: int, out: Out = None) -> TensorSpec:
     require(abs(decimals) <= 308, "a number overflows the dtype")
-    parameters = [10.0 ** abs(decimals), Constant(decimals < 0)]
+    parameters = 10.0 ** abs(decimals), Constant(decimals < 0)
     return apply(ctx, math_kernels.round_decimals, SAME_FLOAT, (x,), parameters, out=out)

@@ -74,11 +74,12 @@ class Footprint(TorchDispatchMode):
             touched = args[0][: args[1].numel()]  # Or the whole table would count as read.
             name, args = "index.Tensor", (touched, [args[1]])
         kwargs = {key: value for key, value in kwargs.items() if key != "device"}
-        specs, conditions = tree_map(example, (args, kwargs)), Conditions(self._target)
+        (args, kwargs), conditions = tree_map(example, (args, kwargs)), Conditions(self._target)
         if function.namespace == "flag_gems":
-            return make_plan(OPS[name], *specs, conditions)
-        with contextlib.suppress(Decline):
-            return make_plan(form(_OVERLOADS[name], name), *specs, conditions) if name in _OVERLOADS else None
+            return make_plan(OPS[name], args, kwargs, conditions)
+        if name in _OVERLOADS:
+            with contextlib.suppress(Decline):
+                return make_plan(form(_OVERLOADS[name], name), args, kwargs, conditions)
         return None
 
     def _track(self, storage: torch.UntypedStorage) -> None:
