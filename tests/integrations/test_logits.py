@@ -109,6 +109,9 @@ def test_evaluation_gets_plain_logits_and_the_one_pass_loss(model):
 
 
 def test_fused_loss_false_keeps_the_logits_on_the_path_of_the_loss(model):
+    with only_the_loss(), pytest.raises(RuntimeError, match="fused_loss=False"):
+        model(tokens(), labels=tokens()).logits.retain_grad()
+    flag_gems.reset_stats()
     with only_the_loss(fused_loss=False):
         output = model(tokens(), labels=tokens())
     assert torch.autograd.grad(output.loss, output.logits)[0].any()

@@ -52,6 +52,11 @@ class LazyTensor(Tensor):
             return return_and_correct_aliasing(function, args, kwargs, x)
         return result
 
+    def retain_grad(self) -> None:
+        raise RuntimeError(
+            "the fused loss bypasses the logits; for their gradient, give flag_gems fused_loss=False"
+        )
+
     def _as_plain(self) -> Tensor:
         return self.plain().detach().requires_grad_(self.requires_grad)
 
