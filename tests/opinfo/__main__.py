@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from flag_gems.dispatch.aten import COMPOSITES
 from tests import opinfo
 from tests.opinfo.exemptions import NO_CPU_KERNEL, is_exempt
 from tests.opinfo.samples import DTYPES
@@ -30,7 +31,7 @@ def _report(name, tally, unreached, shown):
     if seen:
         print(f"  mismatches by entry: {dict(seen)}")
     if unreached:
-        print(f"  NEVER RAN ON TRITON: {', '.join(unreached)}")
+        print(f"  never ran on Triton: {', '.join(unreached)}")
     sys.stdout.flush()
 
 
@@ -64,11 +65,15 @@ def main():
             x
             for op in ops_of(FAMILIES[name])
             for x in op.aten
-            if whole and x not in {*tally.calls, *NO_CPU_KERNEL}
+            if x not in {*tally.calls, *COMPOSITES, *NO_CPU_KERNEL}
         ]
         _report(name, tally, unreached, options.show)
         valid, on_triton = valid + tally.valid, on_triton + tally.on_triton
-        faults += len(tally.mismatches) + len(unreached) + sum(not is_exempt(*key) for key in tally.declined)
+        faults += (
+            len(tally.mismatches)
+            + whole * len(unreached)
+            + sum(not is_exempt(*key) for key in tally.declined)
+        )
     print(f"torch {torch.__version__}: {on_triton} of {valid} on Triton ({on_triton / max(valid, 1):.2%})")
     return int(bool(faults) or not valid or on_triton < LEAST_SHARE * valid)
 

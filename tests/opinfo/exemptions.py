@@ -8,6 +8,8 @@ import fnmatch
 EXEMPTIONS = {
     ("*", "no kernel for complex*"): "Triton has no complex types",
     ("*", "a scalar is complex"): "Triton has no complex types",
+    ("attention", "no kernel for float64"): "Its tiles are built for the matrix units",
+    ("rms_norm", "no kernel for float64"): "Its statistics are fp32",
     ("arange", "an int64 range has fractional bounds"): "PyTorch's versions differ in the length",
 }
 

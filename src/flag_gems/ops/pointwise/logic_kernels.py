@@ -86,12 +86,12 @@ def logical_not(x):
 
 @elementwise(ANY, ("maximum", "maximum.out"))
 def maximum(x, y):
-    return tl.where((x > y) | (x != x), x, y)
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
 @elementwise(ANY, ("minimum", "minimum.out"))
 def minimum(x, y):
-    return tl.where((x < y) | (x != x), x, y)
+    return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -44,6 +45,13 @@ def read(compiled: Any, target: Target) -> MachineCode:
         usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name)
         listing = list(parse(_output(triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", cubin.name)))
     registers, stack = (int(re.findall(rf"\b{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
+    # For a huge angle, libdevice's sin and its kin read a table into an array on the stack. That is no spill.
+    if arrays := sum(map(int, re.findall(r"__local_depot\w*\[(\d+)\]", compiled.asm["ptx"]))):
+        theirs = ("LDL", "STL") if stack <= -(-arrays // 16) * 16 else ()
+        listing = [
+            replace(x, opcode="NOP") if _mnemonic(x) in theirs or x.opcode.endswith(".CONSTANT") else x
+            for x in listing
+        ]
     mnemonics = Counter(map(_mnemonic, listing))
     hot = hot_instructions(listing, _multiplies, _moves)
     metadata = compiled.metadata

@@ -150,7 +150,7 @@ def _fault(op: Op, before: Arguments, after: Arguments, results: Any) -> str | N
             return min(moved, 64 * accumulator * max(map(_largest, floats), default=0))
 
         step = _step(op, got, floats) if got.is_floating_point() else 0
-        if fault := value_difference(got.detach(), expected, exact, sensitivity, step):
+        if fault := value_difference(got.detach(), expected, exact, sensitivity, step, not _is_overload(op)):
             return f"{name} {fault}"
     return None
 

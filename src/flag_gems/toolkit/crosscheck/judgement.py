@@ -32,11 +32,17 @@ def _strides(x: Tensor) -> list[int]:
 
 
 def value_difference(
-    got: Tensor, wanted: Tensor, exact: Callable[[], Tensor], sensitivity: Callable[[], float], step: float
+    got: Tensor,
+    wanted: Tensor,
+    exact: Callable[[], Tensor],
+    sensitivity: Callable[[], float],
+    step: float,
+    fused: bool,
 ) -> str | None:
     """`sensitivity` is how far the exact result moves when the inputs move by one rounding of an accumulator.
 
-    `step` is the relative spacing of the coarsest dtype in the call.
+    `step` is the relative spacing of the coarsest dtype in the call. A `fused` op rounds between its steps,
+    as PyTorch's fused kernels do and its reference does not, so its error follows its largest value.
     """
     if not got.is_floating_point():
         return _worst(got, wanted, (got != wanted).double())
@@ -51,7 +57,8 @@ def value_difference(
     close |= (ours == rounded) | (ours.isnan() & rounded.isnan())
     sizes = truth[truth.isfinite() & (truth != 0)].abs()
     # An element that came out small by cancelling has the error of a typical one.
-    scale = truth.abs() + (float(sizes.median()) if sizes.numel() else 0) + limits.tiny
+    typical = float(sizes.max() if fused else sizes.median()) if sizes.numel() else 0
+    scale = truth.abs() + typical + limits.tiny
     own_error = ((theirs - truth).abs() / scale).nan_to_num(nan=0, posinf=0).max()
     roundings = _ROUNDINGS[2 if step > 1e-4 else 4 if step > 1e-8 else 8]
     allowed = scale * (_TIMES_PYTORCHS_ERROR * own_error + roundings * step)
