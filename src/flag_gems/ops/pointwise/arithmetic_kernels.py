@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.pointwise.math_kernels import divide, reciprocal, trunc
-from flag_gems.runtime.math_library import libdevice
+from flag_gems.runtime.math_library import WHOLE_LIBRARY, libdevice
 
 
 @triton.jit
@@ -43,7 +43,8 @@ def lerp(start, end, weight):
 @triton.jit
 def fmod(x, y, inside):
     if x.dtype.is_floating():
-        rest = libdevice.fmod(x, y)  # Triton's `%` rounds the quotient, and is far off when that is large.
+        # On NVIDIA `%` rounds the quotient, and is far off when that is large.
+        rest = libdevice.fmod(x, y) if WHOLE_LIBRARY else x % y
     else:
         tl.device_assert((y != 0) | (inside == 0), "ZeroDivisionError")
         rest = x % y

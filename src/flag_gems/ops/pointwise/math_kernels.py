@@ -172,6 +172,17 @@ def tan(x):
     return libdevice.tan(x)
 
 
+@triton.jit
+def _is_negative(x):
+    """True of -0.0 too."""
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True) < 0
+
+
 @elementwise(INT_TO_FLOAT, cost=2)
 def atan2(y, x):
-    return libdevice.atan2(y, x)
+    """From `atan`, which every chip's library has."""
+    rise, run = tl.abs(y), tl.abs(x)
+    slope = tl.where(rise == 0, rise, tl.where(rise == run, 1, divide(rise, run)))
+    angle = libdevice.atan(tl.where(x != x, x, slope))
+    angle = tl.where(_is_negative(x), 3.141592653589793 - angle, angle)
+    return tl.where(_is_negative(y), angle * -1.0, angle)
