@@ -8,6 +8,7 @@ import torch
 
 import flag_gems
 from flag_gems.backends import active_backend, named_target
+from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 
@@ -81,8 +82,9 @@ class Tensors:
         self.generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, *shape, scale=1.0, grad=False, dtype=None):
-        values = torch.randn(shape, generator=self.generator) * scale
-        return values.to(DEVICE, dtype or self.dtype).requires_grad_(grad)
+        with calls.set_aside():  # Our own `randn` gives other values.
+            values = torch.randn(shape, generator=self.generator) * scale
+            return values.to(DEVICE, dtype or self.dtype).requires_grad_(grad)
 
 
 def exact(*values):

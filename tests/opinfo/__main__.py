@@ -1,5 +1,6 @@
 import argparse
 import collections
+import os
 import sys
 
 import torch
@@ -56,6 +57,7 @@ def main():
     dtypes = [getattr(torch, name) for name in options.dtype] if options.dtype else DTYPES
     whole = not (options.only or options.dtype or options.samples)
 
+    os.environ["USE_C_EXTENSION"] = "0"  # What C++ replays is not checked.
     valid = on_triton = faults = 0
     for name in options.families or FAMILIES:
         tally = Sweep(

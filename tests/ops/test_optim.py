@@ -8,6 +8,7 @@ import torch
 import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import calls
 from flag_gems.runtime.calls import FallbackError
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.engine import current_engine
@@ -182,7 +183,7 @@ def test_changing_rates_do_not_miss_the_plan_cache():
         for rate in (0.1, 0.03, 1e-5):
             _adam(lists, steps, lr=rate)
             torch._foreach_addcdiv_(*lists[:3], [-rate, -rate / 2])
-        assert len(current_engine().cache) == 2
+        assert len((calls.replaying or current_engine()).cache) == 2
     assert len(witness.launches) == 6
 
 

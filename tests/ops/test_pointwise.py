@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.scalars import EDGES
 from tests.differential import checked_against_pytorch
@@ -97,9 +98,9 @@ def random_operand(rng, shape):
 @pytest.mark.parametrize("form", [None, "sm_90", "ascend910b"])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_shapes_strides_and_dtypes(form, seed):
-    rng, calls = random.Random(seed), []
+    rng, drawn = random.Random(seed), []
     torch.manual_seed(seed)
-    while len(calls) < 25:
+    while len(drawn) < 25:
         shape = [rng.choice([1, 2, 3, 5, 17, 40]) for _ in range(rng.randint(0, 5))]
         x, y = random_operand(rng, shape), random_operand(rng, shape)
         if (
@@ -107,9 +108,9 @@ def test_any_shapes_strides_and_dtypes(form, seed):
             and isinstance(x, torch.Tensor)
             and (form != "ascend910b" or not has_fp64(x, y))
         ):
-            calls.append((rng.choice([torch.add, torch.mul, torch.gt, torch.div]), x, y))
+            drawn.append((rng.choice([torch.add, torch.mul, torch.gt, torch.div]), x, y))
     with checked_against_pytorch(form, wide=seed == 0):
-        for function, x, y in calls:
+        for function, x, y in drawn:
             function(x, y), x.to(torch.float32), x.flip(list(range(x.ndim)))
 
 
@@ -174,16 +175,16 @@ def test_dividing_an_integer_by_zero_raises_on_the_cpu():
 
 def test_a_number_in_a_declined_call_promotes_as_a_number():
     z, whole = Tensors(torch.complex64)(3), tensor([1, 2], torch.int32)
-    calls = [
+    attempts = [
         lambda: z * 0.5,
         lambda: z.conj() + 1,
         lambda: 2 - z,
         lambda: whole * 2j,
         lambda: whole % (2**40 + 3),
     ]
-    wanted = [call() for call in calls]
+    wanted = [call() for call in attempts]
     with running_as(ops=None, strict=False):
-        got = [call() for call in calls]
+        got = [call() for call in attempts]
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     assert all(flag_gems.stats()[op].native for op in ("mul", "add", "remainder"))
 
@@ -193,7 +194,7 @@ def test_a_changing_number_keeps_its_plan():
     with running_as(ops=None):
         for step in range(1, 20):
             x.mul_(0.9**step).add_(x, alpha=-1e-3 / step).fill_(step + 1.5)
-        assert len(current_engine().cache) == 3
+        assert len((calls.replaying or current_engine()).cache) == 3
 
 
 def test_the_cpp_key_has_the_same_ranges():

@@ -22,7 +22,7 @@ def _is_installed(module: str) -> bool:
 _FORKS = sorted({target.math_library for target in catalog().targets.values()} - {_STOCK})
 libdevice: Any = importlib.import_module(next(filter(_is_installed, _FORKS), _STOCK))
 
-WHOLE_LIBRARY = tl.constexpr(hasattr(libdevice, "exp"))
+WHOLE_LIBRARY = tl.constexpr(hasattr(libdevice, "rint"))
 """False where it only adds a few functions to `tl`'s. Ascend's has no working `fmod` or `atan2`."""
 precise: Any = libdevice if WHOLE_LIBRARY else tl
 """Has an `exp` that is good to the last bits. NVIDIA's `tl.exp` is quicker, and loses some on large input."""

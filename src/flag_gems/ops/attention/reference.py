@@ -131,7 +131,9 @@ def attention_backward(
     p = safe_softmax(_scores(q, k, mask, causal, scale))
     factors = _dropout_factors(seed, p, dropout_p)
     dp = per_head(grad, q) @ per_head(v, q).mT * factors
-    ds = p * (dp - (p * dp).sum(-1, keepdim=True))
+    # Two forms of one sum. A second derivative needs the first; fused kernels take the rounded `out`.
+    along = p * dp if torch.is_grad_enabled() else per_head(grad, q) * per_head(out, q)
+    ds = p * (dp - along.sum(-1, keepdim=True))
     grad_q = (ds @ per_head(k, q) * scale).to(q.dtype)
     grad_k = per_kv_head(ds.mT @ per_head(q, q) * scale, k)
     grad_v = per_kv_head((p * factors).mT @ per_head(grad, q), k)

@@ -43,8 +43,11 @@ def lerp(start, end, weight):
 @triton.jit
 def fmod(x, y, inside):
     if x.dtype.is_floating():
-        # On NVIDIA `%` rounds the quotient, and is far off when that is large.
-        rest = libdevice.fmod(x, y) if WHOLE_LIBRARY else x % y
+        if WHOLE_LIBRARY:
+            rest = libdevice.fmod(x, y)
+        else:  # This rounds the quotient, and so loses digits when that is large.
+            whole = trunc(divide(x, y))
+            rest = tl.where(whole == 0, x, x - whole * y)
     else:
         tl.device_assert((y != 0) | (inside == 0), "ZeroDivisionError")
         rest = x % y
