@@ -17,7 +17,7 @@ def measure() -> dict[str, float]:
     start = _cpu_seconds()
     import flag_gems
 
-    flag_gems.enable()
+    flag_gems.enable(policy="triton")  # The most ops to register, and the most kernels to compile.
     seconds = {"import and enable": _cpu_seconds() - start}
 
     from transformers import AutoModelForCausalLM, LlamaConfig

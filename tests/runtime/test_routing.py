@@ -66,3 +66,11 @@ def test_a_light_op_is_left_unregistered(as_on_a_gpu, monkeypatch):
     for policy, registered in (("auto", False), ("triton", True)):
         with flag_gems.use_gems(policy=policy):
             assert ("bmm" in flag_gems.all_registered_ops()) == registered
+
+
+def test_a_plainly_small_call_is_not_even_planned(monkeypatch):
+    engine, x = Engine(InterpreterExecutor(named_target("sm_90")), "cpu"), torch.empty(64, 64)
+    monkeypatch.setattr(engine, "plan", None)
+    assert engine.look_up(OPS["mm"], (x, x), {}, routed=True)[0] == Refusal(
+        "too small to hide the launch", True
+    )

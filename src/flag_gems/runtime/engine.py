@@ -17,7 +17,7 @@ from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.packs.discovery import warn
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
 from flag_gems.runtime.planning import make_plan
-from flag_gems.runtime.policy import reason_for_native
+from flag_gems.runtime.policy import TOO_SMALL, is_plainly_too_small, reason_for_native
 from flag_gems.runtime.program import Action, Executor, KernelFailure
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.signature import call_device, call_key
@@ -127,6 +127,10 @@ class Engine:
     ) -> Action | Refusal:
         try:
             device = call_device(slots)
+            if routed and device.type == self.device_type and not shape_recorder.is_on():
+                sizes = (x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
+                if is_plainly_too_small(sum(sizes), self.executor.target(device)):
+                    return Refusal(TOO_SMALL, by_policy=True)
             plan = self.plan(op, args, kwargs, device, routed, differentiated)
             if isinstance(plan, Refusal):
                 return plan

@@ -10,6 +10,8 @@ _FLOPS_PER_PROCESSOR = 4e12
 _BYTES_PER_PROCESSOR = 2e10
 _HOST_SECONDS_PER_STEP = 20e-6
 
+TOO_SMALL = "too small to hide the launch"
+
 
 def native_is_ahead(ours: float, native: float) -> bool:
     """By more than 2%, given two times."""
@@ -21,12 +23,17 @@ def device_seconds(flops: int, moved_bytes: int, target: Target) -> float:
     return max(flops / _FLOPS_PER_PROCESSOR, moved_bytes / _BYTES_PER_PROCESSOR) / target.processors
 
 
+def is_plainly_too_small(argument_bytes: int, target: Target) -> bool:
+    """Known without planning, which costs a hundred small calls. The margin is for results and arithmetic."""
+    return device_seconds(0, 16 * argument_bytes, target) < _HOST_SECONDS_PER_STEP
+
+
 def reason_for_native(op: str, plan: Plan, target: Target, differentiated: bool = False) -> str | None:
     """A `differentiated` call takes its backward pass to the same side, so the two are weighed together."""
     if device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * max(
         len(plan.steps), 1
     ):
-        return "too small to hide the launch"
+        return TOO_SMALL
     if plan.choice is None:
         return plan.weakness
     # Reentrant checkpointing runs a call without gradients and again with them. Both must drop the same.

@@ -26,6 +26,10 @@ _recorded: set[tuple[str, Hashable]] = set()
 _abandoned: set[str] = set()
 
 
+def is_on() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
 def record(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, tf32: bool) -> None:
     """Keeps the first call of each shape class, for the tuner, and the first to need each compilation, for
     precompiling. So growing lengths add few lines.
