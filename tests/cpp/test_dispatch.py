@@ -22,7 +22,7 @@ from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.registry import Provider
 from flag_gems.toolkit import doctor
 from tests.cpp.profiling import our_python_calls
-from tests.harness import DEVICE, Tensors, assert_accurate, exact, interpreter_only, with_gradients
+from tests.harness import DEVICE, MODEL_OPS, Tensors, assert_accurate, exact, interpreter_only, with_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_skips_python_dispatch_and_gives_its_results(name, monkeypatch):
-    flag_gems.enable(strict=True)
+    flag_gems.only_enable(include=MODEL_OPS, strict=True)
     CALLS[name](Tensors(seed=0))
     with our_python_calls() as entered:
         got = CALLS[name](Tensors(seed=1))
@@ -61,7 +61,7 @@ def test_a_replay_skips_python_dispatch_and_gives_its_results(name, monkeypatch)
     assert flag_gems.stats()[name].triton == 2
 
     monkeypatch.setenv("USE_C_EXTENSION", "0")
-    flag_gems.enable(strict=True)
+    flag_gems.only_enable(include=MODEL_OPS, strict=True)
     with our_python_calls() as entered:
         wanted = CALLS[name](Tensors(seed=1))
     assert "prepare" in entered
