@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", metavar="NAME", help="a checkpoint to fine-tune")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to learn")
-    parser.add_argument("--steps", type=positive, help="default: 24, or 3 with --model")
+    parser.add_argument("--steps", type=positive, help="default: 12, or 3 with --model")
     parser.add_argument("--batch", type=positive, default=2)
     parser.add_argument("--length", type=positive, default=128, help="tokens a sequence")
     parser.add_argument("--dtype", choices=TOLERANCE, default="float32")
@@ -86,7 +86,7 @@ def main() -> str | None:
     if len(tokens) <= options.length:
         return f"The text has {len(tokens)} tokens; --length {options.length} needs more."
     model.to(flag_gems.device, getattr(torch, options.dtype))
-    steps, rate = (options.steps or 3, 2e-5) if options.model else (options.steps or 24, 3e-3)
+    steps, rate = (options.steps or 3, 2e-5) if options.model else (options.steps or 12, 3e-3)
     starts = torch.randint(len(tokens) - options.length, (steps, options.batch, 1))
     batches = tokens[starts + torch.arange(options.length)].to(flag_gems.device)
 

@@ -10,7 +10,7 @@ from tests.opinfo.sweep import FAMILIES, Sweep, ops_of
 @pytest.mark.parametrize("family", FAMILIES)
 def test_samples_match_pytorch_and_run_on_triton(family, monkeypatch):
     monkeypatch.setenv("USE_C_EXTENSION", "0")  # What C++ replays is not checked.
-    tally = Sweep(FAMILIES[family], most=1).run()
+    tally = Sweep(FAMILIES[family], most=1 if len(FAMILIES[family].opinfos) > 1 else 3).run()
     assert not tally.mismatches
     assert [key for key in tally.declined if not is_exempt(*key)] == []
     assert tally.on_triton > tally.valid / 2
