@@ -60,7 +60,7 @@ class LazyTensor(Tensor):
     def _as_plain(self) -> Tensor:
         return self.plain().detach().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._as_plain())
 
     def __deepcopy__(self, memo: Any) -> Tensor:
