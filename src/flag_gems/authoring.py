@@ -1,7 +1,8 @@
 """What an op of your own is written with. See docs/authoring.md."""
 
 from flag_gems.functional.operator import Operator
-from flag_gems.ops.layout.operands import contiguous, elementwise_operands
+from flag_gems.ops.layout.operands import elementwise_operands
+from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.math_library import libdevice

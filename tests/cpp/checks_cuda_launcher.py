@@ -41,7 +41,7 @@ def through_aten(op):
 
 
 DISPATCHED = [op for op in OPS.values() if op.aten or op.name in LIBRARY_OPS]
-FIRST_OF_EACH_FILE = {op.providers[-1].planner.__module__: op for op in reversed(DISPATCHED)}
+FIRST_OF_EACH_FILE = {op.planner.__module__: op for op in reversed(DISPATCHED)}
 WAITS_FOR_DATA = {"nonzero"}
 
 

@@ -16,7 +16,7 @@ from tests.launch.stand_in import launch_counts, recording
 
 MAP_DIGITS = 256
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-FIRST_OF_EACH_FILE = {op.providers[-1].planner.__module__: op for op in reversed(OPS.values())}
+FIRST_OF_EACH_FILE = {op.planner.__module__: op for op in reversed(OPS.values())}
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from flag_gems.backends import active_backend
+from flag_gems.dispatch.aten import key_set
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.registry import aten_overload
@@ -27,7 +28,7 @@ def _call(overload, arguments, outs=()):
     kwargs = {
         name: value for name, value in copy.kwargs.items() if name in {x.name for x in aten._schema.arguments}
     }
-    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(active_backend().dispatch_key))
+    keys = key_set(active_backend().dispatch_key)
     return accepting_numbers(aten, aten.redispatch)(keys, *copy.args, **kwargs | dict(outs))
 
 

@@ -27,7 +27,7 @@ FAMILIES = {
 
 def ops_of(family):
     homes = tuple(f"flag_gems.ops.{folder}." for folder in family.folders)
-    return [op for op in OPS.values() if op.aten and op.providers[-1].planner.__module__.startswith(homes)]
+    return [op for op in OPS.values() if op.aten and op.planner.__module__.startswith(homes)]
 
 
 @dataclass

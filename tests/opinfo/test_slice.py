@@ -18,5 +18,5 @@ def test_samples_match_pytorch_and_run_on_triton(family, monkeypatch):
 
 def test_only_the_ops_that_have_tests_of_their_own_are_in_no_family():
     swept = {op for family in FAMILIES.values() for op in ops_of(family)}
-    unswept = {op.providers[-1].planner.__module__ for op in OPS.values() if op.aten and op not in swept}
+    unswept = {op.planner.__module__ for op in OPS.values() if op.aten and op not in swept}
     assert {module.split(".")[2] for module in unswept} == {"quantized"}

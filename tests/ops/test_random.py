@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from flag_gems.ops.catalog import OPS
 from tests.harness import DEVICE, INTERPRETED, Tensors, assert_accurate, interpreter_only, running_as
 
-RANDOM_OPS = [name for name, op in OPS.items() if ".ops.random." in op.providers[-1].planner.__module__]
+RANDOM_OPS = [name for name, op in OPS.items() if ".ops.random." in op.planner.__module__]
 COUNT = 2**17
 every_float = pytest.mark.parametrize(
     "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str

@@ -31,6 +31,10 @@ def patched_keys(overload: str, backend_key: str) -> list[str]:
     return [f"Autograd{backend_key}", backend_key] if overload in COMPOSITES else [backend_key]
 
 
+def key_set(key: str) -> Any:
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+
+
 def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands for the kernel underneath on a new chip that has none."""
     raise NotImplementedError(
@@ -77,7 +81,7 @@ class Override:
         op, routable = form(op, overload), native is not no_kernel
         native = accepting_numbers(self._aten, native)
         # No key lies below a backend's, so the set is made once, not handed over at each call.
-        keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+        keys = key_set(key)
 
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:

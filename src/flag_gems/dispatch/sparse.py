@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch.aten import Override, no_kernel
+from flag_gems.dispatch.aten import Override, key_set, no_kernel
 from flag_gems.functional.tracing import hidden_from_dynamo
 from flag_gems.runtime import calls
 from flag_gems.runtime.registry import Op
@@ -27,7 +27,7 @@ def has_sparse_key() -> bool:
 class SparseOverride(Override):
     def _planned(self, op: Op, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         routable = native is not no_kernel
-        keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+        keys = key_set(key)
         dense_rank = 1 if overload == "mv" else 2
 
         @hidden_from_dynamo

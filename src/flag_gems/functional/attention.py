@@ -56,14 +56,16 @@ _attention_backward = LibraryOp(
 
 
 # Counted as PyTorch counts its own attention, with no discount for a causal mask.
-@register_flop_formula(torch.ops.flag_gems.attention)
-def _flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+def forward_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
 
 
-@register_flop_formula(torch.ops.flag_gems.attention_backward)
-def _backward_flops(grad: torch.Size, q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+def backward_flops(grad: torch.Size, q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(q[:3]) * k[2] * (3 * q[3] + 2 * v[3])
+
+
+register_flop_formula(torch.ops.flag_gems.attention)(forward_flops)
+register_flop_formula(torch.ops.flag_gems.attention_backward)(backward_flops)
 
 
 def attempt_attention(

@@ -4,7 +4,6 @@ Both start with q, k, v, slopes and sinks, and return the result, the log-sum-ex
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from flag_gems.functional.attention import backward_flops, forward_flops
 from flag_gems.functional.library import Gradient, LibraryOp, needs_grad
 from flag_gems.functional.tracing import obstacle
 from flag_gems.ops.attention import programmable_planner, varlen_planner
@@ -153,12 +153,9 @@ _varlen_backward = LibraryOp(varlen_planner.varlen_attention_backward, _BACKWARD
 
 
 # Counted as PyTorch counts attention under a mask, with no discount for a window.
-@register_flop_formula(torch.ops.flag_gems.programmable_attention)
-def _flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
+register_flop_formula(torch.ops.flag_gems.programmable_attention)(forward_flops)
 
 
 @register_flop_formula(torch.ops.flag_gems.programmable_attention_backward)
 def _backward_flops(*shapes: Any, **_: Any) -> int:
-    q, k, v = shapes[5:8]
-    return 2 * math.prod(q[:3]) * k[2] * (3 * q[3] + 2 * v[3])
+    return backward_flops(shapes[0], *shapes[5:8])

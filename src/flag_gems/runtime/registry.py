@@ -58,6 +58,11 @@ class Op:
     """From a dtype to calls at real models' shapes; with `tiny=True`, to calls for the interpreter."""
     counter: Counter
 
+    @property
+    def planner(self) -> Planner:
+        """The one that it was declared with, which is asked last."""
+        return self.providers[-1].planner
+
 
 OPS: dict[str, Op] = {}
 

@@ -42,7 +42,7 @@ class Workload:
 
 def _signature(op: Op) -> inspect.Signature:
     """The planner's, less its context."""
-    signature = inspect.signature(op.providers[-1].planner)
+    signature = inspect.signature(op.planner)
     return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 

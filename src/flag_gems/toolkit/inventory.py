@@ -36,7 +36,7 @@ def inventory(target: Target) -> list[Entry]:
 
 
 def _entry(op: Op, target: Target) -> Entry:
-    home = op.providers[-1].planner.__module__.split(".")
+    home = op.planner.__module__.split(".")
     return Entry(
         name=op.name,
         family=home[2] if home[:2] == ["flag_gems", "ops"] else home[0],

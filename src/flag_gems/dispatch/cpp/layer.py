@@ -44,7 +44,7 @@ class _ReplayEngine(Engine):
 def _is_replayed(op: Op) -> bool:
     if op.providers[-1].from_pack:
         return True
-    planner = op.providers[-1].planner
+    planner = op.planner
     home = (planner.func if isinstance(planner, functools.partial) else planner).__module__
     return home.startswith("flag_gems.") or build_facts().REPLAYS_USER_OPS
 

@@ -9,6 +9,7 @@ import torch
 from flag_gems.ops.index import kernels
 from flag_gems.ops.mapping.operands import Addresses, Compact, Constant, Inside, Operand, Position
 from flag_gems.ops.mapping.planner import map_elements
+from flag_gems.ops.pointwise.template import broadcast_shape
 from flag_gems.ops.tile.dtypes import triton_dtype
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.plan import require
@@ -74,14 +75,6 @@ class Selection:
 
 def counting_dtype(ctx: Context, largest: int) -> torch.dtype:
     return torch.int64 if largest >= INT32_LIMIT or ctx.conditions.forced.get("wide") else torch.int32
-
-
-def broadcast_shape(indices: Sequence[TensorSpec]) -> tuple[int, ...]:
-    rank = max(index.ndim for index in indices)
-    padded = [(1,) * (rank - index.ndim) + index.shape for index in indices]
-    shape = tuple(max(sizes) if all(sizes) else 0 for sizes in zip(*padded, strict=True))
-    require(all(index.broadcasts_to(shape) for index in indices), "the indices do not broadcast together")
-    return shape
 
 
 def at_least_1d(x: TensorSpec) -> TensorSpec:

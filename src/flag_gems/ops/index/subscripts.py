@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from flag_gems.ops.index.selection import Axis, Selection, broadcast_shape, require_index
+from flag_gems.ops.index.selection import Axis, Selection, require_index
 from flag_gems.ops.layout.formats import elementwise_strides, preserved_strides
+from flag_gems.ops.pointwise.template import broadcast_shape
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 

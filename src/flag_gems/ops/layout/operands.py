@@ -7,10 +7,6 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.specs import TensorSpec
 
 
-def contiguous(ctx: Context, x: TensorSpec) -> TensorSpec:
-    return x if x.contiguous else copy(ctx, x, ctx.empty(x.shape, x.dtype))
-
-
 def elementwise_operands(ctx: Context, *inputs: TensorSpec) -> tuple[TensorSpec, ...]:
     """A result with the first input's dtype and the strides that ATen would give it, then the inputs.
 

@@ -99,7 +99,7 @@ def select_backward(ctx: Context, grad: TensorSpec, shape: Sequence[int], dim: i
     dim = wrap_dim(dim, len(shape))
     require(-shape[dim] <= index < shape[dim], "the index is out of range")
     index %= shape[dim]
-    return slice_backward.providers[-1].planner(ctx, grad.unsqueeze(dim), shape, dim, index, index + 1, 1)
+    return slice_backward.planner(ctx, grad.unsqueeze(dim), shape, dim, index, index + 1, 1)
 
 
 def _declare_border(mode: str, dims: int) -> None:

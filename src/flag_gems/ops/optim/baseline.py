@@ -40,7 +40,7 @@ def _params_and_moments(results: Sequence[Tensor], *lists: Tensors, **options: A
 
 
 for _op in OPS.values():
-    if _op.providers[-1].planner.__module__ == foreach_planner.__name__:
+    if _op.planner.__module__ == foreach_planner.__name__:
         _results = {"comparable": _first_list} if _op.writes else {}
         declare_baseline(_op, plain_baseline(_op, make_valid=_positive, **_results))
 for _op in (adam_planner.fused_adam_, adam_planner.fused_adamw_):

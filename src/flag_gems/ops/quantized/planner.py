@@ -78,7 +78,7 @@ def _launch_tiles(
 def _in_two_passes(
     ctx: Context, x: TensorSpec, q: TensorSpec, scale: TensorSpec, dims: tuple[int, ...]
 ) -> None:
-    magnitude = linalg_vector_norm.providers[-1].planner(ctx, x, math.inf, dims, True)
+    magnitude = linalg_vector_norm.planner(ctx, x, math.inf, dims, True)
     inverse = ctx.empty(scale.shape, torch.float32)
     largest, integer = Constant(LARGEST[q.dtype]), Constant(q.dtype == torch.int8)
     map_elements(ctx, kernels.scale_and_inverse, [scale, inverse], As(magnitude, torch.float32), largest)

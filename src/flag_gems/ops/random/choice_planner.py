@@ -54,7 +54,7 @@ def _race(ctx: Context, weights: TensorSpec, out: TensorSpec, generator: Generat
         best, order = ctx.empty((rows, 1), speeds.dtype), ctx.empty((rows, 1), torch.int64)
         reduce_into(ctx, reductions.ARGMAX, speeds, (1,), best, order)
     else:
-        best, order = topk.providers[-1].planner(ctx, speeds, samples)
+        best, order = topk.planner(ctx, speeds, samples)
     map_elements(ctx, kernels.winner, [out], order, best.narrow(1, 0, 1), Inside(), checks_indices=True)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.backends import active_backend
+from flag_gems.dispatch.aten import key_set
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
@@ -80,7 +81,7 @@ def _native(op: Op, arguments: Arguments) -> Any:
     if not _is_overload(op):
         return op.reference(*arguments.args, **arguments.kwargs)
     overload = aten_overload(op.aten[0])
-    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(active_backend().dispatch_key))
+    keys = key_set(active_backend().dispatch_key)
     return accepting_numbers(overload, overload.redispatch)(keys, *arguments.args, **arguments.kwargs)
 
 
