@@ -131,6 +131,7 @@ def test_fused_loss_true_gives_no_logits_even_under_the_compiler(model, compiled
             torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
         )
     assert (logits, fused_steps()) == (None, 1)
+    assert type(model.lm_head) is torch.nn.Linear and "forward" not in vars(model.lm_head)
     torch.testing.assert_close(got, wanted, **close)
 
 

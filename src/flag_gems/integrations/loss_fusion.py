@@ -65,6 +65,29 @@ def _thread() -> int:
     return 0 if torch.compiler.is_compiling() else threading.get_ident()
 
 
+class _TracedHead:
+    def __init__(self, head: nn.Module, forward: Callable[[Tensor], Any]) -> None:
+        self._head, self.forward = head, forward
+
+    def __call__(self, x: Tensor) -> Any:
+        return self.forward(x)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+def _lend(model: nn.Module, head: nn.Module, forward: Callable[[Tensor], Any]) -> Callable[[], object]:
+    """Gives the output layer another `forward`, and returns what undoes that."""
+    if not torch.compiler.is_compiling():
+        head.forward = forward
+        return lambda: vars(head).pop("forward", None)
+    # Dynamo in torch 2.11 cannot remove an attribute again, so a trace replaces the whole layer.
+    siblings: dict[str, Any] = [model, *_path_to(model, head)][-2]._modules
+    lent = {name: head for name, child in siblings.items() if child is head}
+    siblings.update({name: _TracedHead(head, forward) for name in lent})
+    return lambda: siblings.update(lent)
+
+
 def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     mode = model.__dict__.get(swaps.MARK, fused_loss)
     compiling = torch.compiler.is_compiling()
@@ -93,11 +116,11 @@ def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
             return logits.value()
         return logits.lazily(reads.note) if reads else None
 
-    head.forward = project
+    give_back = _lend(model, head, project)
     try:
         outputs = original(model, *args, **kwargs)
     finally:
-        head.__dict__.pop("forward", None)
+        give_back()
     return tree_map_only(Logits, returned, outputs)
 
 
