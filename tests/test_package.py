@@ -32,6 +32,20 @@ assert all("__init__" in path or path.isdigit() for path in opened), opened
     assert finished.returncode == 0, finished.stderr
 
 
+def test_enabling_leaves_a_familys_device_code_unread_until_it_is_used():
+    finished = python("""
+import sys, torch, flag_gems
+def loaded():
+    return {name.split(".")[2] for name in sys.modules if name.startswith("flag_gems.ops.") and "kernels" in name}
+flag_gems.enable(policy="triton")
+assert not loaded() & {"conv", "index", "loss", "norm", "pool", "rope", "softmax", "sort"}, loaded()
+assert "torch._dynamo" not in sys.modules
+torch.ones(2, 3, device=flag_gems.device).softmax(1)
+assert "softmax" in loaded()
+""")
+    assert finished.returncode == 0, finished.stderr
+
+
 @pytest.mark.parametrize("missing", ["torch", "triton"])
 def test_a_missing_stack_says_what_to_run(missing):
     finished = python(f"import sys; sys.modules['{missing}'] = None; import flag_gems; flag_gems.enable()")

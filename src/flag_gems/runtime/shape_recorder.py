@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 import yaml
 from torch.utils._pytree import tree_leaves
@@ -79,6 +78,8 @@ def _case(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:
 
 
 def _append(path: Path, line: str) -> None:
+    import filelock  # Slow to import, and few runs record.
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{path}.lock", timeout=30), path.open("a+b") as file:
         file.seek(0)

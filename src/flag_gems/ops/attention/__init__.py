@@ -1,1 +1,5 @@
 """FlashAttention: exact attention in memory that is linear in length."""
+
+from flag_gems.ops.on_demand import kernel_modules
+
+__getattr__ = kernel_modules(__name__)

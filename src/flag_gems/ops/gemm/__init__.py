@@ -1,1 +1,5 @@
 """Matrix products: one main loop, two schedulers and a replaceable epilogue."""
+
+from flag_gems.ops.on_demand import kernel_modules
+
+__getattr__ = kernel_modules(__name__)

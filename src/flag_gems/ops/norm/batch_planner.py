@@ -12,7 +12,7 @@ from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.mapping.operands import As
 from flag_gems.ops.mapping.planner import copy, map_elements
 from flag_gems.ops.norm import channel_cases as cases
-from flag_gems.ops.norm.channel_kernels import running_statistics
+from flag_gems.ops.norm import channel_kernels
 from flag_gems.ops.norm.channels import Channels, OptionalPair, Pair
 from flag_gems.ops.norm.parameters import flat, parameter_dtype, require_per_channel
 from flag_gems.ops.tile.dtypes import math_dtype
@@ -175,5 +175,10 @@ def _fixed(ctx: Context, x: TensorSpec, running: OptionalPair, eps: Scalar) -> P
     """The mean and rstd that the running statistics give."""
     real = math_dtype(x.dtype)
     statistics = _statistics(ctx, x.shape[1], real)
-    map_elements(ctx, running_statistics, statistics, *(As(value, real) for value in (*_both(running), eps)))
+    map_elements(
+        ctx,
+        channel_kernels.running_statistics,
+        statistics,
+        *(As(value, real) for value in (*_both(running), eps)),
+    )
     return statistics

@@ -1,1 +1,5 @@
 """Rotary position embedding."""
+
+from flag_gems.ops.on_demand import kernel_modules
+
+__getattr__ = kernel_modules(__name__)
