@@ -36,7 +36,7 @@ def test_enabling_leaves_a_familys_device_code_unread_until_it_is_used():
     finished = python("""
 import sys, torch, flag_gems
 def loaded():
-    return {name.split(".")[2] for name in sys.modules if name.startswith("flag_gems.ops.") and "kernels" in name}
+    return {name.split(".")[2] for name in sys.modules if "flag_gems.ops." in name and "kernels" in name}
 flag_gems.enable(policy="triton")
 assert not loaded() & {"conv", "index", "loss", "norm", "pool", "rope", "softmax", "sort"}, loaded()
 assert "torch._dynamo" not in sys.modules
