@@ -74,3 +74,23 @@ def test_a_plainly_small_call_is_not_even_planned(monkeypatch):
     assert engine.look_up(OPS["mm"], (x, x), {}, routed=True)[0] == Refusal(
         "too small to hide the launch", True
     )
+
+
+def is_planned(monkeypatch, name, *args):
+    engine, planned = Engine(InterpreterExecutor(named_target("sm_90")), "cpu"), []
+    monkeypatch.setattr(engine, "plan", lambda *call: planned.append(call) or Refusal("planned"))
+    engine.look_up(OPS[name], args, {}, routed=True)
+    return bool(planned)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "planned"), [(1, 2**15, False), (1, 2**18, True), (128, 2**15, True)]
+)
+def test_a_decoding_step_is_planned_only_on_a_cache_that_repays_it(monkeypatch, queries, keys, planned):
+    q, k = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
+    assert is_planned(monkeypatch, "attention", q, k, k, None, 0.0, False, 1.0, "input") == planned
+
+
+@pytest.mark.parametrize(("elements", "planned"), [(2**22, False), (2**25, True)])
+def test_a_growing_cache_is_joined_without_planning_while_it_is_small(monkeypatch, elements, planned):
+    assert is_planned(monkeypatch, "cat", [torch.empty(elements), torch.empty(64)]) == planned

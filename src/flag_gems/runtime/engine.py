@@ -129,7 +129,7 @@ class Engine:
             device = call_device(slots)
             if routed and device.type == self.device_type and not shape_recorder.is_on():
                 sizes = (x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
-                if is_plainly_too_small(sum(sizes), self.executor.target(device)):
+                if is_plainly_too_small(op, args, sum(sizes), self.executor.target(device)):
                     return Refusal(TOO_SMALL, by_policy=True)
             plan = self.plan(op, args, kwargs, device, routed, differentiated)
             if isinstance(plan, Refusal):

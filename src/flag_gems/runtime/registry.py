@@ -57,6 +57,8 @@ class Op:
     cases: Callable[..., Iterable[Case]]
     """From a dtype to calls at real models' shapes; with `tiny=True`, to calls for the interpreter."""
     counter: Counter
+    is_decoding: Callable[..., bool] | None = None
+    """From a call's arguments to whether its shapes will have grown by the next token."""
 
     @property
     def planner(self) -> Planner:
@@ -87,6 +89,7 @@ def declare(
     runtime_scalars: Sequence[str | int] = (),
     writes: Sequence[str] = (),
     cases: Callable[..., Iterable[Case]] = lambda dtype, tiny=False: (),
+    is_decoding: Callable[..., bool] | None = None,
 ) -> Callable[[Planner], Op]:
     """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op.
 
@@ -110,6 +113,7 @@ def declare(
             writes=locate(writes),
             cases=cases,
             counter=counter(name),
+            is_decoding=is_decoding,
         )
         return OPS[name]
 

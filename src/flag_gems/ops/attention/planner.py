@@ -17,6 +17,10 @@ def memory_order(layout: str, like: tuple[int, ...]) -> tuple[int, ...]:
     return (0, 2, 1, 3) if layout == "tokens" else (0, 1, 2, 3)
 
 
+def has_one_query(q: torch.Tensor, *_: object) -> bool:
+    return q.shape[2:3] == (1,)
+
+
 @declare(
     "attention",
     aten=("scaled_dot_product_attention",),
@@ -28,6 +32,7 @@ def memory_order(layout: str, like: tuple[int, ...]) -> tuple[int, ...]:
     ),
     reference=reference.attention,
     cases=cases.attention,
+    is_decoding=has_one_query,
 )
 def attention(
     ctx: Context,

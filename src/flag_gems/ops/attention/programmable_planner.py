@@ -7,7 +7,7 @@ import torch
 from flag_gems.ops.attention import hooks as hook_sets
 from flag_gems.ops.attention import launches, option_cases, option_reference, tiles
 from flag_gems.ops.attention.call import Call, check, check_saved
-from flag_gems.ops.attention.planner import memory_order
+from flag_gems.ops.attention.planner import has_one_query, memory_order
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
@@ -16,7 +16,12 @@ from flag_gems.runtime.specs import TensorSpec
 _FIELDS = len(tiles.CONFIG_FIELDS)
 
 
-@declare("programmable_attention", reference=option_reference.programmable, cases=option_cases.programmable)
+@declare(
+    "programmable_attention",
+    reference=option_reference.programmable,
+    cases=option_cases.programmable,
+    is_decoding=has_one_query,
+)
 def programmable_attention(
     ctx: Context,
     q: TensorSpec,

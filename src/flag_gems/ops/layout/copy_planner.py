@@ -98,8 +98,7 @@ def arange(
     exact = out.dtype == torch.int64
     # PyTorch's versions differ in how they count those.
     require(not exact or all(x == int(x) for x in (start, end, step)), "an int64 range has fractional bounds")
-    advances = step if dtype.is_floating_point else int(step)
-    require(advances and (end == start or (end > start) == (step > 0)), "the step does not lead to the end")
+    require(step and (end == start or (end > start) == (step > 0)), "the step does not lead to the end")
     require((end - start) / step < 2**53, "the range is too long")
     count = -((int(start) - int(end)) // int(step)) if exact else math.ceil((end - start) / step)
     out = ctx.output(out, [count], out.dtype)
