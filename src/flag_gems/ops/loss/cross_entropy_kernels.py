@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.loss.class_kernels import checked_class, class_weight, store_losses
-from flag_gems.ops.softmax.kernels import absorb, columns, finite_peak, row_starts
+from flag_gems.ops.softmax.kernels import absorb, columns, finite_peak, quick_exp, row_starts
 from flag_gems.ops.tile.kernels import number
 from flag_gems.runtime.math_library import libdevice
 
@@ -51,9 +51,13 @@ def cross_entropy(
     weighted = tl.zeros((ROWS,), REAL)
     for first in range(0, width, BLOCK):
         col = columns(first, BLOCK, INDEX)
-        z = _logits(starts + col * x_col, counted[:, None] & (col < width), scale, softcap, REAL)
-        runs = tl.reshape(tl.where(col < width, z, float("-inf")), (ROWS * RUNS, BLOCK // RUNS))
-        peak, total = absorb(peak, total, runs)
+        inside = counted[:, None] & (col < width)
+        if (scale is None and softcap is None) and smoothing is None:
+            padded = tl.load(starts + col * x_col, inside, other=float("-inf")).to(REAL)
+        else:
+            z = _logits(starts + col * x_col, inside, scale, softcap, REAL)
+            padded = tl.where(col < width, z, float("-inf"))
+        peak, total = absorb(peak, total, tl.reshape(padded, (ROWS * RUNS, BLOCK // RUNS)))
         if smoothing is not None:
             if weight is not None:
                 z *= tl.load(weight + col, col < width, other=0).to(REAL)
@@ -94,6 +98,13 @@ def cross_entropy_backward(
     source = row_starts(x, row, inner, x_outer, x_inner) + col * x_col
     z = _logits(source, counted[:, None] & (col < width), scale, softcap, REAL)
 
+    upstream = tl.full((ROWS,), 1, REAL) if grad is None else tl.load(grad + row * grad_row, live).to(REAL)
+    if total_weight is not None:
+        upstream /= tl.load(total_weight)
+    if scale is not None:
+        upstream *= number(scale, REAL)
+    upstream = tl.where(counted, upstream, 0.0)
+
     logarithm = tl.load(lse + row, live, other=0)
     factors = class_weight(weight, label, counted, REAL)
     of_target = factors
@@ -103,20 +114,14 @@ def cross_entropy_backward(
         of_softmax = of_target + number(smoothing, REAL) * _mean_weight(weight_sum, width, REAL)
     if z_loss is not None:
         of_softmax += 2 * number(z_loss, REAL) * factors * logarithm
-    result = of_softmax[:, None] * tl.exp(z - logarithm[:, None])
-    result -= tl.where(col == label.to(INDEX)[:, None], of_target[:, None], 0.0)
+    result = (of_softmax * upstream)[:, None] * quick_exp(z - logarithm[:, None])
+    result -= tl.where(col == label.to(INDEX)[:, None], (of_target * upstream)[:, None], 0.0)
     if smoothing is not None:
-        result -= number(smoothing, REAL) / width * class_weight(weight, col, col < width, REAL)
+        of_each = number(smoothing, REAL) / width * upstream
+        result -= of_each[:, None] * class_weight(weight, col, col < width, REAL)
     if softcap is not None:
         ratio = z * (1 / number(softcap, REAL))
         result *= 1 - ratio * ratio
-
-    upstream = tl.full((ROWS,), 1, REAL) if grad is None else tl.load(grad + row * grad_row, live).to(REAL)
-    if total_weight is not None:
-        upstream /= tl.load(total_weight)
-    if scale is not None:
-        upstream *= number(scale, REAL)
-    result *= tl.where(counted, upstream, 0.0)[:, None]
     sink = row_starts(grad_x, row, inner, grad_x_outer, grad_x_inner) + col * grad_x_col
     tl.store(sink, result.to(grad_x.dtype.element_ty), live[:, None] & (col < width))
 

@@ -22,11 +22,16 @@ def _rotate_heads(
     # Adjacent pairs move together and part in registers. Ascend's compiler cannot part gathered ones.
     SPLIT: tl.constexpr = INTERLEAVED and (not GATHERED)
     PARTNER: tl.constexpr = 1 if INTERLEAVED else PAIRS
+    head = tl.arange(0, HEADS).to(INDEX)[None, :, None]
     for first in range(0, heads, HEADS):
-        head = (first + tl.arange(0, HEADS)).to(INDEX)[None, :, None]
-        source = x + batch * x_batch + tokens * x_token + head * x_head
-        target = out + batch * out_batch + tokens * out_token + head * out_head
-        present = live & (head < heads)
+        # The loop moves the base alone, so each thread's offset from it is computed once.
+        source = x + tl.cast(first, INDEX) * x_head + (batch * x_batch + tokens * x_token + head * x_head)
+        target = (
+            out
+            + tl.cast(first, INDEX) * out_head
+            + (batch * out_batch + tokens * out_token + head * out_head)
+        )
+        present = live & (head < heads - first)
         if SPLIT:
             col = tl.arange(0, 2 * BLOCK).to(INDEX)[None, None, :]
             inside = present & (col < 2 * PAIRS)

@@ -25,13 +25,17 @@ def finite_peak(peak):
 
 
 @triton.jit
+def quick_exp(x):
+    """On NVIDIA exp2 is one instruction; exp adds three for subnormal results, which no sum here can feel."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def absorb(peak, total, tile):
     """A running maximum and the sum of exp(x - maximum), after one more tile. NaN survives in the sum."""
     higher = tl.maximum(peak, tl.max(tile, 1))
     shift = finite_peak(higher)
-    # On NVIDIA exp2 is one instruction; exp adds three for subnormal results, which no sum here can feel.
-    terms = tl.exp2((tile - shift[:, None]) * 1.4426950408889634)
-    return higher, total * tl.exp(peak - shift) + tl.sum(terms, 1)
+    return higher, total * quick_exp(peak - shift) + tl.sum(quick_exp(tile - shift[:, None]), 1)
 
 
 @triton.jit
