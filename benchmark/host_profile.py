@@ -15,6 +15,7 @@ from flag_gems.dispatch.cpp import extension
 from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
 
 SIDES = [("Python", "auto"), ("Python", "triton"), ("C++", "auto"), ("C++", "triton")]
+_ROUNDS, _SHAPES, _TOKENS = 5, 100, 20
 
 
 def _median_seconds(call: Callable[[int], object], rounds: Iterable[int]) -> float:
@@ -29,7 +30,7 @@ def _median_seconds(call: Callable[[int], object], rounds: Iterable[int]) -> flo
 def _new_shapes(first: int) -> dict[str, float]:
     """Its kernels are compiled already, so this is the cost of planning."""
     x, weight = (torch.empty(rows, 256, dtype=torch.bfloat16, device="cuda") for rows in (4096, 256))
-    rows = range(first, first + 200)
+    rows = range(first, first + _SHAPES)
     return {
         "a new shape of add": _median_seconds(lambda count: x[:count] + x[:count], rows),
         "a new shape of mm": _median_seconds(lambda count: x[:count] @ weight, rows),
@@ -40,14 +41,14 @@ def _new_shapes(first: int) -> dict[str, float]:
 def _decoding(model: torch.nn.Module, prompt_length: int) -> float:
     tokens = torch.empty(1, prompt_length, dtype=torch.long, device="cuda")
     # With a mask of its own, transformers reads no data, of which the stand-in has none.
-    mask = torch.empty(1, 1, prompt_length, prompt_length + 64, dtype=torch.bool, device="cuda")
+    mask = torch.empty(1, 1, prompt_length, prompt_length + _TOKENS, dtype=torch.bool, device="cuda")
     prompt = model(input_ids=tokens, attention_mask=mask[..., :prompt_length], logits_to_keep=1)
     cache = {name: value for name, value in prompt.items() if name != "logits"}
 
     def step(length: int) -> None:
         model(input_ids=tokens[:, :1], attention_mask=mask[:, :, :1, :length].contiguous(), **cache)
 
-    return _median_seconds(step, range(prompt_length + 1, prompt_length + 40))
+    return _median_seconds(step, range(prompt_length + 1, prompt_length + _TOKENS))
 
 
 def _enter_and_leave(policy: str) -> None:
@@ -55,19 +56,35 @@ def _enter_and_leave(policy: str) -> None:
         pass
 
 
+def _turn(model: torch.nn.Module, number: int, side: tuple[str, str] | None) -> dict[str, float]:
+    """Each turn has sizes of its own, so that none finds another's plans."""
+
+    def work() -> dict[str, float]:
+        return _new_shapes(1000 + _SHAPES * number) | {
+            "a decoding step": _decoding(model, 500 + _TOKENS * number)
+        }
+
+    if side is None:
+        return work()
+    layer, policy = side
+    os.environ[extension.VARIABLE] = str(int(layer == "C++"))
+    with flag_gems.use_gems(policy=policy):
+        found = work()
+    return found | {
+        "entering and leaving use_gems": _median_seconds(lambda _: _enter_and_leave(policy), range(3))
+    }
+
+
 def measure() -> dict[str, dict[str, float]]:
+    """The sides take turns, and each figure is the least of its medians: other work only adds time."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in has no cuDNN.
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_3_2_1B), dtype=torch.bfloat16).eval()
-    seconds = {"PyTorch": _new_shapes(1000) | {"a decoding step": _decoding(model, 500)}}
-    for place, (layer, policy) in enumerate(SIDES[:2] if extension.problem() else SIDES):
-        os.environ[extension.VARIABLE] = str(int(layer == "C++"))
-        with flag_gems.use_gems(policy=policy):
-            found = _new_shapes(1200 + 200 * place) | {"a decoding step": _decoding(model, 600 + 100 * place)}
-        found["entering and leaving use_gems"] = _median_seconds(
-            lambda _, p=policy: _enter_and_leave(p), range(9)
-        )
-        seconds[f"{layer}, {policy}"] = found
+    seconds: dict[str, dict[str, float]] = {}
+    for number, side in enumerate([None, *(SIDES[:2] if extension.problem() else SIDES)] * _ROUNDS):
+        least = seconds.setdefault(", ".join(side or ["PyTorch"]), {})
+        for name, value in _turn(model, number, side).items():
+            least[name] = min(value, least.get(name, value))
     return seconds
 
 
