@@ -10,6 +10,8 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.backends import named_target
+from flag_gems.ops.gemm.fused_planner import epilogue_backward
+from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.program import KernelFailure
@@ -210,6 +212,13 @@ def test_the_compilers_words_reach_the_caller_each_time():
         for function, cause in ((misspelt, "no_such_function"), (summed, "acc's shape")) * 2:
             with pytest.raises(RuntimeError, match=f"(?s)did not compile.*{cause}"):
                 flag_gems.gemm(a, b, epilogue=function)
+
+
+@pytest.mark.parametrize(("activation", "width"), [("swiglu", 9), ("swiglu", 4), ("silu", 8)])
+def test_an_epilogues_gradient_must_have_the_shape_of_its_result(activation, width):
+    r = Tensors()
+    with running_as(ops=["epilogue_backward"]), pytest.raises(calls.FallbackError, match="does not belong"):
+        calls.run(epilogue_backward, r(3, 4), r(3, width), activation, torch.float32)
 
 
 def test_the_example_runs_on_triton_and_is_short():

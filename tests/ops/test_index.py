@@ -350,3 +350,14 @@ def test_offsets_past_two_to_the_31(index_dtype):
     assert {"map_gather", "map_scatter", "fold_runs"} <= set(witness.kernels)
     assert [x.tolist() for x in read] == [[[7] * 16, [3] * 16]] * 3
     assert (table[-1].tolist(), table[1].tolist(), last.tolist()) == ([15] * 16, [7] * 16, [15, 15])
+
+
+@pytest.mark.parametrize("mode", range(3), ids=["sum", "mean", "max"])
+def test_embedding_bag_reads_strided_indices_and_offsets(mode):
+    """PyTorch's CPU kernel does not, so it is given contiguous ones."""
+    table, index, offsets = Tensors()(5, 20), tensor([1, 0, 3, 0, 4, 0, 2, 0])[::2], tensor([0, 0, 3, 0])[::2]
+    wanted = aten._embedding_bag(table.double(), index.contiguous(), offsets.contiguous(), False, mode)
+    with running_as(ops=OPS) as ran:
+        got = aten._embedding_bag(table, index, offsets, False, mode)
+    assert "pool_bags" in ran.kernels
+    assert_accurate(got[0], wanted[0].cpu())

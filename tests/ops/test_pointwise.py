@@ -230,3 +230,10 @@ def test_padding_and_the_gradients_of_slices_write_once():
         F.pad(x, (2, -1, 0, 3), value=7)
         x[:, 1, 2:4].backward(ones)
     assert ran.kernels == ["map_padded"] * 3
+
+
+@pytest.mark.parametrize("bounds", [(0, 5, 0.5), (1.5, 9, 2.5), (4, -3, -1.5)])
+def test_an_int32_range_with_fractional_bounds_is_pytorchs(bounds):
+    with checked_against_pytorch(ops=["arange"]) as ran:
+        torch.arange(*bounds, dtype=torch.int32, device=DEVICE)
+    assert len(ran.launches) == 1

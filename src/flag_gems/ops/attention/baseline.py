@@ -140,6 +140,7 @@ declare_baseline(
         _BACKENDS,
         {"FlexAttention": _flex},
         is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
+        comparable=lambda results, *_: results[:1],  # The form of what backward reads depends on the dtype.
         at_length=_at_length,
     ),
 )

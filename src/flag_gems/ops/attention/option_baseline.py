@@ -2,6 +2,7 @@
 or the whole score matrix where no mask can stand for the option."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,8 +74,10 @@ def _small_slopes(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *_: An
 
 def _equal_lengths(q: Tensor, k: Tensor, v: Tensor, slopes: Any, sinks: Any, *tables: Any) -> None:
     """Pages are handed out in a random order."""
-    q_starts, k_bounds, table, _, most_keys, *_ = tables
+    q_starts, k_bounds, table, most_queries, most_keys, *_ = tables
     count = len(q_starts) - 1
+    if len(q) > count * most_queries or (table is None and len(k) > count * most_keys):
+        raise ValueError("a sequence would be longer than the longest")
     q_starts.copy_(torch.arange(count + 1) * len(q) // count)
     if table is None:
         k_bounds.copy_(torch.arange(count + 1) * len(k) // count)
@@ -86,6 +89,11 @@ def _equal_lengths(q: Tensor, k: Tensor, v: Tensor, slopes: Any, sinks: Any, *ta
 def _bind_backward(forward: Implementation, grad: Tensor, *saved_and_args: Any) -> Call:
     q, k, v, *options = saved_and_args[4:]
     return backward_call(lambda *inputs: forward(*inputs, *options), (q, k, v), (grad,))
+
+
+def _result_and_lse(results: Sequence[Tensor], *_: Any) -> Sequence[Tensor]:
+    """The form of the statistics kept for backward depends on the dtype."""
+    return results[:2]
 
 
 def _declare(op: Op, backward: Op, stock: Implementation, make_valid: Any, **details: Any) -> None:
@@ -101,7 +109,7 @@ def _declare(op: Op, backward: Op, stock: Implementation, make_valid: Any, **det
             rows.copy_(statistics)
 
     tiny, tiny_backward = (functools.partial(x.cases, tiny=True) for x in (op, backward))
-    declare_baseline(op, Baseline(stock, tiny, make_valid=make_valid, **details))
+    declare_baseline(op, Baseline(stock, tiny, make_valid=make_valid, comparable=_result_and_lse, **details))
     details.pop("at_length", None)
     declare_baseline(
         backward, Baseline(stock, tiny_backward, make_valid=save_forward, bind=_bind_backward, **details)

@@ -76,6 +76,8 @@ def epilogue_backward(
 ) -> TensorSpec:
     """The gradient of a @ b + bias. For "relu", `kept` is the result."""
     ctx.require_dtypes(FLOATS, grad, kept, dtype)
+    whole = (*grad.shape[:-1], 2 * grad.shape[-1]) if activation == "swiglu" else grad.shape
+    require(kept.shape == whole, f"a gradient of shape {grad.shape} does not belong to {kept.shape}")
     out = ctx.empty(kept.shape, dtype)
     if activation == "swiglu":
         inputs = [As(x, torch.float32) for x in (grad, *_halves(kept))]
