@@ -133,10 +133,31 @@ def test_plans_move_little_more_than_their_arguments_and_results(op, label, most
         ("sm_80", "mm", "bfloat16", "q 4096 forward, unaligned"),
         ("sm_80", "attention", "bfloat16", "head 128 grouped"),
         ("sm_90", "attention_backward", "float32", "head 128 grouped"),
+        ("sm_90", "embedding_bag", "float16", "mean, unaligned"),
+        ("sm_90", "grouped_mm", "float32", "mixtral up weight gradient, TF32"),
+        ("sm_90", "isin", "float32", "stop tokens"),
+        ("sm_90", "select_backward", "float32", "first token, unaligned"),
+        ("sm_90", "sort", "bfloat16", "experts"),
+        ("sm_90", "weight_int8pack_mm", "float32", "up 16 rows"),
     ],
 )
-def test_the_forms_that_press_hardest_on_registers_do_not_spill(chip, op, dtype, label):
+def test_the_forms_that_press_hardest_on_registers_and_loads_have_no_finding(chip, op, dtype, label):
     target = named_target(chip)
     (call,) = (call for call in plan_calls([OPS[op]], [dtype], target, False) if call.label == label)
     for launch in call.plan.launches:
         assert inspect_launch(launch, target).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("chip", "label", "weak"),
+    [
+        ("sm_90", "up 4096 forward", False),
+        ("sm_90", "up 4096 input gradient", True),
+        ("sm_90", "up 4096 weight gradient", True),
+        ("sm_80", "up 4096 weight gradient", False),
+    ],
+)
+def test_tf32_that_hopper_must_transpose_is_left_to_pytorch(chip, label, weak):
+    (case,) = (case for case in OPS["mm"].cases(torch.float32) if case.label == label)
+    plan = make_plan(OPS["mm"], case.args, case.kwargs, Conditions(named_target(chip), tf32=True))
+    assert bool(plan.weakness) == weak

@@ -121,8 +121,7 @@ def _choose(ctx: Context, divided: str, problem: tiles.Problem) -> tiles.GemmVar
         lambda: dict.fromkeys(map(simple, tiles.candidates(problem, ctx.target))),
     )
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
-    if not problem.matrix_units:
-        ctx.weakness = "fp32 without TF32 has no matrix units to use"
+    ctx.weakness = tiles.weakness(problem, ctx.target) or ctx.weakness
     return variant
 
 

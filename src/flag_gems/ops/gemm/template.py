@@ -89,10 +89,7 @@ def multiply(
     variant = _choose(ctx, problem, variation.config)
     require(variant.splits == 1 or not problem.twin, "a gated product cannot split k")
     require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
-    if problem.plain:
-        ctx.weakness = "fp64 and integers do not use the matrix units"
-    elif not problem.matrix_units:
-        ctx.weakness = "fp32 without TF32 has no matrix units to use"
+    ctx.weakness = tiles.weakness(problem, ctx.target) or ctx.weakness
     if variant.splits == 1:
         _launch_tiles(ctx, a, b, c, epilogue, problem, variant, variation)
     else:

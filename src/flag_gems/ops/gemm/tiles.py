@@ -142,6 +142,21 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
                 yield replace(variant, stages=4, halve_store=True)
 
 
+def weakness(problem: Problem, target: Target) -> str | None:
+    if problem.plain:
+        return "fp64 and integers do not use the matrix units"
+    if not problem.matrix_units:
+        return "fp32 without TF32 has no matrix units to use"
+    if _transposes_tf32(problem, target):
+        return "this chip's matrix units take TF32 only along k, so a tile must be transposed first"
+    return None
+
+
+def _transposes_tf32(problem: Problem, target: Target) -> bool:
+    tf32 = problem.itemsize == 4 and problem.matrix_units
+    return tf32 and target.tiles == "hopper" and problem.m > FEW_ROWS and problem.layout != "nt"
+
+
 def plain_tile(m: int, n: int, k: int, target: Target) -> tuple[int, int, int]:
     """Without `tl.dot`, all the products of a step are held at once."""
     side, depth = (64, 64) if target.tiles == "interpreter" else (32, 4)
@@ -185,6 +200,8 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     """The tile with the target's schedule, and as many of its stages as there is memory for."""
     stages = max(1, min(tile.stages, target.shared_memory // stage_bytes(tile, problem)))
     tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
+    if problem.vectorised and not tma and _transposes_tf32(problem, target):
+        stages = 1  # A pipeline would transpose as it copies, four bytes at a time.
     # In a flattened loop with two products, ptxas waits after every matrix instruction.
     persistent = (tma and not problem.widens and not problem.twin) or target.tiles == "cube"
     return replace(

@@ -35,6 +35,8 @@ def run_tile(runs: int, matrix: TensorSpec, target: Target, usually_long: bool =
     else:
         # Four warps whose threads move 16 bytes each. A tile waits for its longest run, so it has few.
         threads, unroll = 4 * target.warp_size, 8 if usually_long else 4
+        if not (matrix.aligned and matrix.strides[1] == 1):
+            unroll = 2  # Each element then takes a register and an address of its own.
         per_thread = min(power_of_two(width), ALIGNMENT // max(matrix.dtype.itemsize, 2))
         cols = power_of_two(width, most=threads * per_thread)
         rows = threads * per_thread // cols

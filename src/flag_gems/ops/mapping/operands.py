@@ -49,6 +49,13 @@ class Addresses:
 
 
 @dataclass(frozen=True)
+class Table:
+    """One pointer to a tensor that every element consults, so that a thread reads each entry once."""
+
+    tensor: TensorSpec
+
+
+@dataclass(frozen=True)
 class Inside:
     """False in the lanes that overhang the shape. A function that takes Addresses must mask with it."""
 
@@ -60,5 +67,5 @@ class Constant:
     value: Any
 
 
-Operand = TensorSpec | As | Compact | Position | Addresses | Inside | Constant | Scalar | None
+Operand = TensorSpec | As | Compact | Position | Addresses | Table | Inside | Constant | Scalar | None
 """A bare number is an ordinary kernel argument; a bare tensor's value keeps its dtype."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from flag_gems.ops.mapping.operands import Addresses, As, Compact, Constant, Inside, Operand, Position
+from flag_gems.ops.mapping.operands import Addresses, As, Compact, Constant, Inside, Operand, Position, Table
 from flag_gems.ops.mapping.tiles import Steps, Tiling
 from flag_gems.ops.tile.dtypes import triton_dtype
 from flag_gems.runtime.context import Context
@@ -128,6 +128,8 @@ class KernelText:
                 return self._spread(f"{pointers} + {name}_start" if start else pointers)
             case Inside():
                 return "inside"
+            case Table(tensor):
+                self.arguments[name] = tensor
             case Constant(value):
                 self._constants[name] = value
             case _:

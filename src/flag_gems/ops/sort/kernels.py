@@ -31,12 +31,15 @@ def _precedes(other, key, came_first):
 
 
 @triton.jit
-def store_result(x, labels, values, indices, row, col, rank, inside, length, keep, x_row):
-    """Puts x[row, col] at `rank` of its row's results, with its column or, if there are any, its label."""
+def store_result(x, held, labels, values, indices, row, col, rank, inside, length, keep, x_row):
+    """Puts x[row, col] at `rank` of its row's results, with its column or, if there are any, its label.
+
+    `held` is that element, if the caller has it already.
+    """
     kept = inside & (rank < keep)
     places = row * keep + rank
     if values is not None:
-        tl.store(values + places, tl.load(x + (row * x_row + col), kept), kept)
+        tl.store(values + places, tl.load(x + (row * x_row + col), kept) if held is None else held, kept)
     if labels is not None:
         col = tl.load(labels + (row * length + col), kept)
     tl.store(indices + places, col.to(indices.dtype.element_ty), kept)
@@ -57,7 +60,8 @@ def sort_runs(
     lane = tl.arange(0, RUN)[None, None, :]
     elements = x + (row * x_row + start)
     inside = (run < runs) & (start + lane < length)
-    key = order_key(tl.load(elements + lane, inside), DESCENDING)
+    own = tl.load(elements + lane, inside)
+    key = order_key(own, DESCENDING)
 
     rank = tl.zeros((1, RUNS, RUN), INDEX) + start
     for first in range(0, tl.minimum(length, RUN), STEP):
@@ -68,7 +72,7 @@ def sort_runs(
         rank += tl.sum(ahead.to(tl.int32), 0)[None, :, :]
 
     if out_keys is None:
-        store_result(x, labels, values, indices, row, start + lane, rank, inside, length, keep, x_row)
+        store_result(x, own, labels, values, indices, row, start + lane, rank, inside, length, keep, x_row)
     else:
         tl.store(out_keys + (row * length + rank), key, inside)
         tl.store(out_cols + (row * length + rank), start + lane, inside)
@@ -111,7 +115,7 @@ def merge_runs(
 
     col = tl.load(cols + flat, inside)
     if out_keys is None:
-        store_result(x, labels, values, indices, row, col, rank, inside, length, keep, x_row)
+        store_result(x, None, labels, values, indices, row, col, rank, inside, length, keep, x_row)
     else:
         tl.store(out_keys + (row * length + rank), key, inside)
         tl.store(out_cols + (row * length + rank), col, inside)

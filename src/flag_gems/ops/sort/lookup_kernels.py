@@ -20,10 +20,10 @@ def is_member(x, member, INVERT: tl.constexpr):
 
 
 @triton.jit
-def is_among(x, members, inside, count, INVERT: tl.constexpr):
+def is_among(x, members, count, INVERT: tl.constexpr):
     found = tl.zeros(x.shape, tl.int32)
     for place in range(count):
-        found |= is_member(x, tl.load(members + place, inside), False).to(tl.int32)
+        found |= is_member(x, tl.load(members + place), False).to(tl.int32)
     return found == 0 if INVERT else found != 0
 
 

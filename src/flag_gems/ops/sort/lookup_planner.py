@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flag_gems.ops.forms import form
 from flag_gems.ops.layout.planner import contiguous
-from flag_gems.ops.mapping.operands import Addresses, As, Constant, Inside, Position
+from flag_gems.ops.mapping.operands import Addresses, As, Constant, Inside, Position, Table
 from flag_gems.ops.mapping.planner import fill, map_elements, zeros
 from flag_gems.ops.reduce.extremes_planner import aminmax
 from flag_gems.ops.reduce.reductions import SUM
@@ -91,12 +91,12 @@ def _isin(ctx: Context, x: TensorSpec, members: TensorSpec, dtype: torch.dtype, 
     if not count or not x.numel:
         return fill(ctx, out, invert)
     members = contiguous(ctx, members).view((count,), (1,))
-    function, sizes = kernels.is_among, [count]
-    if count > _MOST_COMPARED:
-        members, _ = sort_rows(ctx, members)
-        function, sizes = kernels.is_among_sorted, [count, (count - 1).bit_length()]
-    table = Addresses(members, (0,) * x.ndim)
-    map_elements(ctx, function, [out], As(x, dtype), table, Inside(), *sizes, Constant(invert), cost=4)
+    if count <= _MOST_COMPARED:
+        map_elements(ctx, kernels.is_among, [out], As(x, dtype), Table(members), count, Constant(invert))
+        return out
+    table = Addresses(sort_rows(ctx, members)[0], (0,) * x.ndim)
+    search = (table, Inside(), count, (count - 1).bit_length(), Constant(invert))
+    map_elements(ctx, kernels.is_among_sorted, [out], As(x, dtype), *search, cost=4)
     return out
 
 

@@ -29,7 +29,7 @@ def pick(
         picked = tl.where(rank == taken, first, picked)
         key = tl.where(col == first, LAST, key)
         col = tl.where(col == first, BLOCK, col)
-    store_result(x, labels, values, indices, row, picked, rank, row < rows, length, keep, x_row)
+    store_result(x, None, labels, values, indices, row, picked, rank, row < rows, length, keep, x_row)
 
 
 @triton.jit

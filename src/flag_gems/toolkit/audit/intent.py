@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, TensorSpec
-from flag_gems.toolkit.audit.addresses import scattered_accesses
+from flag_gems.toolkit.audit.addresses import may_load, scattered_accesses
 
 _DOT = re.compile(r"tt\.dot (.*?) : tensor<(?:\d+x)?(\d+)x\d+x(\w+)> \*")
 _ACCESS = re.compile(r"tt\.(load|store) .*?: tensor<((?:\d+x)+)!tt\.ptr<[a-z]+(\d+)")
@@ -29,7 +29,7 @@ class Dot:
 class Intent:
     dots: frozenset[Dot]
     half_precision: bool
-    """Whether none of its main tensors has more than 16 bits an element."""
+    """Whether none of its main tensors has more than 16 bits an element, and some tensor has such floats."""
     descriptor_loads: bool
     descriptor_stores: bool
     wide_loads: bool
@@ -42,7 +42,8 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         Dot(int(rows), operand, ieee=operand == "f32" and "inputPrecision" not in options)
         for options, rows, operand in _DOT.findall(ir)
     )
-    main = main_tensors(tensor_arguments(launch))
+    tensors = tensor_arguments(launch)
+    main = main_tensors(tensors)
     # A product's tiles follow either dimension; other kernels walk the last.
     vectorisable = all(_vectorisable(tensor, any_order=bool(dots)) for tensor in main)
     wide = {
@@ -53,10 +54,15 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
     wide -= scattered_accesses(ir)
     # Where a chip has no copy engine, Triton has already turned descriptors into pointers.
     described = any(isinstance(value, DescriptorSpec) for value in launch.arguments.values())
+    if not described and not any(
+        loaded and tensor in main for tensor, loaded in zip(tensors, may_load(ir), strict=True)
+    ):
+        wide.discard("load")  # Only minor tensors are read, and those need not be aligned.
     stores = bool(re.search(r"tt\.descriptor_(store|reduce)", ir))
     return Intent(
         dots=dots,
-        half_precision=all(tensor.dtype.itemsize <= 2 for tensor in main),
+        half_precision=all(tensor.dtype.itemsize <= 2 for tensor in main)
+        and any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in tensors),
         descriptor_loads="tt.descriptor_load" in ir or (described and not stores),
         descriptor_stores=stores,
         wide_loads="load" in wide,
