@@ -50,3 +50,8 @@ def test_the_vendors_compiler_rejects_flawed_kernels(capfd):
         "odd block": ["compile"],
         "assembly": ["compile"],
     }
+
+
+def test_a_padded_broadcast_and_a_strided_power_compile(capfd):
+    ops = ["--op=select_backward", "--op=linalg_vector_norm"]
+    assert main(["audit", "--target", "ascend910b", "--dtype", "bfloat16", *ops]) == 0, capfd.readouterr().out

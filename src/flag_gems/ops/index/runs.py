@@ -8,7 +8,7 @@ from flag_gems.ops.index.combination import Combination, accumulator_dtype
 from flag_gems.ops.index.selection import Selection, counting_dtype
 from flag_gems.ops.index.tiles import run_tile
 from flag_gems.ops.layout.planner import as_matrix
-from flag_gems.ops.mapping.operands import Addresses, Inside, Position
+from flag_gems.ops.mapping.operands import Inside, Position, Table
 from flag_gems.ops.mapping.planner import map_elements
 from flag_gems.ops.sort.planner import sort_rows
 from flag_gems.ops.tile.dtypes import triton_dtype
@@ -37,7 +37,7 @@ def combine_in_order(
     destinations = _row_starts(selection, entry_dims).as_axis(ctx, skipped)
     keys, order = sort_rows(ctx, destinations.index.view((entries,), (1,)))
     lengths = ctx.empty((entries,), counting_dtype(ctx, entries))
-    search = Addresses(keys, (0,)), entries, entries.bit_length()
+    search = Table(keys), entries, entries.bit_length()
     operands = keys, Position((1,)), *search, destinations.size, Inside()
     map_elements(ctx, run_kernels.run_lengths, [lengths], *operands, cost=4)
 

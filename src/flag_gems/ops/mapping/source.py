@@ -122,7 +122,8 @@ class KernelText:
             case Position():
                 return self._spread(self._offsets(name, next(walks)) or "tl.cast(0, INDEX)")
             case Addresses(tensor, _, start):
-                pointers = self._pointers(name, tensor, next(walks))
+                # Ascend rejects a load through broadcast pointers, but takes a step that is 0 at run time.
+                pointers = self._pointers(name, tensor, next(walks), self._ctx.target.tiles == "cube")
                 if start:
                     self.arguments[f"{name}_start"] = start
                 return self._spread(f"{pointers} + {name}_start" if start else pointers)
@@ -139,15 +140,14 @@ class KernelText:
     def _spread(self, value: str) -> str:
         return f"tl.broadcast_to({value}, {self._tile})"
 
-    def _offsets(self, name: str, steps: Steps) -> str:
-        self.arguments |= {f"{name}_{dim}": step for dim, step in enumerate(steps) if step not in (0, 1)}
-        return " + ".join(
-            f"i{dim}" if step == 1 else f"i{dim} * {name}_{dim}" for dim, step in enumerate(steps) if step
-        )
+    def _offsets(self, name: str, steps: Steps, with_zeros: bool = False) -> str:
+        terms = {dim: step for dim, step in enumerate(steps) if step or with_zeros}
+        self.arguments |= {f"{name}_{dim}": step for dim, step in terms.items() if step != 1}
+        return " + ".join(f"i{dim}" if step == 1 else f"i{dim} * {name}_{dim}" for dim, step in terms.items())
 
-    def _pointers(self, name: str, tensor: TensorSpec, steps: Steps) -> str:
+    def _pointers(self, name: str, tensor: TensorSpec, steps: Steps, with_zeros: bool = False) -> str:
         self.arguments[name] = tensor
-        offsets = self._offsets(name, steps)
+        offsets = self._offsets(name, steps, with_zeros)
         return f"{name} + ({offsets})" if offsets else name
 
     def _load(self, name: str, tensor: TensorSpec, steps: Steps, masked: bool, zeroed: bool = False) -> str:

@@ -46,6 +46,8 @@ class Reduction:
     finish: Any = kernels.finish
     aux: Aux | None = None
     state: Callable[[torch.dtype], torch.dtype] = state_dtype
+    bulky: bool = False
+    """Whether `prepare` has many temporaries, which take room where tiles are staged in a vector buffer."""
 
     @property
     def weighted(self) -> bool:
@@ -89,4 +91,4 @@ NORMS: dict[float, Reduction] = {
     math.inf: Reduction(prepare=hooks.magnitude, combine=hooks.larger),
     -math.inf: Reduction(highest, hooks.magnitude, hooks.smaller),
 }
-ANY_NORM = Reduction(prepare=hooks.power, finish=hooks.root)
+ANY_NORM = Reduction(prepare=hooks.power, finish=hooks.root, bulky=True)

@@ -102,6 +102,7 @@ def _reduce_rows(
     state = reduction.state(dtype)
     aux = _aux_dtype(ctx, reduction, rows, state)
     state_bytes = state.itemsize * (1 + reduction.weighted) + (aux.itemsize if aux else 0)
+    state_bytes *= 2 if reduction.bulky and ctx.target.tiles == "cube" else 1
     source, tiling = State(rows.x), choose_tiling(rows, state_bytes, ctx.target)
     if tiling.splits > 1:
         source = partial_states(ctx, reduction, rows, tiling, dtype, parameter)
