@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+import flag_gems
 from tests.harness import DEVICE, Tensors, running_as
 from tests.ops.row_checks import (
     FLOATS,
@@ -106,6 +107,13 @@ def test_isin_promotes_a_number_as_aten_does(dtype, zeros):
     x = torch.tensor([0.1, 1, 2, *[0] * zeros], device=DEVICE).to(dtype)
     numbers = [0.1, 257, 1 + 1e-9, math.nan, torch.tensor(0.1, dtype=torch.float64, device=DEVICE)]
     same_as_aten(lambda x: [(torch.isin(x, n), torch.isin(n, x)) for n in numbers], x)
+
+
+def test_a_number_that_aten_wraps_for_another_overload_falls_back():
+    members = torch.arange(20.0, device=DEVICE)
+    with flag_gems.use_gems(policy="triton", exclude=["isin_scalar_tensor"]):
+        assert torch.isin(3, members)
+        assert not torch.isin(3.5, members)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

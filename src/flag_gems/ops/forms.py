@@ -58,6 +58,7 @@ def _adapted(planner: Planner, out_names: Sequence[str], in_place: bool) -> Plan
     def plan(ctx: Context, *args: Any, **kwargs: Any) -> Any:
         outs = args[:1] if in_place else tuple(kwargs.pop(name) for name in out_names)
         require(not any(isinstance(x, complex) for x in _leaves(args, kwargs)), "a scalar is complex")
+        _require_tensors(planner, args)
         if not outs:
             return planner(ctx, *args, **kwargs)
         if "out" in inspect.signature(planner).parameters:
@@ -68,6 +69,14 @@ def _adapted(planner: Planner, out_names: Sequence[str], in_place: bool) -> Plan
         return results
 
     return plan
+
+
+def _require_tensors(planner: Planner, args: Sequence[Any]) -> None:
+    """ATen's own kernels wrap numbers for other overloads, and those reach Python as numbers again."""
+    _, *parameters = inspect.signature(planner).parameters.values()
+    for parameter, value in zip(parameters, args, strict=False):
+        is_number = isinstance(value, bool | int | float)
+        require(not (is_number and parameter.annotation is TensorSpec), "a number stands for a tensor")
 
 
 def _leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
