@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flag_gems.ops.norm import layer_planner
+from flag_gems.ops.norm import layer_planner, layer_reference
 from tests.accelerator import run_as_accelerator
 from tests.harness import Tensors, assert_accurate, check, every_dtype, exact, running_as
 
@@ -72,6 +72,12 @@ def test_an_empty_batch_gives_the_parameters_zero_gradients():
     new = Tensors()
     witness = check(layer_norm, new(0, 8, grad=True), new(8, grad=True), new(8, grad=True), ops=OPS)
     assert len(witness.launches) == 2
+
+
+def test_the_fallbacks_statistics_of_empty_rows_are_pytorchs():
+    x = torch.empty(3, 0)
+    expected = torch.native_layer_norm(x, [0], None, None, 1e-5)[1:]
+    torch.testing.assert_close(layer_reference.statistics(x, 1, 1e-5), expected, equal_nan=True)
 
 
 def test_a_short_weight_gets_pytorchs_error():

@@ -10,7 +10,7 @@ from flag_gems.ops.tile.dtypes import math_dtype
 
 def statistics(x: Tensor, dims: int, eps: float) -> tuple[Tensor, Tensor]:
     wide, last = x.to(math_dtype(x.dtype)), list(range(-dims, 0))
-    mean = wide.mean(last, keepdim=True)
+    mean = wide.mean(last, keepdim=True) if x.numel() else wide.sum(last, keepdim=True)  # 0, as in ATen.
     return mean, torch.rsqrt((wide - mean).square().mean(last, keepdim=True) + eps)
 
 
