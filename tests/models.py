@@ -1,9 +1,11 @@
 """Tiny models of real families, with random weights, and one step of training on them."""
 
 import copy
+from unittest import mock
 
 import torch
 import transformers
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from tests.harness import DEVICE, MODEL_OPS, running_as
 
@@ -95,7 +97,11 @@ def errors(model, ids, context=torch.enable_grad, ours=None, **inputs):
     twin = copy.deepcopy(model).double()
     if hasattr(twin.config, "num_experts") or hasattr(twin.config, "num_local_experts"):
         twin.set_experts_implementation("eager")  # The grouped product has no fp64.
-    truth = step(twin, ids, **inputs)
+    # transformers casts logits to fp32, which would put stock's rounding of the loss into the truth.
+    wide_loss = mock.patch.object(torch.Tensor, "float", torch.Tensor.double)(LOSS_MAPPING["ForCausalLM"])
+    with mock.patch.dict(LOSS_MAPPING, ForCausalLM=wide_loss):
+        truth = step(twin, ids, **inputs)
+    assert all(x.dtype == torch.float64 for x in truth)
     with context():
         stock = step(model, ids, **inputs)
         with ours or running_as(ops=FUSED_OPS):
