@@ -44,7 +44,7 @@ def test_any_other_override_declines_until_it_is_written(bench, kind, overload):
 
 @pytest.mark.slow
 def test_the_generated_tests_pass_and_can_fail(bench):
-    projects = [(kind, kind) for kind in FORMULAS]
+    projects = [(f"my_{kind}", kind) for kind in FORMULAS]
     projects += [
         ("add_2", "pointwise", "--aten", "add.Tensor"),
         ("mean_2", "reduction", "--aten", "mean.dim"),
