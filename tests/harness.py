@@ -11,6 +11,7 @@ from flag_gems.backends import active_backend, named_target
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
+from flag_gems.toolkit.comparer import Rounding, difference
 
 DEVICE = flag_gems.device
 INTERPRETED = active_backend().interpreted
@@ -100,17 +101,15 @@ def exact(*values):
 
 
 def assert_accurate(got, wanted, *, roundings=1.0, dtype=None):
-    """The error is at most `roundings` steps of the dtype at the largest value.
+    """The error is at most `roundings` steps of the dtype, at the scale of each element and its neighbours.
 
     fp32 gets eight times as many, because its sums are not wider than its results.
     """
     dtype = dtype or got.dtype
     assert got.shape == wanted.shape
-    if not got.numel():
-        return
-    step = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 1)
-    bound = roundings * step * float(wanted.detach().abs().max())
-    torch.testing.assert_close(got.detach().cpu().double(), wanted.detach(), rtol=0, atol=bound)
+    rounding = Rounding(torch.finfo(dtype).eps, roundings * (8 if dtype == torch.float32 else 1), fused=True)
+    with calls.set_aside():
+        assert (fault := difference(got.detach().cpu(), wanted.double(), rounding)) is None, fault
 
 
 def with_gradients(function, *inputs):

@@ -13,7 +13,6 @@ _NAMES = {
         "all_registered_keys",
         "all_registered_ops",
         "disable",
-        "enable",
         "only_enable",
         "use_gems",
     ),
@@ -35,6 +34,7 @@ _NAMES = {
     "integrations.patch": ("patch",),
     "runtime.calls": ("FallbackError",),
     "runtime.stats": ("reset_stats", "stats"),
+    "toolkit.tune.entry": ("enable", "tune"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 _SUBMODULES = ("authoring", "fused", "modules", "ops", "testing")

@@ -1,6 +1,7 @@
 """What an op of your own is written with. See docs/authoring.md."""
 
 from flag_gems.functional.operator import Operator
+from flag_gems.ops.gemm.product_kernels import dot
 from flag_gems.ops.layout.operands import elementwise_operands
 from flag_gems.ops.layout.planner import contiguous
 from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
@@ -18,6 +19,7 @@ __all__ = [
     "TensorSpec",
     "ceil_div",
     "contiguous",
+    "dot",
     "elementwise_operands",
     "libdevice",
     "power_of_two",

@@ -132,6 +132,7 @@ backends:
     device: cuda
     dispatch_key: CUDA
     light_ops: false
+    needs_evidence: true
     stock_triton: true
     targets: [sm_75, sm_80, sm_86, sm_89, sm_90, sm_100, sm_120]
     detect:
@@ -173,6 +174,7 @@ backends:
     device: cuda
     dispatch_key: CUDA
     light_ops: false
+    needs_evidence: true
     stock_triton: true
     targets: [gfx942, cautious]
     detect:

@@ -1,7 +1,6 @@
 """What the device executor does with kernels that fail, with Triton's forks and with changing shapes."""
 
 import collections
-import ctypes
 import struct
 import warnings
 
@@ -18,7 +17,7 @@ from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.launch_check_kernels import echo_arguments
 from flag_gems.runtime.registry import Provider
 from tests.launch.reference import empty, fresh_engine, triton_launches
-from tests.launch.stand_in import launch_counts, recording
+from tests.launch.stand_in import answer_next_read, launch_counts, recording
 
 
 @triton.jit
@@ -58,9 +57,8 @@ def test_a_kernel_that_fails_is_a_decline_with_one_warning(kernel, cause):
 
 def run_echo(launch):
     """Does what the self-check's kernel would, from the bytes that the driver got."""
-    out, number, scalar = struct.unpack("<Qif", bytes.fromhex("".join(launch.parameters[:3])))
-    values = struct.pack("4f", 1, 3, number, scalar) * launch.grid[0]
-    ctypes.memmove(out, values, len(values))
+    _, number, scalar = struct.unpack("<Qif", bytes.fromhex("".join(launch.parameters[:3])))
+    answer_next_read(struct.pack("4f", 1, 3, number, scalar) * launch.grid[0])
 
 
 @pytest.mark.parametrize("launcher", ["as stock", "muddles its arguments", "raises"])

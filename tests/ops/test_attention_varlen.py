@@ -7,6 +7,7 @@ import random
 import runpy
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -21,11 +22,11 @@ from tests.harness import (
     exact,
     interpreter_only,
     running_as,
-    with_gradients,
 )
 from tests.ops.test_attention import ALL_THREE, ROUNDINGS, SMALL_TILE
 from tests.ops.test_attention_options import NO_ATEN, SPLIT, by_definition, per_head
 
+CHECK = "check_sequences"
 EXAMPLE = Path(__file__).parents[2] / "examples/paged_decoder.py"
 
 
@@ -71,7 +72,7 @@ def test_packed_sequences_have_gradients_with_every_option(dtype):
     r, queries, keys = Tensors(dtype), [33, 0, 5, 20], [33, 7, 40, 20]
     inputs = (*tokens(r, queries, keys), per_head(r, 2), r(2, grad=True))
     options = {"causal": True, "window_size": (18, -1), "softcap": 3.0, "return_lse": True}
-    assert check_packed(queries, keys, *inputs, forced={}, **options).kernels == ALL_THREE
+    assert check_packed(queries, keys, *inputs, forced={}, **options).kernels == [CHECK, *ALL_THREE]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -85,14 +86,14 @@ def test_random_packings_are_accurate(seed):
     options = {"causal": pick.random() < 0.6, "window_size": pick.choice([None, (17, 3), (-1, 20)])}
     forced = {"owned": pick.choice([16, 32]), "walked": pick.choice([16, 32]), "wide": seed % 3 == 0}
     ran = check_packed(queries, keys, *tokens(r, queries, keys, heads), slopes, forced=forced, **options)
-    assert ran.kernels == ALL_THREE
+    assert ran.kernels == [CHECK, *ALL_THREE]
 
 
 @pytest.mark.slow
 def test_more_sequences_than_one_search_step_covers():
     lengths = [0] * 255 + [3, 2, 4]
     inputs = tokens(Tensors(torch.float16), lengths, lengths, heads=1, grad=False)
-    assert check_packed(lengths, lengths, *inputs, causal=True).kernels == ["attention"]
+    assert check_packed(lengths, lengths, *inputs, causal=True).kernels == [CHECK, "attention"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -147,9 +148,7 @@ def test_prompts_and_decoding_share_a_paged_batch(dtype, page, window):
     options = {"causal": True, "window_size": window}
     with running_as("sm_90", owned=32, walked=32) as ran:
         got = paged(queries, keys, q, *into_pages(keys, k, v, page), return_softmax_lse=True, **options)
-    assert [(name, x.arguments["PACK"]) for name, x in zip(ran.kernels, ran.launches, strict=True)] == [
-        ("attention", 3)
-    ]
+    assert ran.kernels == [CHECK, "attention"] and ran.launches[1].arguments["PACK"] == 3
     wanted = one_by_one(queries, keys, *exact(q, k, v), return_lse=True, **options)
     for ours, theirs in zip(got, wanted, strict=True):
         assert_accurate(ours, theirs, roundings=ROUNDINGS, dtype=dtype)
@@ -162,7 +161,7 @@ def test_decoding_splits_long_and_short_sequences_and_writes_out_in_place(dtype)
     out = torch.full_like(q, math.nan)
     with running_as("sm_90", walked=128) as ran:
         assert paged(queries, keys, q, *into_pages(keys, k, v, 16), causal=True, s_aux=sinks, out=out) is out
-    assert ran.kernels == SPLIT and ran.launches[0].arguments["splits"] == 2
+    assert ran.kernels == [CHECK, *SPLIT] and ran.launches[1].arguments["splits"] == 2
     assert_accurate(out, one_by_one(queries, keys, *exact(q, k, v, None, sinks))[0], roundings=ROUNDINGS)
 
 
@@ -175,25 +174,49 @@ def test_pages_behind_the_window_are_not_read():
     assert_accurate(got, one_by_one([1], [60], *exact(q, k, v), window_size=(11, 0))[0], roundings=ROUNDINGS)
 
 
+@interpreter_only
 @pytest.mark.parametrize("bad", [-1, 3, 2**31 - 1])
-def test_a_block_outside_the_cache_reads_as_zeros(bad):
+def test_a_block_outside_the_cache_is_an_error_only_if_it_is_read(bad):
     q, k, v = tokens(Tensors(), [1], [40], grad=False)
     *caches, table = into_pages([40], k, v, 16)
-    table[0, 1], k[16:32], v[16:32] = bad, 0, 0
-    with running_as():
-        got = paged([1], [40], q, *caches, table)
-    assert_accurate(got, one_by_one([1], [40], *exact(q, k, v))[0])
+    table = torch.cat([table, indices([[bad]])], 1)  # Past the sequence's end.
+    table[0, 0] = bad
+    window = {"window_size": (23, 0)}
+    wanted = one_by_one([1], [40], *exact(q, k, v), **window)[0]
+    for attend in (paged, functools.partial(in_pytorch, paged)):
+        with running_as(strict=False):
+            assert_accurate(attend([1], [40], q, *caches, table, **window), wanted)
+            with pytest.raises(RuntimeError, match="a block outside the cache"):
+                attend([1], [40], q, *caches, table, window_size=(24, 0))
+
+
+def in_pytorch(attend, queries, keys, q, *args, **options):
+    """Under `torch.func`, where the reference computes the call."""
+    return torch.func.vjp(lambda q: attend(queries, keys, q, *args, **options), q)[0]
 
 
 @interpreter_only
-@pytest.mark.parametrize("bounds", [[0, 10**9, 5], [-7, 9, 3], [40, 30, 2**31 - 1]], ids=str)
-def test_senseless_lengths_touch_nothing_outside_the_tensors(bounds):
-    q, k, v = tokens(Tensors(), [20], [20])
-    with running_as(**SMALL_TILE) as ran:  # A stray access raises.
-        attend = lambda *x: flag_gems.flash_attn_varlen_func(*x, 9, indices(bounds), 9, indices(bounds[::-1]))  # noqa: E731
-        with_gradients(attend, q, k, v)
-        paged([10, 10], bounds[:2], q.detach(), *into_pages([10, 10], k.detach(), v.detach(), 4))
-    assert ran.kernels == [*ALL_THREE, "attention"]
+@pytest.mark.parametrize("bounds", [[0, 21, 21], [-1, 9, 20], [0, 12, 11], [40, 30, 2**31 - 1]], ids=str)
+def test_lengths_that_fall_or_pass_the_tensors_are_errors(bounds):
+    q, k, v = tokens(Tensors(), [20], [20], grad=False)
+    good, bad = indices([0, 10, 20]), indices(bounds)
+    with running_as(**SMALL_TILE):
+        with pytest.raises(IndexError, match="cu_seqlens_q must rise"):
+            flag_gems.flash_attn_varlen_func(q, k, v, 9, bad, 9, good)
+        with pytest.raises(IndexError, match="cu_seqlens_k must rise"):
+            flag_gems.flash_attn_varlen_func(q, k, v, 9, good, 9, bad)
+        with pytest.raises(IndexError, match="do not fit its block_table"):
+            paged([10, 10], [10, min(bounds) if min(bounds) < 0 else 13], q, *into_pages([10, 10], k, v, 4))
+
+
+@pytest.mark.parametrize("spelled", [lambda n: indices(n), torch.tensor, numpy.int64])
+def test_the_longest_length_may_be_a_tensor(spelled):
+    q, k, v = tokens(Tensors(), [5, 3], [5, 3], grad=False)
+    with running_as():
+        got = flag_gems.flash_attn_varlen_func(
+            q, k, v, spelled(5), starts([5, 3]), spelled(5), starts([5, 3])
+        )
+        assert torch.equal(got, packed([5, 3], [5, 3], q, k, v))
 
 
 @pytest.mark.parametrize(
@@ -271,7 +294,10 @@ def test_packed_training_compiles_whole():
 
     reference = functools.partial(one_by_one, lengths, lengths, causal=True)
     inputs = tokens(Tensors(), lengths, lengths)
-    assert check(attend, *inputs, reference=reference, roundings=ROUNDINGS, ops=NO_ATEN).kernels == ALL_THREE
+    assert check(attend, *inputs, reference=reference, roundings=ROUNDINGS, ops=NO_ATEN).kernels == [
+        CHECK,
+        *ALL_THREE,
+    ]
 
 
 def assert_decodes_as_generate(model, prompts, steps):

@@ -11,7 +11,7 @@ from flag_gems.ops.catalog import OPS as ALL_OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.policy import reason_for_native
-from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, exact, running_as
+from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, exact, interpreter_only, running_as
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sparse"),
@@ -80,14 +80,26 @@ def test_matrices_with_no_entries_or_no_columns():
     assert flag_gems.stats()["csr_mm"].triton == 3
 
 
-def test_indices_out_of_range_cause_no_stray_access():
+@interpreter_only
+@pytest.mark.parametrize(
+    ("part", "place", "value"),
+    [
+        ("col", 0, 2**32),
+        ("col", 100, -5),
+        ("col", 203, 200),
+        ("crow", 2, 2**40),
+        ("crow", 2, 1),
+        ("crow", 0, -1),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(part, place, value):
     a, x = csr([2, 200, 2], 200), Tensors()(200)
-    wanted = a.values()[1] * x[a.col_indices()[1]]
-    a.col_indices()[0], a.col_indices()[100], a.crow_indices()[2], a.crow_indices()[3] = 2**32, -5, 2**40, -9
-    with running_as(ops=OPS) as ran:
-        got = torch.mv(a, x)
-    assert ran.kernels == KERNELS
-    torch.testing.assert_close(got[0], wanted)
+    getattr(a, f"{part}_indices")()[place] = value
+    with (
+        running_as(ops=OPS),
+        pytest.raises(IndexError, match="column index" if part == "col" else "must rise"),
+    ):
+        torch.mv(a, x)
 
 
 @pytest.mark.parametrize("name", sparse.OVERLOADS)

@@ -200,7 +200,7 @@ def test_versions_change_as_under_pytorch():
 
     wanted = versions()
     with _running() as witness:
-        assert versions() == wanted and wanted[0] == 2
+        assert versions() == wanted and wanted[0] == (1 if DEVICE == "cuda" else 2)
     assert len(witness.launches) == 4
 
 

@@ -12,6 +12,11 @@ inline bool is_wrapped_number(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+// ATen wraps a few numbers on the device, as in `2 ** x`, where the host cannot read them.
+inline bool is_device_number(const c10::IValue& value) {
+  return is_wrapped_number(value) && !value.toTensor().is_cpu();
+}
+
 // Of a real number or a 0-dim CPU tensor.
 inline Number to_number(const c10::IValue& value) {
   if (is_wrapped_number(value)) {

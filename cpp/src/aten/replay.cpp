@@ -2,9 +2,11 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
+#include "aten/numbers.h"
 #include "core/cache.h"
 
 namespace flag_gems {
@@ -85,6 +87,8 @@ bool Entrance::attempt(const c10::FunctionSchema& schema, torch::jit::Stack& sta
 
 std::optional<Values> Entrance::results(const c10::FunctionSchema& schema,
                                         c10::ArrayRef<c10::IValue> arguments) const {
+  // Only PyTorch's own kernels make one, in the course of a call that was left to them.
+  if (std::ranges::any_of(arguments, is_device_number)) return std::nullopt;
   const Settings settings = current_settings.load();
   thread_local KeyBuilder builder;
   builder.clear();

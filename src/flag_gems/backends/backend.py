@@ -68,6 +68,8 @@ class Backend:
     """The module whose import adds the device to torch."""
     light_ops: bool
     """Whether `policy="auto"` registers ops that are cheaper than a call through Python."""
+    needs_evidence: bool
+    """Whether `policy="auto"` replaces one of PyTorch's kernels only where a table has ours ahead."""
     stock_triton: bool
     """False where Triton is a fork, whose private API may differ."""
     targets: tuple[str, ...]

@@ -29,9 +29,13 @@ def device_module(backend: Backend) -> Any:
 
 def device_target(backend: Backend, index: int) -> Target:
     """The first of the backend's targets that matches the device, with the limits that the device reports."""
-    last = named_target(backend.targets[-1])
     if backend.interpreted:
-        return last
+        return named_target(backend.targets[-1])
+    return dataclasses.replace(_live_target(backend, index), needs_evidence=backend.needs_evidence)
+
+
+def _live_target(backend: Backend, index: int) -> Target:
+    last = named_target(backend.targets[-1])
     read_properties = getattr(device_module(backend), "get_device_properties", None)
     unnamed = f"{backend.vendor} {last.name}"
     if read_properties is None:

@@ -21,7 +21,7 @@ _DTYPES = (
 _TARGET_KEYS = (
     "extends",
     "matches",
-    *(f.name for f in fields(Target) if f.name not in ("name", "device_name")),
+    *(f.name for f in fields(Target) if f.name not in ("name", "device_name", "needs_evidence")),
 )
 _BACKEND_KEYS = ("extends", "detect", *(f.name for f in fields(Backend) if f.name not in ("name", "signs")))
 
@@ -65,6 +65,7 @@ def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backen
         dispatch_key=entry.text("dispatch_key", _DISPATCH_KEYS),
         plugin=_optional_name(entry, "plugin"),
         light_ops=entry.flag("light_ops", True),
+        needs_evidence=entry.flag("needs_evidence", False),
         stock_triton=entry.flag("stock_triton", False),
         targets=entry.texts("targets", targets) or ("cautious",),
         signs=_signs(entry.section("detect")),

@@ -32,3 +32,5 @@ class Target:
     """The module that holds the chip's `libdevice` functions."""
     device_name: str | None = None
     """What a live device calls itself: "NVIDIA H200". Tuning tables are kept by it."""
+    needs_evidence: bool = False
+    """As the live device's backend says."""

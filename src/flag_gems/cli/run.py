@@ -15,6 +15,7 @@ from typing import Any
 import flag_gems
 from flag_gems.backends import require_stack
 from flag_gems.cli.output import FAILED, console
+from flag_gems.cli.tune import seconds
 from flag_gems.install.errors import RequestError
 
 
@@ -26,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="append", metavar="OP", help="leave it to PyTorch; may be repeated"
     )
+    parser.add_argument("--tune", action="store_true", help="measure the script's calls between its steps")
+    parser.add_argument("--budget", type=seconds, metavar="SECONDS", help="for --tune (default: 60)")
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -34,7 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
     """The report goes to stderr, so the script's output stays its own."""
     if not arguments.script.is_file():
         raise RequestError(f"there is no script at {arguments.script}")
+    if arguments.budget and not arguments.tune:
+        raise RequestError("--budget is the time for --tune, which was not given")
     require_stack()
+    from flag_gems.dispatch import between_steps
     from flag_gems.toolkit.crosscheck.ledger import Ledger
 
     ledger = Ledger()
@@ -42,10 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.check:
             os.environ["USE_C_EXTENSION"] = "0"  # What C++ replays never reaches the check.
             stack.enter_context(ledger.checking())
-        flag_gems.enable(
-            unused=arguments.exclude, policy=arguments.policy or ("triton" if arguments.check else None)
-        )
+        policy = arguments.policy or ("triton" if arguments.check else None)
+        flag_gems.enable(unused=arguments.exclude, policy=policy, tune=arguments.budget or arguments.tune)
         status = _execute(arguments.script, arguments.arguments)
+        if arguments.tune and not status:
+            between_steps.call_back()  # A script with no optimizer is measured now, for its next run.
         flag_gems.disable()
     sys.stdout.flush()
     if arguments.json:

@@ -2,17 +2,16 @@
 
 import argparse
 import math
-import os
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from flag_gems.backends import ConfigError, Target, active_backend
 from flag_gems.cli.output import FAILED, console, print_json
+from flag_gems.toolkit.tune.workers import usual_jobs
 
 if TYPE_CHECKING:
     from flag_gems.toolkit.tune.contest import Outcome
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from flag_gems.toolkit.tune.tuner import Summary
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
         if float(text) > 0:
             return float(text)
@@ -51,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--budget",
-        type=_seconds,
+        type=seconds,
         default=math.inf,
         metavar="SECONDS",
         help="stop after this long; the next run continues",
@@ -59,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs",
         type=_count,
-        default=max(1, min((os.cpu_count() or 1) - 1, 16)),
+        default=usual_jobs(),
         metavar="N",
         help="processes that compile (default: %(default)s)",
     )
@@ -72,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     from flag_gems.toolkit.measure.clocks import device_clock
     from flag_gems.toolkit.measure.local_device import local_device
     from flag_gems.toolkit.tune.contest import Contest
+    from flag_gems.toolkit.tune.progress import showing_progress
     from flag_gems.toolkit.tune.store import Store
     from flag_gems.toolkit.tune.tuner import tune
 
@@ -79,15 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     target = executor.target(device)
     tasks = _tasks(arguments, target, rehearsal)
     chip = target.device_name or target.name
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    errors = console(stderr=True)
-    with (
-        tempfile.TemporaryDirectory() as discarded,
-        # A thread that redraws would take the interpreter's lock from the launches being timed.
-        Progress(*columns, console=errors, transient=True, auto_refresh=False) as progress,
-    ):
-        bar = progress.add_task("Tuning", total=len(tasks))
-        progress.refresh()
+    with tempfile.TemporaryDirectory() as discarded, showing_progress(console(stderr=True)) as show:
         store = Store(Path(discarded, "table.json") if rehearsal else user_table_path(chip), chip)
         summary = tune(
             tasks,
@@ -96,9 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
             budget=arguments.budget,
             jobs=arguments.jobs,
             again=arguments.again,
-            on_progress=lambda done: progress.update(
-                bar, completed=len(tasks) - done.remaining, refresh=True
-            ),
+            on_progress=show,
         )
     table = store.path if store.writable and not rehearsal and store.path.exists() else None
     if arguments.json:
@@ -139,12 +129,14 @@ def _as_json(summary: "Summary", chip: str, table: Path | None, rehearsal: bool)
         "table": table and str(table),
         "already_tuned": summary.already_tuned,
         "remaining": summary.remaining,
+        "passed_over": [task.key for task in summary.passed_over],
+        "device_died": summary.device_died,
         "classes": [asdict(outcome) | unmeasured for outcome in summary.outcomes],
     }
 
 
 def _figures(outcome: "Outcome", rehearsal: bool) -> tuple[str, ...]:
-    from flag_gems.runtime.policy import native_is_ahead
+    from flag_gems.runtime.policy import is_ahead
 
     if outcome.entry is None or rehearsal:
         return "", "", "", outcome.skipped or ("not measured" if outcome.entry else "failed")
@@ -154,7 +146,7 @@ def _figures(outcome: "Outcome", rehearsal: bool) -> tuple[str, ...]:
         f"{ours:.1f}",
         gain,
         f"{native / ours:.2f}x",
-        "PyTorch" if native_is_ahead(ours, native) else "Triton",
+        "Triton" if is_ahead(ours, native) else "PyTorch",
     )
 
 
@@ -170,6 +162,9 @@ def _print(summary: "Summary", table: Path | None, rehearsal: bool) -> None:
     for outcome in summary.outcomes:
         for fault in outcome.faults:
             out.print(f"Fault in {outcome.op}, {outcome.case}: {fault}")
+    for task in summary.passed_over:
+        op, label = task.workload.op.name, task.workload.case.label
+        out.print(f"Passed over {op}, {label}: it killed an earlier run. --again tries it.")
     tuned = sum(outcome.entry is not None for outcome in summary.outcomes)
     if rehearsal:
         out.print(

@@ -37,28 +37,6 @@ _scopes = [_Scope(PatchSet())]
 _lock = threading.RLock()
 
 
-def enable(
-    lib: torch.library.Library | None = None,
-    unused: Selection = None,
-    registrar: Any = None,
-    record: bool = False,
-    once: bool = False,
-    path: LogPath = None,
-    *,
-    policy: str | None = None,
-    strict: bool = False,
-    models: bool = True,
-    fused_loss: bool | None = None,
-) -> None:
-    """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
-
-    Under `policy="auto"`, calls that PyTorch would run faster stay with it; "triton" takes all that it can.
-    `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
-    With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
-    """
-    _replace(_request(unused, None, record, once, path, policy, strict, models, fused_loss), lib, registrar)
-
-
 def only_enable(
     lib: torch.library.Library | None = None,
     include: Selection = None,
@@ -75,8 +53,8 @@ def only_enable(
     """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
     if include is None:
         warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
-    _replace(
-        _request(None, include or (), record, once, path, policy, strict, models, fused_loss), lib, registrar
+    replace_current(
+        request(None, include or (), record, once, path, policy, strict, models, fused_loss), lib, registrar
     )
 
 
@@ -96,7 +74,7 @@ class use_gems(contextlib.ContextDecorator):
         models: bool = True,
         fused_loss: bool | None = None,
     ) -> None:
-        self._patches = _request(
+        self._patches = request(
             exclude, include or None, record, once, path, policy, strict, models, fused_loss
         )
         self._open: list[_Scope] = []
@@ -116,7 +94,7 @@ class use_gems(contextlib.ContextDecorator):
 
 def disable() -> None:
     """Puts back PyTorch's kernels and other libraries' layers; inside `use_gems`, until the block ends."""
-    _replace(PatchSet())
+    replace_current(PatchSet())
 
 
 def all_registered_ops() -> list[str]:
@@ -130,6 +108,19 @@ def all_registered_keys() -> list[str]:
 
 
 @contextlib.contextmanager
+def stock_aten() -> Iterator[None]:
+    """Meanwhile every thread has PyTorch's own kernels."""
+    with _lock:
+        current = patch_set.current
+        layers = frozenset(route for route in current.routes if not route.overload)
+        try:
+            patch_set.apply(PatchSet(layers, fused_loss=current.fused_loss, after_step=current.after_step))
+            yield
+        finally:
+            patch_set.apply(_scopes[-1].patches)
+
+
+@contextlib.contextmanager
 def _restored_on_error() -> Iterator[None]:
     try:
         yield
@@ -138,7 +129,9 @@ def _restored_on_error() -> Iterator[None]:
         raise
 
 
-def _replace(patches: PatchSet, lib: torch.library.Library | None = None, registrar: Any = None) -> None:
+def replace_current(
+    patches: PatchSet, lib: torch.library.Library | None = None, registrar: Any = None
+) -> None:
     if registrar is not None:
         warnings.warn("flag_gems registers its own ops and ignores registrar=", stacklevel=3)
     if lib is not None and not isinstance(lib, torch.library.Library):
@@ -146,13 +139,13 @@ def _replace(patches: PatchSet, lib: torch.library.Library | None = None, regist
     with _lock, _restored_on_error():
         if lib is not None:
             patch_set.release_own_overrides()  # Or they would be kept as the kernels to fall back to.
-            lent = {route: patch_set.override(route, lib) for route in patches.routes if route.overload}
+            lent = {route: patch_set.override(route, lib) for route in patch_set.in_aten(patches.routes)}
             patches = replace(patches, lent=lent)
         patch_set.apply(patches)
         _scopes[-1].patches = patches
 
 
-def _request(
+def request(
     exclude: Selection,
     include: Selection,
     record: bool,
@@ -172,7 +165,8 @@ def _request(
     routes = all_routes() - select(exclude, "exclude") if include is None else select(include, "include")
     backend = active_backend()
     current_engine()  # Says so, once, if it is the interpreter.
-    routed = policy == "auto" and not backend.interpreted and (include is None or is_default(include))
+    auto = policy == "auto" and (include is None or is_default(include))
+    routed = auto and not backend.interpreted
     cpp = extension.should_dispatch()
 
     def is_open(route: Route) -> bool:
@@ -184,7 +178,7 @@ def _request(
 
     routes = _patchable(frozenset(filter(is_open, routes)))
     patched = frozenset(route.op for route in routes if route.overload)
-    settings = Settings(routed=routed, strict=strict, record=record, once=once, patched=patched)
+    settings = Settings(routed=routed, auto=auto, strict=strict, record=record, once=once, patched=patched)
     return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
 
 

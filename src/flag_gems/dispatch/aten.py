@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from flag_gems.dispatch import device_numbers
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.functional.attention import attempt_attention
 from flag_gems.functional.norm import attempt_rms_norm
@@ -14,11 +15,23 @@ from flag_gems.ops.forms import form
 from flag_gems.runtime import calls
 from flag_gems.runtime.registry import Op, aten_overload
 
+
+def _attention(
+    q: Any, k: Any, v: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
+) -> Any:
+    routed = calls.settings.auto if dropout_p else calls.settings.routed
+    return attempt_attention(q, k, v, attn_mask, dropout_p, *args, **kwargs, routed=routed)
+
+
+def _rms_norm(*args: Any, **kwargs: Any) -> Any:
+    return attempt_rms_norm(*args, **kwargs, routed=calls.settings.routed)
+
+
 # PyTorch composes these from other ops, so they have no gradient of their own. Each is replaced together
 # with its gradient, on the autograd key as well as the backend's.
 COMPOSITES: dict[str, Callable[..., Any]] = {
-    "rms_norm": attempt_rms_norm,
-    "scaled_dot_product_attention": attempt_attention,
+    "rms_norm": _rms_norm,
+    "scaled_dot_product_attention": _attention,
 }
 
 
@@ -46,7 +59,7 @@ def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
 class Override:
     """One overload, registered until `remove`. In a caller's library it stays, and passes calls through."""
 
-    def __init__(self, op: Op, overload: str, key: str, library: torch.library.Library | None) -> None:
+    def __init__(self, op: Any, overload: str, key: str, library: torch.library.Library | None) -> None:
         self.active = True
         self._own_library = None if library else torch.library.Library("aten", "IMPL")
         self._aten = aten_overload(overload)
@@ -72,6 +85,8 @@ class Override:
     def _previous(self, key: str) -> Callable[..., Any]:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
             return no_kernel
+        if key != "CPU" and (unwrapped := device_numbers.unwrapping(self._aten)):
+            return unwrapped
         if hasattr(torch.library, "get_kernel"):
             return torch.library.get_kernel(self._aten, key).call_boxed
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -81,11 +96,11 @@ class Override:
         op, routable = form(op, overload), native is not no_kernel
         native = accepting_numbers(self._aten, native)
         # No key lies below a backend's, so the set is made once, not handed over at each call.
-        keys = key_set(key)
+        keys, is_random = key_set(key), op.is_random is not None
 
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            routed = routable and calls.settings.routed
+            routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
             if self.active and (prepared := calls.prepare(op, args, kwargs, routed)):
                 return prepared[0](prepared[1])
             return native(keys, *args, **kwargs)
@@ -95,10 +110,17 @@ class Override:
     def _composite(self, attempt: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            result = attempt(*args, **kwargs, routed=calls.settings.routed) if self.active else None
+            result = attempt(*args, **kwargs) if self.active else None
             return native(keys, *args, **kwargs) if result is None else result
 
         return kernel
+
+
+class NumberGuard(Override):
+    """For an overload in `device_numbers` that no op of ours is enabled for."""
+
+    def _planned(self, op: Any, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
+        return hidden_from_dynamo(lambda *args, **kwargs: native(key_set(key), *args, **kwargs))
 
 
 def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str, with_keyset: bool) -> None:

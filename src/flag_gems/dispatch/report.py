@@ -8,7 +8,10 @@ from rich.table import Table
 from flag_gems.backends import Target, active_backend, device_module, device_target
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.runtime import tuning
+from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.evidence import ClassKey, same_stack
 from flag_gems.runtime.packs.discovery import found_packs
+from flag_gems.runtime.policy import NOT_MEASURED
 from flag_gems.runtime.stats import counter, stats
 
 
@@ -48,10 +51,18 @@ def _served(name: str) -> str:
 
 def _tuning_note(target: Target) -> str:
     chip = f"{target.device_name} with Triton {tuning.base_triton()}"
-    classes = {(op, name) for table in tuning.tables(target) for op in table.ops for name in table.ops[op]}
-    if classes:
-        return f"Shape classes tuned for {chip}: {len(classes)}."
-    return (
-        f"There is no tuning table for {chip}, so tiles and routing are estimates. "
-        "`flaggems tune` measures them."
-    )
+    classes: dict[ClassKey, bool] = {}
+    for table in current_engine().evidence.tables(target):
+        for op, entries in table.ops.items():
+            for name, entry in entries.items():
+                classes[op, name] = classes.get((op, name)) or same_stack(table, entry)
+    current = sum(classes.values())
+    notes = [
+        f"Shape classes tuned for {chip}: {current}." if classes else f"There is no tuning table for {chip}."
+    ]
+    if current < len(classes):
+        notes.append(f"Tuned before an upgrade, and so giving only their tiles: {len(classes) - current}.")
+    if target.needs_evidence:
+        notes.append(f'A call that is "{NOT_MEASURED}" stays with PyTorch until ours is measured ahead.')
+    how = "`flag_gems.enable(tune=True)` or `flaggems run --tune` measures this script's calls"
+    return " ".join([*notes, f"{how}, and `flaggems tune` those of common models."])

@@ -1,5 +1,6 @@
 """Packed sequences and a paged cache, with the signatures that vLLM calls."""
 
+import numbers
 from typing import Any
 
 import torch
@@ -57,11 +58,9 @@ def flash_attn_varlen_func(
             **options,
         }
     )
-    for name, longest in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if not isinstance(longest, int | torch.SymInt):
-            raise TypeError(
-                f"{name} must be an int, and comes before its cu_seqlens; found {type(longest).__name__}"
-            )
+    most_keys = k.shape[0] if block_table is None else block_table.shape[-1] * k.shape[1]
+    max_seqlen_q = _longest("max_seqlen_q", max_seqlen_q, q.shape[0])
+    max_seqlen_k = _longest("max_seqlen_k", max_seqlen_k, most_keys)
     if not torch.compiler.is_compiling():
         # They only guide the plan, which would otherwise be made anew at each step of decoding.
         max_seqlen_q, max_seqlen_k = power_of_two(max_seqlen_q), power_of_two(max_seqlen_k)
@@ -82,6 +81,17 @@ def flash_attn_varlen_func(
     result, lse, _ = insist(varlen_op, "flash_attn_varlen_func", *args)
     result = result if out is None else out.copy_(result)
     return (result, lse) if return_softmax_lse else result
+
+
+def _longest(name: str, given: Any, bound: int) -> Any:
+    if isinstance(given, int | torch.SymInt):
+        return given
+    if isinstance(given, Tensor) and not given.ndim and not given.is_floating_point():
+        # It only guides the plan, so it is not worth a wait for the device or a break in a graph.
+        return int(given) if given.is_cpu and not is_traced(given) else bound
+    if isinstance(given, numbers.Integral):
+        return int(given)
+    raise TypeError(f"{name} must be an int, and comes before its cu_seqlens; found {type(given).__name__}")
 
 
 def _refuse(options: dict[str, Any]) -> None:

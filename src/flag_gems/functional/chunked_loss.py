@@ -116,7 +116,7 @@ def _sweep(
             loss, total_weight = _cross_entropy_in_place(logits, upstream, labels, weight, *options)
         else:
             partial = NONE if reduction == NONE else SUM
-            loss, _, total_weight = cross_entropy_op(logits, labels, weight, partial, True, *options)
+            loss, _, total_weight, _ = cross_entropy_op(logits, labels, weight, partial, True, *options)
         losses.append(loss)
         weights.append(total_weight)
         if grad_x is not None:

@@ -17,29 +17,30 @@ OPTIONS = "int ignore_index, float smoothing, float softcap, float z_loss, float
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     x, target, weight, reduction, _, *ctx.options = inputs
-    _, lse, total_weight = output
-    ctx.save_for_backward(x, target, weight, lse, total_weight if reduction == MEAN else None)
-    ctx.mark_non_differentiable(*(saved for saved in (lse, total_weight) if saved is not None))
+    _, lse, total_weight, lse_rest = output
+    ctx.save_for_backward(x, target, weight, lse, total_weight if reduction == MEAN else None, lse_rest)
+    ctx.mark_non_differentiable(*(saved for saved in output[1:] if saved is not None))
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     if grad is None:
         return (None,) * 10
-    x, target, weight, lse, total_weight = ctx.saved_tensors
+    x, target, weight, lse, total_weight, lse_rest = ctx.saved_tensors
     if torch.is_grad_enabled():  # A second derivative needs lse as a function of x.
         lse = reference.cross_entropy(x, target, weight, NONE, True, *ctx.options)[1]
-    return _cross_entropy_backward(grad, x, target, weight, lse, total_weight, *ctx.options), *(None,) * 9
+    grad_x = _cross_entropy_backward(grad, x, target, weight, lse, total_weight, *ctx.options, lse_rest)
+    return grad_x, *(None,) * 9
 
 
 cross_entropy_op = LibraryOp(
     planner.cross_entropy,
     f"(Tensor x, Tensor target, Tensor? weight, int reduction, bool widen, {OPTIONS})"
-    " -> (Tensor, Tensor, Tensor?)",
+    " -> (Tensor, Tensor, Tensor?, Tensor)",
     Gradient(_save, _backward),
 )
 _cross_entropy_backward = LibraryOp(
     planner.cross_entropy_backward,
-    f"(Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor lse, Tensor? total_weight, {OPTIONS})"
-    " -> Tensor",
+    f"(Tensor grad, Tensor x, Tensor target, Tensor? weight, Tensor lse, Tensor? total_weight, {OPTIONS},"
+    " Tensor? lse_rest) -> Tensor",
 )

@@ -73,8 +73,7 @@ def attempt_rms_norm(
     results = rms_norm_op.attempt(x, None, weight, dims, _eps(eps, x), False, routed=routed)
     if results is None:
         return None
-    # PyTorch keeps a channels-last layout, except on CUDA.
-    if x.ndim >= 4 and x.stride(-1) != 1 and not x.is_cuda:
+    if x.ndim >= 4 and x.stride(-1) != 1:  # PyTorch keeps a channels-last layout.
         return results[0].contiguous(memory_format=suggest_memory_format(x))
     return results[0]
 

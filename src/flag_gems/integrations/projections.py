@@ -12,8 +12,9 @@ from flag_gems.functional.tracing import autocast, example, is_autocasting, is_t
 from flag_gems.integrations import swaps
 from flag_gems.integrations.postponed import Postponed, why_not_skippable
 from flag_gems.ops.gemm.fused_planner import gated_gemm
-from flag_gems.runtime import calls, tuning
+from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
+from flag_gems.runtime.evidence import Evidence
 
 
 class Projection(Postponed):
@@ -44,7 +45,11 @@ def should_fuse(layer: nn.Module, gate: Any, up: Any, x: Tensor, activation: str
         return True
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else None
     specs = (None if each is None else replace(example(each), dtype=dtype or each.dtype) for each in tensors)
-    return _measured_ahead(current_engine(), x.device, (*specs, activation))
+    engine, args = current_engine(), (*specs, activation)
+    if _measured_ahead(engine, engine.evidence, x.device, args):
+        return True
+    engine.note(gated_gemm, args)
+    return False
 
 
 def attempt_gated_product(gate: Projection, up: Projection, activation: str) -> Tensor | None:
@@ -65,9 +70,9 @@ def _are_plain(tensors: tuple[Any, ...]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _measured_ahead(engine: Engine, device: torch.device, args: tuple[Any, ...]) -> bool:
+def _measured_ahead(engine: Engine, evidence: Evidence, device: torch.device, args: tuple[Any, ...]) -> bool:
+    """On every backend, since the fused product takes the place of two of the vendor's."""
     plan = engine.plan(gated_gemm, args, {}, device, routed=True)
-    if isinstance(plan, Refusal) or not (plan.choice and plan.choice.measured):
+    if isinstance(plan, Refusal):
         return False
-    entry = next(tuning.entries(engine.executor.target(device), gated_gemm.name, plan.choice.shape_class))
-    return entry.microseconds < entry.native_microseconds
+    return evidence.verdict(engine.executor.target(device), gated_gemm.name, plan) is not None

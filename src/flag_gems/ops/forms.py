@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from flag_gems.ops.mapping.planner import copy
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.overlap import overlap, same_elements
@@ -34,7 +36,14 @@ def form(op: Op, overload: str) -> Op:
         if argument.alias_info and argument.alias_info.is_write
     )
     providers: Any = _AdaptedProviders(op.providers, outs, in_place)
-    return replace(op, providers=providers, aten=(overload,), writes=op.writes.union(written))
+    seeded = torch.Tag.nondeterministic_seeded in aten_overload(overload).tags
+    return replace(
+        op,
+        providers=providers,
+        aten=(overload,),
+        writes=op.writes.union(written),
+        is_random=(lambda *args: True) if seeded else None,
+    )
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Baseline:
     and for results that PyTorch leaves unwritten."""
     at_length: Callable[[torch.dtype, int, int], Case] | None = None
     """The call for a sequence's length and a model's width, to show how its cost grows."""
+    at_new_length: Callable[[Case], Case] | None = None
+    """From a call to one that PyTorch has not met, for an op whose library makes a plan for each length."""
 
 
 BASELINES: dict[str, Baseline] = {}

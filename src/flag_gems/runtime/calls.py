@@ -23,7 +23,9 @@ class FallbackError(RuntimeError):
 @dataclass(frozen=True)
 class Settings:
     routed: bool = False
-    """Whether `policy="auto"` applies to calls that arrive through ATen."""
+    """Whether `policy="auto"` weighs the speed of calls that arrive through ATen."""
+    auto: bool = False
+    """Whether it holds at all. In the interpreter it does, but only to leave random draws to PyTorch."""
     strict: bool = False
     record: bool = False
     once: bool = False

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from flag_gems.backends import Target
-from flag_gems.runtime import tuning
+from flag_gems.runtime.evidence import Evidence
 from flag_gems.runtime.overlap import overlap, overlaps_itself
 from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, Transfer, require
 from flag_gems.runtime.scalars import DoubleBits
@@ -20,6 +20,7 @@ from flag_gems.runtime.specs import (
     TensorSpec,
     dense_strides,
 )
+from flag_gems.runtime.triton_adapter.options import subnormal_options
 
 Variant = TypeVar("Variant")
 
@@ -39,6 +40,7 @@ class Conditions:
     """Fields to impose on whichever variant has them; `wide` imposes 64-bit indices."""
     device: torch.device | None = None
     """None when planning for a chip that is not there."""
+    evidence: Evidence = field(default_factory=Evidence, compare=False)
 
     @property
     def on_cpu(self) -> bool:
@@ -55,6 +57,7 @@ class Context:
         self.choice: Choice | None = None
         self.flops = 0
         self.weakness: str | None = None
+        self.does_less = False
         self._first_buffer = first_buffer
         self._op = op
         self.stand_ins: dict[int, TensorSpec] = {}
@@ -62,6 +65,8 @@ class Context:
         self.requested: list[TensorSpec] = []
         self.class_prefix = ""
         """Keeps a pack's shape classes apart from those of the op's other providers."""
+        self.class_suffix = ""
+        """Parts calls that can share tiles, but for which PyTorch runs different kernels."""
 
     def rehearsal(self) -> "Context":
         """A context in which to plan the same call and throw the plan away."""
@@ -158,9 +163,10 @@ class Context:
         self, shape_class: str, default: Variant, candidates: Callable[[], Iterable[Variant]]
     ) -> Variant:
         """Picks the variant, a frozen dataclass. Every candidate must be right for this call."""
-        shape_class = self.class_prefix + shape_class
-        if not self.conditions.forced:
-            for entry in tuning.entries(self.target, self._op, shape_class):
+        plain_class = self.class_prefix + shape_class
+        shape_class = plain_class + self.class_suffix
+        for name in () if self.conditions.forced else dict.fromkeys((shape_class, plain_class)):
+            for entry in self.conditions.evidence.entries(self.target, self._op, name):
                 # A class spans many calls, and the best variant for one may be wrong for another.
                 if (measured := entry.match(candidates())) is not None:
                     self.choice = Choice(shape_class, measured, candidates, measured=True)
@@ -178,16 +184,20 @@ class Context:
         warps: int = 4,
         stages: int = 1,
         checks_indices: bool = False,
+        contracts: bool = True,
         **arguments: Any,
     ) -> None:
         """Records a launch on a grid of one dimension.
 
         A kernel with a `first_program` parameter is launched in pieces where the chip's grid is too small.
         `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
+        `contracts` lets the compiler turn a product and a sum into one instruction, which rounds once.
         """
         if any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values()):
             raise Transfer("tensors are on different devices")
-        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": contracts}
+        if kernel.fn.__module__.startswith("flag_gems."):
+            options |= subnormal_options(self.target)
         if checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}
         limit = self.target.max_programs

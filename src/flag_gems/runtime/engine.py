@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend, device_target
-from flag_gems.runtime import shape_recorder
+from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.evidence import Evidence
 from flag_gems.runtime.packs.discovery import warn
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
-from flag_gems.runtime.planning import make_plan
-from flag_gems.runtime.policy import TOO_SMALL, is_plainly_too_small, reason_for_native
+from flag_gems.runtime.planning import case_of, make_plan
 from flag_gems.runtime.program import Action, Executor, KernelFailure
-from flag_gems.runtime.registry import Op
+from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.signature import call_device, call_key
 
 CAPACITY = 8192
@@ -32,6 +33,8 @@ class Refusal:
     """We could have run the call, and chose not to."""
     host: Callable[..., Any] | None = None
     """Computes the call from other planned ops, where no one plan can."""
+    awaits_evidence: bool = False
+    """A measurement could overturn it."""
 
 
 def _refusal(decline: Decline, routed: bool) -> Refusal:
@@ -39,6 +42,10 @@ def _refusal(decline: Decline, routed: bool) -> Refusal:
         # It waits for the device between launches, so none of our host time is hidden.
         return Refusal(str(decline), by_policy=routed, host=None if routed else decline.host)
     return Refusal(str(decline), by_policy=isinstance(decline, Transfer))
+
+
+def _by_policy(reason: str) -> Refusal:
+    return Refusal(reason, by_policy=True, awaits_evidence=reason not in (policy.TOO_SMALL, policy.RANDOM))
 
 
 def _pass_over(op: Op, pack: str, failure: KernelFailure) -> None:
@@ -52,24 +59,47 @@ _NO_STORAGE = Refusal("not a dense tensor")
 
 if hasattr(torch._C, "_get_fp32_precision_getter"):
     # The older getter raises once a script has used the newer setter.
-    def _tf32() -> bool:
+    def uses_tf32() -> bool:
         return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 else:
-    _tf32 = torch._C._get_cublas_allow_tf32
+    uses_tf32 = torch._C._get_cublas_allow_tf32
 
 
 def _torch_settings() -> tuple[bool, bool, torch.dtype]:
-    return _tf32(), torch._C._get_deterministic_algorithms(), torch.get_default_dtype()
+    return uses_tf32(), torch._C._get_deterministic_algorithms(), torch.get_default_dtype()
+
+
+@dataclass(slots=True)
+class Cached:
+    """What the cache holds for one kind of call."""
+
+    entry: Action | Refusal
+    workload: Workload | None
+    """The call's shapes, if measuring it could change how it runs."""
+    differentiated: bool
+    calls: int = 0
 
 
 class Engine:
-    def __init__(self, executor: Executor, device_type: str, forced: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        device_type: str,
+        forced: Mapping[str, Any] | None = None,
+        evidence: Evidence | None = None,
+    ) -> None:
         self.executor = executor
         self.device_type = device_type
         self.forced = forced or {}
-        self.cache: dict[tuple[Any, ...], Action | Refusal] = {}
+        self.evidence = evidence or Evidence()
+        self.cache: dict[tuple[Any, ...], Cached] = {}
         self._eviction = threading.Lock()
         self._warned: set[str] = set()
+
+    def adopt(self, evidence: Evidence) -> None:
+        """Every call is planned and routed afresh."""
+        self.evidence, self.cache = evidence, {}
+        _notify()
 
     def look_up(
         self,
@@ -84,15 +114,29 @@ class Engine:
             parts, slots = call_key(op, args, kwargs)
         except RuntimeError:  # Sparse and nested tensors have no strides or no address.
             return _NO_STORAGE, []
-        key = (op, routed, differentiated, _torch_settings(), *parts)
-        entry = self.cache.get(key)
-        if entry is None:
+        key, cache = (op, routed, differentiated, _torch_settings(), *parts), self.cache
+        cached = cache.get(key)
+        if cached is None:
             entry = self._build(op, args, kwargs, slots, routed, differentiated)
-            with self._eviction:
-                if len(self.cache) >= CAPACITY:
-                    del self.cache[next(iter(self.cache))]
-                self.cache[key] = entry
-        return entry, slots
+            cached = self._keep(cache, key, Cached(entry, _workload(op, args, kwargs, entry), differentiated))
+        cached.calls += 1
+        return cached.entry, slots
+
+    def note(self, op: Op, specs: tuple[Any, ...]) -> None:
+        """Shows the tuner a call that will be made only once it is measured ahead."""
+        if (cached := self.cache.get((op, specs))) is None:
+            workload = Workload(op, Case("", specs), uses_tf32())
+            cached = self._keep(
+                self.cache, (op, specs), Cached(_by_policy(policy.NOT_MEASURED), workload, False)
+            )
+        cached.calls += 1
+
+    def _keep(self, cache: dict[tuple[Any, ...], Cached], key: tuple[Any, ...], cached: Cached) -> Cached:
+        with self._eviction:
+            if len(cache) >= CAPACITY:
+                del cache[next(iter(cache))]
+            cache[key] = cached
+        return cached
 
     def plan(
         self,
@@ -102,18 +146,26 @@ class Engine:
         device: torch.device,
         routed: bool,
         differentiated: bool = False,
+        *,
+        tuned: bool = True,
     ) -> Plan | Refusal:
         if device.type != self.device_type:
             is_transfer = kwargs.get("device") is not None
             return Refusal(f"tensors are on {device.type}, not {self.device_type}", by_policy=is_transfer)
+        if routed and op.is_random and op.is_random(*args):
+            return _by_policy(policy.RANDOM)
         target = self.executor.target(device)
+        target = target if tuned else replace(target, device_name=None)
+        conditions = Conditions(target, *_torch_settings(), self.forced, device, self.evidence)
         try:
-            plan = make_plan(op, args, kwargs, Conditions(target, *_torch_settings(), self.forced, device))
+            plan = make_plan(op, args, kwargs, conditions)
         except Decline as decline:
             return _refusal(decline, routed)
-        shape_recorder.record(op, args, kwargs, plan, _tf32())
-        if routed and (reason := reason_for_native(op.name, plan, target, differentiated)):
-            return Refusal(reason, by_policy=True)
+        shape_recorder.record(op, args, kwargs, plan, uses_tf32())
+        if routed and (
+            reason := policy.reason_for_native(op, args, kwargs, plan, conditions, differentiated)
+        ):
+            return _by_policy(reason)
         return plan
 
     def _build(
@@ -124,19 +176,21 @@ class Engine:
         slots: list[Any],
         routed: bool,
         differentiated: bool,
+        tuned: bool = True,
     ) -> Action | Refusal:
         try:
             device = call_device(slots)
-            if routed and device.type == self.device_type and not shape_recorder.is_on():
-                sizes = (x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
-                if is_plainly_too_small(op, args, sum(sizes), self.executor.target(device)):
-                    return Refusal(TOO_SMALL, by_policy=True)
-            plan = self.plan(op, args, kwargs, device, routed, differentiated)
+            if routed and (reason := self._plain_reason_for_native(op, args, slots, device)):
+                return _by_policy(reason)
+            plan = self.plan(op, args, kwargs, device, routed, differentiated, tuned=tuned)
             if isinstance(plan, Refusal):
                 return plan
             try:
-                program = self._program(op, args, kwargs, plan, device)
+                program = self.executor.program(plan, device)
             except KernelFailure as failure:
+                if plan.choice and plan.choice.measured:
+                    # The table's variant fitted the call that was timed, but not this one.
+                    return self._build(op, args, kwargs, slots, routed, differentiated, tuned=False)
                 others = [
                     each for each in op.providers if not (each.from_pack and each.name == plan.provider)
                 ]
@@ -155,18 +209,33 @@ class Engine:
                 warnings.warn(f"flag_gems leaves some {op.name} calls to PyTorch. {failure}", stacklevel=2)
             return Refusal(_FAILED)
 
-    def _program(
-        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, device: torch.device
-    ) -> Action:
-        try:
-            return self.executor.program(plan, device)
-        except KernelFailure:
-            if not (plan.choice and plan.choice.measured):
-                raise
-        # The table's variant fitted the call that was timed, but not this one.
-        untuned = replace(self.executor.target(device), device_name=None)
-        conditions = Conditions(untuned, *_torch_settings(), device=device)
-        return self.executor.program(make_plan(op, args, kwargs, conditions), device)
+    def _plain_reason_for_native(
+        self, op: Op, args: Sequence[Any], slots: list[Any], device: torch.device
+    ) -> str | None:
+        """Known without planning, which costs a hundred small calls."""
+        if op.is_random and op.is_random(*args):
+            return policy.RANDOM
+        if device.type != self.device_type or shape_recorder.is_on():
+            return None
+        target = self.executor.target(device)
+        argument_bytes = sum(x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
+        if policy.is_plainly_too_small(op, args, argument_bytes, target):
+            return policy.TOO_SMALL
+        return policy.NOT_MEASURED if policy.is_plainly_unmeasured(op, target, self.evidence) else None
+
+
+def _workload(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], entry: Action | Refusal
+) -> Workload | None:
+    if isinstance(entry, Refusal) and not entry.awaits_evidence:
+        return None
+    if op.is_random and op.is_random(*args):
+        return None
+    inputs = {name: value for name, value in kwargs.items() if name not in op.writes}
+    try:
+        return Workload(op, case_of(op, args, inputs), uses_tf32())
+    except Decline:
+        return None
 
 
 @functools.cache
@@ -188,7 +257,7 @@ def _default_engine() -> Engine:
 
 _substitute: Engine | None = None
 on_change: list[Callable[[], None]] = []
-"""Called when another engine becomes current, by whoever keeps plans of its own."""
+"""For whoever keeps plans of its own. Called when the current engine, or its evidence, changes."""
 
 
 def current_engine() -> Engine:
@@ -209,5 +278,9 @@ def using_engine(engine: Engine) -> Iterator[Engine]:
 def _make_current(engine: Engine | None) -> None:
     global _substitute
     _substitute = engine
+    _notify()
+
+
+def _notify() -> None:
     for notify in on_change:
         notify()

@@ -88,9 +88,14 @@ class Plan:
     choice: Choice | None
     weakness: str | None
     """Why PyTorch's kernel is expected to be faster, if the planner knows of a reason."""
+    does_less: bool = False
+    """Whether it plainly does less work than PyTorch would, and so needs no measurement."""
+    shape_class: str = ""
+    """What tuning tables know the call by."""
     first_buffer: int = 0
     """The number of slots that the arguments fill."""
     provider: str = ""
+    from_pack: bool = False
     passed_over: tuple[tuple[str, str], ...] = ()
     """Each provider that was asked before, with its reason for declining."""
 

@@ -1,11 +1,14 @@
 """`policy="auto"`: which of the calls that we can compute are better left to PyTorch."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flag_gems.backends import Target
-from flag_gems.runtime import tuning
-from flag_gems.runtime.plan import DrawSeed, Plan
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.evidence import Evidence
+from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.planning import backward_of, case_of, make_plan
 from flag_gems.runtime.registry import Op
 
 # Round figures for one multiprocessor of a recent GPU and for one Python launch. They only have to
@@ -17,11 +20,14 @@ _PLANNING_SECONDS_PER_LAYER = 120e-6
 """Each token's length needs a new plan, of some 2 ms, which a small model's 16 layers share."""
 
 TOO_SMALL = "too small to hide the launch"
+NOT_MEASURED = "not measured"
+NOT_AHEAD = "measured no faster than PyTorch's kernel"
+RANDOM = "a seed must give PyTorch's numbers"
 
 
-def native_is_ahead(ours: float, native: float) -> bool:
-    """By more than 2%, given two times."""
-    return ours > native * 1.02
+def is_ahead(ours: float, native: float) -> bool:
+    """Given two times. Within 2% is a tie, which goes to PyTorch."""
+    return ours < native * 0.98
 
 
 def device_seconds(flops: int, moved_bytes: int, target: Target) -> float:
@@ -30,7 +36,6 @@ def device_seconds(flops: int, moved_bytes: int, target: Target) -> float:
 
 
 def is_plainly_too_small(op: Op, args: Sequence[Any], argument_bytes: int, target: Target) -> bool:
-    """Known without planning, which costs a hundred small calls."""
     reading = device_seconds(0, argument_bytes, target)
     if op.is_decoding and op.is_decoding(*args):
         return reading < _PLANNING_SECONDS_PER_LAYER
@@ -38,21 +43,46 @@ def is_plainly_too_small(op: Op, args: Sequence[Any], argument_bytes: int, targe
     return reading * (16 if op.heavy else 1) < _HOST_SECONDS_PER_STEP
 
 
-def reason_for_native(op: str, plan: Plan, target: Target, differentiated: bool = False) -> str | None:
+def is_too_small(plan: Plan, target: Target) -> bool:
+    launches = max(len(plan.steps), 1)
+    return device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * launches
+
+
+def is_plainly_unmeasured(op: Op, target: Target, evidence: Evidence) -> bool:
+    if not target.needs_evidence or op.may_do_less or evidence.covers(target, op.name):
+        return False
+    return not any(provider.from_pack for provider in op.providers)
+
+
+def reason_for_native(
+    op: Op,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    plan: Plan,
+    conditions: Conditions,
+    differentiated: bool,
+) -> str | None:
     """A `differentiated` call takes its backward pass to the same side, so the two are weighed together."""
-    if device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * max(
-        len(plan.steps), 1
-    ):
+    target = conditions.target
+    if is_too_small(plan, target):
         return TOO_SMALL
-    if plan.choice is None:
-        return plan.weakness
-    # Reentrant checkpointing runs a call without gradients and again with them. Both must drop the same.
-    random = any(isinstance(step, DrawSeed) for step in plan.steps)
-    passes = (op, f"{op}_backward") if differentiated or random else (op,)
-    found = (next(tuning.entries(target, name, plan.choice.shape_class), None) for name in passes)
-    measured = [entry for entry in found if entry]
-    if not measured:
-        return plan.weakness
-    ours = sum(entry.microseconds for entry in measured)
-    native = sum(entry.native_microseconds for entry in measured)
-    return "PyTorch's kernel measured faster on this chip" if native_is_ahead(ours, native) else None
+    times = _measured_times(op, plan, conditions)
+    if times and differentiated and (backward := backward_of(op, case_of(op, args, kwargs), plan)):
+        (backward_op, case), more = backward, None
+        with contextlib.suppress(Decline):
+            more = _measured_times(backward_op, make_plan(backward_op, case.args, {}, conditions), conditions)
+        times = more and (times[0] + more[0], times[1] + more[1])
+    if times:
+        return None if is_ahead(*times) else NOT_AHEAD
+    if target.needs_evidence and not plan.from_pack:
+        return None if plan.does_less else NOT_MEASURED
+    return plan.weakness
+
+
+def _measured_times(op: Op, plan: Plan, conditions: Conditions) -> tuple[float, float] | None:
+    """Ours and PyTorch's, with its share of the plans that cuDNN makes for each new length."""
+    evidence = conditions.evidence
+    if (entry := evidence.verdict(conditions.target, op.name, plan)) is None:
+        return None
+    planning = entry.native_planning_microseconds * evidence.new_lengths.get((op.name, plan.shape_class), 0)
+    return entry.microseconds, entry.native_microseconds + planning

@@ -59,6 +59,12 @@ class Op:
     counter: Counter
     is_decoding: Callable[..., bool] | None = None
     """From a call's arguments to whether its shapes will have grown by the next token."""
+    is_random: Callable[..., bool] | None = None
+    """From a call's arguments to whether PyTorch would draw random numbers for it."""
+    backward_arguments: Callable[..., tuple[Any, ...]] | None = None
+    """From a call's results and arguments, as specs, to the arguments of the op `<name>_backward`."""
+    may_do_less: bool = False
+    """Whether its planner ever sets `does_less`."""
 
     @property
     def planner(self) -> Planner:
@@ -74,9 +80,19 @@ def aten_overload(overload: str) -> Any:
     return getattr(getattr(torch.ops.aten, name), variant or "default")
 
 
-def _first_overload(aten: Sequence[str]) -> Callable[..., Any]:
-    first = aten[0]
-    return lambda *args, **kwargs: aten_overload(first)(*args, **kwargs)
+def _in_aten(aten: Sequence[str]) -> Callable[..., Any]:
+    """The first overload, or the sibling that takes these arguments, as for a number in a tensor's place."""
+
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        first = aten_overload(aten[0])
+        try:
+            return first(*args, **kwargs)
+        except RuntimeError as error:
+            if "Declaration: aten::" not in str(error):
+                raise
+        return first.overloadpacket(*args, **kwargs)
+
+    return reference
 
 
 def declare(
@@ -90,6 +106,9 @@ def declare(
     writes: Sequence[str] = (),
     cases: Callable[..., Iterable[Case]] = lambda dtype, tiny=False: (),
     is_decoding: Callable[..., bool] | None = None,
+    is_random: Callable[..., bool] | None = None,
+    backward_arguments: Callable[..., tuple[Any, ...]] | None = None,
+    may_do_less: bool = False,
 ) -> Callable[[Planner], Op]:
     """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op.
 
@@ -107,13 +126,16 @@ def declare(
             providers=[Provider("flag_gems", planner)],
             aten=tuple(aten),
             aliases=tuple(aliases),
-            reference=reference or _first_overload(aten),
+            reference=reference or _in_aten(aten),
             heavy=heavy,
             runtime_scalars=locate(runtime_scalars),
             writes=locate(writes),
             cases=cases,
             counter=counter(name),
             is_decoding=is_decoding,
+            is_random=is_random,
+            backward_arguments=backward_arguments,
+            may_do_less=may_do_less,
         )
         return OPS[name]
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from flag_gems.runtime.exact_calls import ExactCall, exact_line
 from flag_gems.runtime.plan import Plan
-from flag_gems.runtime.registry import OPS, Case, Op
+from flag_gems.runtime.planning import case_of
+from flag_gems.runtime.registry import OPS, Op
 from flag_gems.runtime.shapes_file import HEADER, Workload, as_line
-from flag_gems.runtime.signature import call_device, describe
+from flag_gems.runtime.signature import call_device
 from flag_gems.runtime.triton_adapter.forms import compiled_form
 
 VARIABLE = "FLAGGEMS_RECORD_SHAPES"
@@ -39,8 +39,8 @@ def record(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, t
     lines = []
     # A call that a file cannot hold is left out. It must not stop the run.
     with contextlib.suppress(TypeError, yaml.YAMLError):
-        if plan.choice and _any_new(path, [(op.name, plan.choice.shape_class)]):
-            lines.append(as_line(Workload(op, _case(op, args, kwargs), tf32)))
+        if _any_new(path, [(op.name, plan.shape_class)]):
+            lines.append(as_line(Workload(op, case_of(op, args, kwargs), tf32)))
     with contextlib.suppress(TypeError):
         # Under TRITON_INTERPRET a kernel has no compiled form.
         if _any_new(path, [compiled_form(x) for x in plan.launches if hasattr(x.kernel, "params")]):
@@ -67,14 +67,8 @@ def _exact(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], tf32: bool) -
     device = call_device(tree_leaves((args, kwargs)))
     settings = tf32, torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
     return ExactCall(
-        op, overload, _case(op, args, kwargs), *settings, None if device.type == "cpu" else device
+        op, overload, case_of(op, args, kwargs), *settings, None if device.type == "cpu" else device
     )
-
-
-def _case(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:
-    # With no run-time scalars, numbers keep their values instead of becoming specs.
-    spec_args, spec_kwargs, _ = describe(replace(op, runtime_scalars=frozenset()), args, kwargs)
-    return Case("", tuple(spec_args), spec_kwargs)
 
 
 def _append(path: Path, line: str) -> None:

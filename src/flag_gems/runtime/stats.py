@@ -1,7 +1,8 @@
 """How many calls of each op ran on Triton, and why the others did not."""
 
 import collections
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 
@@ -59,3 +60,16 @@ def reset_stats() -> None:
     for counts in _counters.values():
         counts.triton = 0
         counts.reasons.clear()
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """The calls made meanwhile are forgotten."""
+    before = stats()
+    try:
+        yield
+    finally:
+        reset_stats()
+        for name, record in before.items():
+            _counters[name].triton = record.triton
+            _counters[name].reasons.update(record.reasons)

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA: two H100s that record what they are asked to launch, and run nothing.
+"""A stand-in for CUDA: two H100s that record launches, run nothing, and hide their memory from the host.
 
 It is preloaded into a process of its own, where it hides any real driver. PyTorch and Triton are unchanged.
 """
@@ -85,6 +85,11 @@ def recording():
     finally:
         lines = library.stand_in_stop_recording().splitlines()
         launches += [RecordedLaunch(**json.loads(line)) for line in lines]
+
+
+def answer_next_read(data):
+    """The next copy from the device to the host gives these bytes."""
+    _library().stand_in_answer_next_read(data, ctypes.c_size_t(len(data)))
 
 
 def launch_counts():

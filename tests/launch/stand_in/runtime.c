@@ -1,5 +1,5 @@
 // The CUDA runtime, as far as PyTorch uses it. With it, torch's own CUDA tensors, allocator, streams and
-// autograd threads work. Device memory is host memory that costs nothing until it is touched.
+// autograd threads work. Device memory holds nothing, and the host crashes if it touches any, as on a chip.
 #include <cuda_runtime_api.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,6 +11,8 @@ static const size_t MEMORY = 80UL << 30;
 _Atomic(void*) capturing_stream;
 atomic_long native_launches;
 static atomic_long handles;
+static char answer[256];
+static size_t answer_size;
 
 long stand_in_native_launches(void) { return native_launches; }
 
@@ -62,10 +64,16 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
   return cudaSuccess;
 }
 
-cudaError_t cudaMalloc(void** memory, size_t size) {
+static cudaError_t map(void** memory, size_t size, int protection) {
   if (current_context < 0) current_context = 0;
-  *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  *memory = mmap(NULL, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *memory == MAP_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, size_t size) { return map(memory, size, PROT_NONE); }
+
+cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned flags) {
+  return map(memory, size, PROT_READ | PROT_WRITE);
 }
 
 cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
@@ -73,18 +81,23 @@ cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void** memory, size_t size, unsigned flags) { return cudaMalloc(memory, size); }
+void stand_in_answer_next_read(const void* bytes, size_t size) {
+  answer_size = size < sizeof answer ? size : sizeof answer;
+  memcpy(answer, bytes, answer_size);
+}
 
+// A read gives zeros, but a lone bool is true: transformers would otherwise take every batch for packed.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  memmove(to, from, size);
+  if (kind == cudaMemcpyDeviceToHost) {
+    memset(to, size == 1, size);
+    memcpy(to, answer, answer_size < size ? answer_size : size);
+    answer_size = 0;
+  }
   return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void* memory, int value, size_t size, cudaStream_t stream) {
-  memset(memory, value, size);
-  return cudaSuccess;
-}
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t size, cudaStream_t stream) { return cudaSuccess; }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   int device = 0;

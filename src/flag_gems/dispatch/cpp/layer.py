@@ -24,7 +24,7 @@ class _ReplayEngine(Engine):
     """Makes `python`'s plans, as programs of the extension."""
 
     def __init__(self, python: Engine) -> None:
-        super().__init__(ReplayExecutor(python.executor), python.device_type, python.forced)
+        super().__init__(ReplayExecutor(python.executor), python.device_type, python.forced, python.evidence)
         self._python = weakref.proxy(python)
 
     def look_up(
@@ -58,7 +58,7 @@ def is_active() -> bool:
 
 
 def activate(settings: calls.Settings) -> None:
-    native().configure(settings.routed, settings.strict, settings.record)
+    native().configure(settings.auto, settings.strict, settings.record)
     if is_active():
         return
     _connect()
@@ -116,7 +116,7 @@ def _follow_engine() -> None:
 
 def _replay_engine() -> _ReplayEngine:
     python = current_engine()
-    if python not in _engines:
+    if python not in _engines or _engines[python].evidence is not python.evidence:
         _engines[python] = _ReplayEngine(python)
     return _engines[python]
 
@@ -126,11 +126,12 @@ def _aten_entrance(op: Op, overload: str, aten: Any) -> Any:
     op = op if overload in COMPOSITES else form(op, overload)
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        prepared = calls.prepare(op, args, kwargs, calls.settings.routed)
+        routed = calls.settings.auto if op.is_random else calls.settings.routed
+        prepared = calls.prepare(op, args, kwargs, routed)
         return NotImplemented if prepared is None else prepared[0](prepared[1])
 
     def composite(*args: Any, **kwargs: Any) -> Any:
-        result = COMPOSITES[overload](*args, **kwargs, routed=calls.settings.routed)
+        result = COMPOSITES[overload](*args, **kwargs)
         return NotImplemented if result is None else result
 
     return _entrance(None, aten, composite) if overload in COMPOSITES else _entrance(op, aten, planned)

@@ -28,6 +28,7 @@ from flag_gems.ops.attention.tile_kernels import (
     store_rows,
     weights,
 )
+from flag_gems.ops.gemm.product_kernels import dot
 from flag_gems.ops.tile.kernels import load_tile, store_tile
 
 
@@ -128,8 +129,8 @@ def attention_grad_q(
                 BLOCK_V_DIM, INDEX,
             )  # fmt: skip
             if CHUNK is None:
-                scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
-                dp = tl.dot(upstream, tl.trans(value), input_precision=PRECISION)
+                scores = dot(query, tl.trans(key), None, PRECISION)
+                dp = dot(upstream, tl.trans(value), None, PRECISION)
             else:
                 scores = chunked_product(
                     head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
@@ -164,7 +165,7 @@ def attention_grad_q(
                 slope_terms -= tl.sum(ds * distance(positions, cols), 1)
             if softcap is not None:
                 ds *= through_cap
-            acc = tl.dot(ds.to(key.dtype), key, acc, input_precision=PRECISION)
+            acc = dot(ds.to(key.dtype), key, acc, PRECISION)
     if grad_slopes is not None:
         tl.store(grad_slopes + first + rows, slope_terms, rows < queries)
     store_rows(
@@ -256,14 +257,15 @@ def attention_grad_kv(
             BLOCK_Q, V_DIM, BLOCK_V_DIM, INDEX,
         )  # fmt: skip
         if CHUNK is None:
-            scores = tl.dot(key, tl.trans(query), input_precision=PRECISION)
-            dp = tl.dot(value, tl.trans(upstream), input_precision=PRECISION)
+            scores = dot(key, tl.trans(query), None, PRECISION)
+            dp = dot(value, tl.trans(upstream), None, PRECISION)
         else:
-            scores = chunked_product(
-                head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, read, k_row,
+            # In the forward pass's order: three TF32 products round otherwise when their operands swap.
+            scores = tl.trans(chunked_product(
                 head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
-                BLOCK_K, BLOCK_Q, DIM, CHUNK, PRECISION, INDEX,
-            )  # fmt: skip
+                head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, read, k_row,
+                BLOCK_Q, BLOCK_K, DIM, CHUNK, PRECISION, INDEX,
+            ))  # fmt: skip
             dp = chunked_product(
                 head_start(v, batch, kv_head, v_batch, v_head, INDEX), col, read, v_row,
                 head_start(grad, batch, head, grad_batch, grad_head, INDEX), row, queries, grad_row,
@@ -317,8 +319,8 @@ def attention_grad_kv(
             ds = times_score_mod_grad(ds, scaled, batch, head, rows + shift, cols)
         if softcap is not None:
             ds *= through_cap
-        acc_v = tl.dot(used.to(upstream.dtype), upstream, acc_v, input_precision=PRECISION)
-        acc_k = tl.dot(ds.to(query.dtype), query, acc_k, input_precision=PRECISION)
+        acc_v = dot(used.to(upstream.dtype), upstream, acc_v, PRECISION)
+        acc_k = dot(ds.to(query.dtype), query, acc_k, PRECISION)
         finished = row + BLOCK_Q >= stop
         head += finished.to(tl.int32)
         row = tl.where(finished, start, row + BLOCK_Q)

@@ -1,5 +1,6 @@
 """Attention is timed beside SDPA, each of its fused backends, and FlexAttention."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -36,15 +37,19 @@ def _sdpa(
     dropout_p: float,
     causal: bool,
     scale: float,
-    *_: str,
+    layout: str,
 ) -> Tensor:
     grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
+    # The script's own call may have had a shape that no fused backend takes, such as five dimensions.
+    with sdpa_kernel(SDPBackend.MATH) if planner.is_unfused_in_stock(layout) else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped
+        )
 
 
 def _sdpa_on(backend: SDPBackend, *args: Any) -> Tensor:
     with sdpa_kernel(backend):
-        return _sdpa(*args)
+        return _sdpa(*(*args[:-1], "input"))
 
 
 @functools.cache
@@ -119,11 +124,24 @@ def _at_length(dtype: torch.dtype, length: int, width: int) -> Case:
     return _case(f"length {length}", dtype, length, width // 64)
 
 
+def _at_new_length(case: Case) -> Case:
+    """The same call, longer by a few tokens that no script is likely to have met."""
+    q, k, v, mask, *options = case.args
+    q, k, v = (dense((*x.shape[:2], x.shape[2] + 13, x.shape[3]), x.dtype, x.order) for x in (q, k, v))
+    mask = mask and dense((1, 1, q.shape[2], k.shape[2]), mask.dtype)
+    return Case(case.label, (q, k, v, mask, *options))
+
+
+def _forward_of(case: Case) -> Case:
+    return Case(case.label, (*case.args[1:5], *case.args[8:-1]))
+
+
 def _backward_of(case: Case) -> Case:
     q, k, v, mask, dropout_p, causal, scale, layout = case.args
     planes = 1 + keeps_peaks(q.dtype, mask.dtype if mask else None, scale)
     rows, seed = dense((planes, *q.shape[:3]), torch.float32), dense((int(dropout_p > 0),), torch.int64)
-    return Case(case.label, (q, q, k, v, mask, q, rows, seed, dropout_p, causal, scale, layout, False))
+    out = dense((*q.shape[:3], v.shape[3]), q.dtype, q.order)
+    return Case(case.label, (out, q, k, v, mask, out, rows, seed, dropout_p, causal, scale, layout, False))
 
 
 _BACKENDS = {
@@ -142,6 +160,7 @@ declare_baseline(
         is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
         comparable=lambda results, *_: results[:1],  # The form of what backward reads depends on the dtype.
         at_length=_at_length,
+        at_new_length=_at_new_length,
     ),
 )
 declare_baseline(
@@ -154,6 +173,7 @@ declare_baseline(
         make_valid=_save_forward,
         bind=_bind_backward,
         is_random=lambda grad, q, k, v, mask, out, rows, seed, dropout_p, *_: dropout_p > 0,
+        at_new_length=lambda case: _backward_of(_at_new_length(_forward_of(case))),
         at_length=lambda *sizes: _backward_of(_at_length(*sizes)),
     ),
 )

@@ -21,6 +21,7 @@ from flag_gems.ops.attention.tile_kernels import (
     store_rows,
     store_statistics,
 )
+from flag_gems.ops.gemm.product_kernels import dot
 from flag_gems.ops.tile.kernels import load_tile
 
 
@@ -128,7 +129,7 @@ def attention(
                         held = held & (cols >= row // PACK + shift - left)
                 key = gather_rows(k, page, kv_head, slot, held, k_batch, k_head, k_row, DIM, BLOCK_DIM, INDEX)
             if CHUNK is None:
-                scores = tl.dot(query, tl.trans(key), input_precision=PRECISION)
+                scores = dot(query, tl.trans(key), None, PRECISION)
             else:
                 scores = chunked_product(
                     head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
@@ -173,7 +174,7 @@ def attention(
                 value = gather_rows(
                     v, page, kv_head, slot, held, v_batch, v_head, v_row, V_DIM, BLOCK_V_DIM, INDEX
                 )
-            acc = tl.dot(p.to(value.dtype), value, acc * decay[:, None], input_precision=PRECISION)
+            acc = dot(p.to(value.dtype), value, acc * decay[:, None], PRECISION)
 
     empty = total == 0  # A fully masked row gives zeros.
     result = acc * tl.where(empty, 0.0, keep_scale / total)[:, None]

@@ -17,6 +17,7 @@ _DIMS = ("batch", "head", "row")
 _BAND_BYTES = 16 * 2**20
 """How much k and v the heads that run together may hold: a share of any recent L2 cache."""
 _FEW_QUERIES = 16
+_EDGE_KEYS, _MOST_TILES_KEPT = 128, 2 / 3
 _LARGEST_QUICK_CAP = 128
 """The quick tanh is off by a few steps of fp32 at 1, and the cap multiplies that."""
 
@@ -238,6 +239,13 @@ def _products(call: Call) -> int:
     return 2 * batch * heads * (seen - (0 if call.left is None else up_to(offset - call.left - 1)))
 
 
+def skips_many_tiles(call: Call) -> bool:
+    """Enough to outweigh a vendor's better kernel. Each query may meet a tile's worth of hidden keys."""
+    batch, heads, queries, _ = call.q.shape
+    seen = _products(call) // 2 + batch * heads * queries * _EDGE_KEYS
+    return seen <= _MOST_TILES_KEPT * batch * heads * queries * call.keys
+
+
 def _band(length: int, *walked: TensorSpec) -> int:
     head_bytes = sum(length * x.shape[3] * x.dtype.itemsize for x in walked)
     return max(1, min(_BAND_BYTES // max(head_bytes, 1), walked[0].shape[0] * walked[0].shape[1]))
@@ -314,6 +322,8 @@ def _shared(
         **strided("slopes", slopes and slopes.expand((1, *slopes.shape)[-2:]), "batch"),
         "warps": variant.warps,
         "stages": variant.stages,
+        # Contracted, a large score less its own rounded value is not 0, and its exponential may overflow.
+        "contracts": False,
         "seed": seed if call.dropout_p else None,
         "sinks": call.sinks,
         "q_starts": sequences and sequences.q_starts,

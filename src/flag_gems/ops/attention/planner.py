@@ -33,6 +33,9 @@ def has_one_query(q: torch.Tensor, *_: object) -> bool:
     reference=reference.attention,
     cases=cases.attention,
     is_decoding=has_one_query,
+    is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
+    backward_arguments=lambda results, *args: (results[0], *args[:4], *results, *args[4:], False),
+    may_do_less=True,
 )
 def attention(
     ctx: Context,
@@ -50,11 +53,17 @@ def attention(
     out = ctx.empty((*q.shape[:3], v.shape[3]), q.dtype, memory_order(layout, q.order))
     rows = ctx.empty((call.planes, *q.shape[:3]), torch.float32)
     seed = ctx.seed() if dropout_p else ctx.empty((0,), torch.int64)
+    _weigh_against_stock(ctx, layout)
     launches.forward(ctx, call, out, rows, seed=seed)
     return out, rows, seed
 
 
-@declare("attention_backward", reference=reference.attention_backward, cases=cases.attention_backward)
+@declare(
+    "attention_backward",
+    reference=reference.attention_backward,
+    cases=cases.attention_backward,
+    is_random=lambda grad, q, k, v, mask, out, rows, seed, dropout_p, *_: dropout_p > 0,
+)
 def attention_backward(
     ctx: Context,
     grad: TensorSpec,
@@ -80,8 +89,19 @@ def attention_backward(
     grad_q, grad_k, grad_v = (ctx.empty(x.shape, x.dtype, memory_order(layout, x.order)) for x in (q, k, v))
     grad_mask = ctx.empty((*q.shape[:3], k.shape[2]), torch.float32) if mask and needs_mask else None
     grads = launches.Gradients(grad_q, grad_k, grad_v, grad_mask)
+    _weigh_against_stock(ctx, layout)
     launches.backward(ctx, call, grad, out, rows, grads, seed=seed)
     return grad_q, grad_k, grad_v, grad_mask
+
+
+def is_unfused_in_stock(layout: str) -> bool:
+    """Only PyTorch's math backend, which writes out every score, gives a contiguous result."""
+    return layout == "contiguous"
+
+
+def _weigh_against_stock(ctx: Context, layout: str) -> None:
+    if is_unfused_in_stock(layout):
+        ctx.does_less, ctx.class_suffix = True, " unfused"
 
 
 def _call(

@@ -21,6 +21,8 @@ _FIELDS = len(tiles.CONFIG_FIELDS)
     reference=option_reference.programmable,
     cases=option_cases.programmable,
     is_decoding=has_one_query,
+    backward_arguments=lambda results, *args: (results[0], None, results[0], results[2], False, *args),
+    may_do_less=True,
 )
 def programmable_attention(
     ctx: Context,
@@ -64,6 +66,8 @@ def programmable_attention(
     check(ctx, call)
     out = ctx.empty((*q.shape[:3], v.shape[3]), q.dtype, memory_order(layout, q.order))
     lse, rows = ctx.empty(q.shape[:3], torch.float32), ctx.empty((call.planes, *q.shape[:3]), torch.float32)
+    # PyTorch has no fused kernel that changes scores, and under a mask it computes every tile.
+    ctx.does_less = call.changes_scores or call.sinks is not None or launches.skips_many_tiles(call)
     launches.forward(ctx, call, out, rows, lse=lse)
     return out, lse, rows
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.attention.range_kernels import clamp
+from flag_gems.ops.tile.kernels import checked_span
 
 _SEARCHED = tl.constexpr(256)
 
@@ -49,6 +50,36 @@ def other_side(starts, lengths, sequence, sequences, total, wanted):
     else:
         first, length = _span(starts, real, sequences, total)
     return real, first, tl.where(wanted & (real == sequence), length, 0)
+
+
+@triton.jit(do_not_specialize=["sequences", "queries", "keys", "pages", "left", "table_row", "first_program"])
+def check_sequences(
+    q_starts, k_starts, k_lengths, table, sequences, queries, keys, pages, left, table_row, first_program,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """Reports what the attention kernels clamp. An assertion there would serialise their products.
+
+    A program owns ROWS sequences and, if there is a table, COLS of its columns.
+    """
+    program = first_program + tl.program_id(0)
+    row_tiles = tl.cdiv(sequences, ROWS)
+    sequence = program % row_tiles * ROWS + tl.arange(0, ROWS)
+    live = sequence < sequences
+    query_count, rises = checked_span(q_starts + sequence, live, queries)
+    tl.device_assert(rises, "cu_seqlens_q must rise from 0 to at most the number of queries")
+    if table is None:
+        _, rises = checked_span(k_starts + sequence, live, keys)
+        tl.device_assert(rises, "cu_seqlens_k must rise from 0 to at most the number of keys")
+    else:
+        length = tl.load(k_lengths + sequence, live & (query_count > 0), other=0)
+        tl.device_assert((length >= 0) & (length <= keys), "a sequence's keys do not fit its block_table")
+        column = program // row_tiles * COLS + tl.arange(0, COLS)[None, :]
+        read = column * PAGE < clamp(length, 0, keys)[:, None]
+        if left is not None:  # Pages behind the window may have been given up.
+            read = read & ((column + 1) * PAGE > (length - query_count - left)[:, None])
+        page = tl.load(table + sequence.to(tl.int64)[:, None] * table_row + column, read, other=0)
+        held = (page >= 0) & (page < pages)
+        tl.device_assert(held | (read == 0), "block_table names a block outside the cache")
 
 
 @triton.jit

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from flag_gems.ops.gemm.product_kernels import dot
 from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
 from flag_gems.runtime.math_library import libdevice
 
@@ -104,7 +105,7 @@ def chunked_product(
     for col in range(0, DIM, CHUNK):
         a = load_tile(x, x_first, col, x_length, DIM if DIM % CHUNK else None, x_row, 1, X_ROWS, CHUNK, INDEX)
         b = load_tile(y, y_first, col, y_length, DIM if DIM % CHUNK else None, y_row, 1, Y_ROWS, CHUNK, INDEX)
-        product = tl.dot(a, tl.trans(b), product, input_precision=PRECISION)
+        product = dot(a, tl.trans(b), product, PRECISION)
     return product
 
 
@@ -114,7 +115,7 @@ def scaled_scores(
 ):
     """The scores after the scale, the cap and ALiBi's bias, and the cap's derivative.
 
-    Only NATURAL scores are scaled here. Others are scaled inside `weights`, for one instruction less.
+    Only NATURAL scores are scaled here. Others are scaled in `weights`, together with the change of base.
     """
     derivative = 1.0
     if softcap is not None:
@@ -153,13 +154,10 @@ def weights(scores, peak, log_sum, scale, NATURAL: tl.constexpr):
     An additive mask may be so large that adding the row's log-sum to it changes nothing, so NATURAL scores
     keep their peak apart. Otherwise `log_sum` includes it.
     """
-    if NATURAL:
-        # A recomputed score may round above the peak, by a step that is large beside such a mask.
-        above = scores - peak
-        result = tl.exp2(tl.where(above > 0, 0.0, above) * LOG2_E - log_sum)
-    else:
-        result = tl.exp2(scores * (scale * LOG2_E) - log_sum)
-    return result
+    above = scores - peak if NATURAL else scores * (scale * LOG2_E) - log_sum
+    # On a chip that sums a transposed tile in another order, a large score may round far above its peak.
+    above = tl.where(above > 0, 0.0, above)
+    return tl.exp2(above * LOG2_E - log_sum if NATURAL else above)
 
 
 @triton.jit

@@ -5,13 +5,16 @@ Masks align bottom-right: a sequence's last query is at its last key.
 
 import torch
 
-from flag_gems.ops.attention import launches, option_cases, varlen_reference
+from flag_gems.ops.attention import launches, option_cases, sequence_kernels, varlen_reference
 from flag_gems.ops.attention.call import Call, Sequences, check, check_saved
 from flag_gems.ops.layout.planner import with_contiguous_rows
-from flag_gems.runtime.context import Context
+from flag_gems.ops.tile.sizes import ceil_div
+from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import TensorSpec
+
+_CHECKED_SEQUENCES, _CHECKED_PAGES = 256, (8, 128)
 
 
 @declare("varlen_attention", reference=varlen_reference.varlen, writes=("out",), cases=option_cases.varlen)
@@ -46,6 +49,7 @@ def varlen_attention(
     out = ctx.output(out, (tokens, heads, v.shape[-1]), q.dtype)
     lse = ctx.empty((heads, tokens), torch.float32)
     rows = ctx.empty((call.planes, 1, heads, tokens), torch.float32)
+    _check_on_device(ctx, call, sequences)
     launches.forward(ctx, call, _as_batch(out), rows, lse=lse)
     return out, lse, rows
 
@@ -93,6 +97,29 @@ def varlen_attention_backward(
     )
     launches.backward(ctx, call, _as_batch(grad), _as_batch(out), rows, grads, grad_lse=grad_lse)
     return grad_q, grad_k, grad_v, of_slopes, of_sinks
+
+
+def _check_on_device(ctx: Context, call: Call, sequences: Sequences) -> None:
+    table = sequences.table
+    width = max(table.shape[1], 1) if table else 1
+    rows, cols = _CHECKED_PAGES if table else (_CHECKED_SEQUENCES, 1)
+    ctx.launch(
+        sequence_kernels.check_sequences,
+        ceil_div(sequences.count, rows) * ceil_div(width, cols),
+        checks_indices=True,
+        **strided("table", table, "row"),
+        q_starts=sequences.q_starts,
+        k_starts=sequences.k_starts,
+        k_lengths=sequences.k_lengths,
+        sequences=sequences.count,
+        queries=call.q.shape[2],
+        keys=call.keys,
+        pages=table and call.k.shape[0],
+        left=min(call.left, call.keys) if table and call.left is not None else None,
+        PAGE=table and call.k.shape[2],
+        ROWS=rows,
+        COLS=cols,
+    )
 
 
 def _as_batch(x: TensorSpec) -> TensorSpec:

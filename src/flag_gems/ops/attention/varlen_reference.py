@@ -25,6 +25,11 @@ class Padding:
     def real(self) -> Tensor:
         return torch.arange(self.longest, device=self.starts.device) < self.lengths[:, None]
 
+    def check(self, name: str) -> None:
+        inside = (self.starts >= 0) & (self.starts <= self.total)
+        torch._assert_async(inside.all(), f"{name} lies outside its tensor")
+        _check_lengths(self.lengths, self.longest)
+
     def pad(self, x: Tensor) -> Tensor:
         tokens = self.starts[:-1, None] + torch.arange(self.longest, device=x.device)
         return _or_else(x[tokens.clamp(0, self.total - 1)], self.real, 0).transpose(1, 2)
@@ -41,10 +46,16 @@ def _or_else(x: Tensor, keep: Tensor, fill: float) -> Tensor:
     return x.masked_fill(~keep[(..., *(None,) * (x.ndim - keep.ndim))], fill)
 
 
+def _check_lengths(lengths: Tensor, longest: int) -> None:
+    fits = (lengths >= 0) & (lengths <= longest)
+    torch._assert_async(fits.all(), "a sequence's length is negative, or more than max_seqlen or its tensor")
+
+
 def _from_pages(x: Tensor, table: Tensor, real: Tensor) -> Tensor:
     cols = torch.arange(real.shape[1], device=x.device)
     pages = table[:, cols // x.shape[1]]
     held = real & (pages >= 0) & (pages < x.shape[0])
+    torch._assert_async((held == real).all(), "block_table names a block outside the cache")
     return _or_else(x[pages.clamp(0, x.shape[0] - 1), cols % x.shape[1]], held, 0).transpose(1, 2)
 
 
@@ -65,13 +76,20 @@ def padded(
     scale: float,
 ) -> tuple[Attention, Padding, Padding]:
     queries = Padding(q_starts, q.shape[0], min(most_queries, q.shape[0]))
+    queries.check("cu_seqlens_q")
     if table is None:
         keys = Padding(k_bounds, k.shape[0], min(most_keys, k.shape[0]))
+        keys.check("cu_seqlens_k")
         k, v = keys.pad(k), keys.pad(v)
     else:
-        starts = torch.nn.functional.pad(k_bounds.cumsum(0), (1, 0))
+        starts = torch.nn.functional.pad((k_bounds * (queries.lengths > 0)).cumsum(0), (1, 0))
         keys = Padding(starts, 0, min(most_keys, table.shape[1] * k.shape[1]))
-        k, v = (_from_pages(x, table, keys.real) for x in (k, v))
+        _check_lengths(keys.lengths, keys.longest)
+        read = keys.real
+        if left is not None:
+            first = keys.lengths - queries.lengths - left
+            read = read & (torch.arange(keys.longest, device=q.device) >= first[:, None])
+        k, v = (_from_pages(x, table, read) for x in (k, v))
     mask = queries.real[:, None, :, None] & keys.real[:, None, None, :]
     offset = (keys.lengths - queries.lengths).view(-1, 1, 1, 1)
     return (

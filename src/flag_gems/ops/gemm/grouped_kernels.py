@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Two more schedules for the GEMM's main loop, where `offsets` holds the end of each group along m or k.
 
-Offsets are clamped to the matrix, so wrong ones give wrong values but no stray access.
+Offsets are clamped to the matrix, so wrong ones cause no stray access. `check_offsets` reports them.
 """
 
 import triton
@@ -16,6 +16,16 @@ def _end(offsets, offsets_group, group, groups, length):
     """Group -1 ends at 0, and one more group after the last takes what is left."""
     end = tl.load(offsets + group * offsets_group, (group >= 0) & (group < groups), other=0)
     return tl.where(group < groups, tl.minimum(tl.maximum(end, 0), length), length)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "length"])
+def check_offsets(offsets, first_program, groups, length, offsets_group, BLOCK: tl.constexpr):
+    """A launch of its own, since an assertion would serialise the matrix instructions beside it."""
+    group = (first_program + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
+    live = group < groups
+    start = tl.load(offsets + (group - 1) * offsets_group, live & (group > 0), other=0)
+    end = tl.load(offsets + group * offsets_group, live, other=0)
+    tl.device_assert((start <= end) & (end <= length), "offs must rise from 0 to at most what it divides")
 
 
 @triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])

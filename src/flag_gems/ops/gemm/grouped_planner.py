@@ -13,6 +13,8 @@ from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.specs import ALIGNMENT, TensorSpec, dense_strides
 
+_CHECKED_OFFSETS = 256
+
 
 @declare("grouped_mm", aten=("_grouped_mm",), cases=cases.grouped_mm)
 def grouped_mm(
@@ -41,6 +43,7 @@ def grouped_mm(
     elif out.numel:
         require(max(*a.shape, n, out.numel // 256) < INT32_LIMIT, "a dimension is too long")
         ctx.flops += 2 * m * n * a.shape[-1]
+        _check_on_device(ctx, offs, a.shape[-1] if a.ndim == b.ndim else m if a.ndim == 2 else n)
         if a.ndim == b.ndim:
             _multiply_depth_groups(ctx, a, b, out, offs)
         elif a.ndim == 2:
@@ -48,6 +51,18 @@ def grouped_mm(
         else:
             multiply_row_groups(ctx, b.transpose(0, 1), a.transpose(1, 2), out.transpose(0, 1), offs)
     return out
+
+
+def _check_on_device(ctx: Context, offs: TensorSpec, length: int) -> None:
+    ctx.launch(
+        grouped_kernels.check_offsets,
+        ceil_div(offs.numel, _CHECKED_OFFSETS),
+        checks_indices=True,
+        **strided("offsets", offs, "group"),
+        groups=offs.numel,
+        length=length,
+        BLOCK=_CHECKED_OFFSETS,
+    )
 
 
 def _has_aligned_lines(ctx: Context, x: TensorSpec) -> bool:

@@ -25,11 +25,15 @@ def _along(x: Tensor, dim: int, index: Tensor, *rest: Any) -> None:
 
 def _subscripts(x: Tensor, subscripts: Sequence[Tensor], *rest: Any) -> None:
     for size, subscript in zip(x.shape, subscripts, strict=False):
-        _draw(subscript, 2 if subscript.dtype == torch.bool else size)
+        if subscript is not None:
+            _draw(subscript, 2 if subscript.dtype == torch.bool else size)
 
 
 def _mask(x: Tensor, mask: Tensor, source: Tensor) -> None:
     _draw(mask, 2)
+    if source.numel() < x.numel():  # Selecting more than it has would be a device assertion.
+        selected = mask.flatten().cumsum(0).view(mask.shape) * (x.numel() // mask.numel())
+        mask.logical_and_(selected <= source.numel())
 
 
 def _tokens(grad: Tensor, indices: Tensor, num_weights: int, *rest: Any) -> None:

@@ -57,15 +57,16 @@ def _save_forward(
     *options: Any,
 ) -> None:
     _positive_weights(x, target, weight)
-    saved: Sequence[Any] = reference.cross_entropy(x, target, weight, MEAN, True, *options)
-    for argument, value in zip((lse, total_weight), saved[1:], strict=True):
-        argument.copy_(value)
+    saved: Sequence[Any] = reference.cross_entropy(x, target, weight, MEAN, True, *options[:5])
+    for argument, value in zip((lse, total_weight, *options[5:]), saved[1:], strict=False):
+        if argument is not None:
+            argument.copy_(value)
 
 
 def _bind_backward(
     forward: Implementation, grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
 ) -> Call:
-    return backward_call(lambda x: forward(x, target, weight, MEAN, True, *rest[2:]), (x,), (grad,))
+    return backward_call(lambda x: forward(x, target, weight, MEAN, True, *rest[2:7]), (x,), (grad,))
 
 
 def _with_first_argument(
@@ -88,7 +89,11 @@ declare_baseline(
 _AGAINST: dict[str, Any] = {"stock": _stock, "compiled_rivals": {"torch.compile": compiled(_stock)}}
 declare_baseline(
     fused.cross_entropy,
-    replace(plain_baseline(fused.cross_entropy, make_valid=_positive_weights), **_AGAINST),
+    replace(
+        # What rounding took from the log-sum-exp is each side's own.
+        plain_baseline(fused.cross_entropy, make_valid=_positive_weights, comparable=lambda x, *_: x[:3]),
+        **_AGAINST,
+    ),
 )
 declare_baseline(
     fused.cross_entropy_backward,

@@ -32,14 +32,14 @@ def _mean_weight(weight_sum, width, REAL: tl.constexpr):
 
 @triton.jit(do_not_specialize=["ignore_index", "smoothing", "softcap", "z_loss", "scale", "first_program"])
 def cross_entropy(
-    x, target, weight, weight_sum, losses, weights, lse, ignore_index, smoothing, softcap, z_loss, scale,
-    rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
+    x, target, weight, weight_sum, losses, weights, lse, lse_rest, ignore_index, smoothing, softcap, z_loss,
+    scale, rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, RUNS: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program reads ROWS rows once.
 
     Each of a block's RUNS keeps its own maximum and sum. Where a run is one thread's load, the loop then
-    exchanges nothing between threads.
+    exchanges nothing between threads. `lse_rest` is what rounding took from `lse`.
     """
     program = (first_program + tl.program_id(0)).to(INDEX)
     row = program * ROWS + tl.arange(0, ROWS)
@@ -49,6 +49,9 @@ def cross_entropy(
     peak = tl.full((ROWS * RUNS,), float("-inf"), REAL)
     total = tl.zeros((ROWS * RUNS,), REAL)
     weighted = tl.zeros((ROWS,), REAL)
+    picked = _logits(starts + label.to(INDEX)[:, None] * x_col, counted[:, None], scale, softcap, REAL)
+    picked = tl.sum(picked, 1)
+    origin = finite_peak(picked)  # Summed from here, the logits' shared offset costs no digits.
     for first in range(0, width, BLOCK):
         col = columns(first, BLOCK, INDEX)
         inside = counted[:, None] & (col < width)
@@ -59,6 +62,7 @@ def cross_entropy(
             padded = tl.where(col < width, z, float("-inf"))
         peak, total = absorb(peak, total, tl.reshape(padded, (ROWS * RUNS, BLOCK // RUNS)))
         if smoothing is not None:
+            z = tl.where(col < width, z - origin[:, None], 0.0)
             if weight is not None:
                 z *= tl.load(weight + col, col < width, other=0).to(REAL)
             weighted += tl.sum(z, 1)
@@ -67,24 +71,24 @@ def cross_entropy(
         peak = tl.max(peaks, 1)
         total = tl.sum(tl.reshape(total, (ROWS, RUNS)) * tl.exp(peaks - finite_peak(peak)[:, None]), 1)
 
-    picked = _logits(starts + label.to(INDEX)[:, None] * x_col, counted[:, None], scale, softcap, REAL)
     factors = class_weight(weight, label, counted, REAL)
     logarithm = peak + tl.log(total)
     # Not from the logarithm, whose rounding would swamp a small loss among large logits.
-    terms = factors * (peak - tl.sum(picked, 1) + tl.log(total))
+    terms = factors * (peak - picked + tl.log(total))
     if smoothing is not None:
-        spread = _mean_weight(weight_sum, width, REAL) * logarithm - weighted / width
+        spread = _mean_weight(weight_sum, width, REAL) * (peak - origin + tl.log(total)) - weighted / width
         terms = (1 - number(smoothing, REAL)) * terms + number(smoothing, REAL) * spread
     if z_loss is not None:
         terms += number(z_loss, REAL) * factors * logarithm * logarithm
     tl.store(lse + row, tl.where(counted, logarithm, 0.0), live)
+    tl.store(lse_rest + row, tl.where(counted, peak - logarithm + tl.log(total), 0.0), live)
     store_losses(losses, weights, tl.where(counted, terms, 0.0), factors, row, live, program)
 
 
 @triton.jit(do_not_specialize=["ignore_index", "smoothing", "softcap", "z_loss", "scale", "first_program"])
 def cross_entropy_backward(
-    grad, x, target, weight, weight_sum, lse, total_weight, grad_x, ignore_index, smoothing, softcap, z_loss,
-    scale, rows, width, inner, first_program, grad_row, x_outer, x_col, x_inner, target_row,
+    grad, x, target, weight, weight_sum, lse, lse_rest, total_weight, grad_x, ignore_index, smoothing,
+    softcap, z_loss, scale, rows, width, inner, first_program, grad_row, x_outer, x_col, x_inner, target_row,
     grad_x_outer, grad_x_col, grad_x_inner,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -114,7 +118,10 @@ def cross_entropy_backward(
         of_softmax = of_target + number(smoothing, REAL) * _mean_weight(weight_sum, width, REAL)
     if z_loss is not None:
         of_softmax += 2 * number(z_loss, REAL) * factors * logarithm
-    result = (of_softmax * upstream)[:, None] * quick_exp(z - logarithm[:, None])
+    log_p = z - logarithm[:, None]
+    if lse_rest is not None:
+        log_p -= tl.load(lse_rest + row, live, other=0)[:, None]
+    result = (of_softmax * upstream)[:, None] * quick_exp(log_p)
     result -= tl.where(col == label.to(INDEX)[:, None], (of_target * upstream)[:, None], 0.0)
     if smoothing is not None:
         of_each = number(smoothing, REAL) / width * upstream
@@ -128,7 +135,7 @@ def cross_entropy_backward(
 
 @triton.jit
 def scaled_sum(value, grad, total_weight):
-    """Where no row counts, the mean is NaN but its gradient is 0."""
+    """What no counted row reaches stays 0, though the mean of no rows makes the factor infinite."""
     if total_weight is not None:
-        grad = tl.where(total_weight == 0, 0.0, grad / total_weight)
-    return value * grad
+        grad /= total_weight
+    return tl.where(value == 0, 0.0, value * grad)

@@ -41,10 +41,9 @@ def cross_entropy(
     softcap: Scalar,
     z_loss: Scalar,
     scale: Scalar,
-) -> tuple[TensorSpec, TensorSpec, TensorSpec | None]:
-    """The loss, in fp32 at least with `widen`; each row's log-sum-exp; and the sum of the rows' weights.
-
-    A `softcap` of 0 is none.
+) -> tuple[TensorSpec, TensorSpec, TensorSpec | None, TensorSpec]:
+    """The loss, in fp32 at least with `widen`; each row's log-sum-exp; the sum of the rows' weights; and what
+    rounding took from the log-sum-exp. A `softcap` of 0 is none.
     """
     shared = _arguments(ctx, x, target, weight, ignore_index, smoothing, softcap, z_loss, scale)
     require_reduction(reduction)
@@ -72,13 +71,14 @@ def cross_entropy_backward(
     softcap: Scalar,
     z_loss: Scalar,
     scale: Scalar,
+    lse_rest: TensorSpec | None = None,
 ) -> TensorSpec:
     """The gradient of x. Only a mean passes its `total_weight`."""
     shared = _arguments(ctx, x, target, weight, ignore_index, smoothing, softcap, z_loss, scale)
     real = math_dtype(x.dtype)
-    require(
-        (lse.shape, lse.dtype, lse.contiguous) == ((target.numel,), real, True), "lse is not the forward's"
-    )
+    for saved in filter(None, (lse, lse_rest)):
+        fits = (saved.shape, saved.dtype, saved.contiguous) == ((target.numel,), real, True)
+        require(fits, "lse is not the forward's")
     require(
         not total_weight or (total_weight.shape, total_weight.dtype) == ((), real),
         "total_weight is not the forward's",
@@ -86,7 +86,7 @@ def cross_entropy_backward(
     upstream, grad_x = _per_row(ctx, grad, target), ctx.empty(x.shape, x.dtype)
     if x.numel:
         rows = rows_along(ctx, reference.class_dim(x.ndim), held=2, x=x, grad_x=grad_x)
-        _backward(ctx, rows, shared, upstream, lse, total_weight)
+        _backward(ctx, rows, shared, upstream, lse, lse_rest, total_weight)
     return grad_x
 
 
@@ -115,9 +115,9 @@ def cross_entropy_in_place(
     ctx.require_writable(x, grad, target, weight)
     loss = ctx.empty((), math_dtype(x.dtype))
     rows = rows_along(ctx, 1, held=2, x=x, grad_x=x) if x.numel else None
-    lse, total_weight = _forward(ctx, rows, shared, loss, SUM)
+    lse, total_weight, lse_rest = _forward(ctx, rows, shared, loss, SUM)
     if rows:
-        _backward(ctx, rows, shared, grad and _per_row(ctx, grad, target), lse, None)
+        _backward(ctx, rows, shared, grad and _per_row(ctx, grad, target), lse, lse_rest, None)
     return loss, total_weight
 
 
@@ -179,6 +179,8 @@ def _arguments(
         "weight": weight and contiguous(ctx, weight),
         "weight_sum": sum_into(ctx, weight, (0,), ctx.empty((1,), real)) if weight and smooths else None,
         "ignore_index": ignore_index,
+        # Contracted, a scaled logit would round otherwise in each place that reads it.
+        "contracts": arguments["scale"] is None,
     }
 
 
@@ -190,9 +192,9 @@ def _per_row(ctx: Context, grad: TensorSpec, target: TensorSpec) -> TensorSpec:
 
 def _forward(
     ctx: Context, rows: Rows | None, shared: dict[str, Any], loss: TensorSpec, reduction: int
-) -> tuple[TensorSpec, TensorSpec | None]:
+) -> tuple[TensorSpec, TensorSpec | None, TensorSpec]:
     real, programs = math_dtype(loss.dtype), rows.tiles if rows else 0
-    lse = ctx.empty(shared["target"].shape, real)
+    lse, lse_rest = (ctx.empty(shared["target"].shape, real) for _ in range(2))
     losses, weights = (loss, None) if reduction == NONE else (ctx.empty((programs,), real) for _ in range(2))
     if rows:
         ctx.launch(
@@ -205,13 +207,14 @@ def _forward(
             losses=losses,
             weights=weights,
             lse=lse,
+            lse_rest=lse_rest,
             RUNS=_runs(ctx, rows),
         )
     if reduction == NONE:
-        return lse, None
+        return lse, None, lse_rest
     total_weight = ctx.empty((), real)
     add_up(ctx, reduction, losses, loss, weights=weights, total_weight=total_weight)
-    return lse, total_weight
+    return lse, total_weight, lse_rest
 
 
 def _runs(ctx: Context, rows: Rows) -> int:
@@ -227,6 +230,7 @@ def _backward(
     shared: dict[str, Any],
     grad: TensorSpec | None,
     lse: TensorSpec,
+    lse_rest: TensorSpec | None,
     total_weight: TensorSpec | None,
 ) -> None:
     ctx.launch(
@@ -237,5 +241,6 @@ def _backward(
         **rows.arguments,
         **strided("grad", grad, "row"),
         lse=lse,
+        lse_rest=lse_rest,
         total_weight=total_weight,
     )

@@ -45,7 +45,7 @@ def cross_entropy(
     softcap: float,
     z_loss: float,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     matrix, labels, counted = _rows(x, target, ignore_index)
     z = logits(matrix, softcap, scale)
     weights, log_p, lse = _weights(z, weight), z.log_softmax(1), z.logsumexp(1)
@@ -64,7 +64,8 @@ def cross_entropy(
         loss = torch.where(counted, terms, 0).sum() / total_weight
     else:
         loss = terms.sum()
-    return loss if widen else loss.to(x.dtype), lse * counted, total_weight
+    lse_rest = (z - lse[:, None]).logsumexp(1).detach()
+    return loss if widen else loss.to(x.dtype), lse * counted, total_weight, lse_rest * counted
 
 
 def cross_entropy_backward(
@@ -79,14 +80,16 @@ def cross_entropy_backward(
     softcap: float,
     z_loss: float,
     scale: float,
+    lse_rest: Tensor | None = None,
 ) -> Tensor:
+    """It takes the softmax afresh, so it has no use for `lse_rest`."""
     matrix, labels, counted = _rows(x, target, ignore_index)
     z = logits(matrix, softcap, scale)
     weights, classes = _weights(z, weight), z.shape[1]
     factors = weights[labels * counted][:, None]
     of_softmax = factors * (1 - smoothing + 2 * z_loss * lse[:, None]) + smoothing * weights.mean()
     is_target = torch.arange(classes, device=x.device) == labels[:, None]
-    result = of_softmax * (z - lse[:, None]).exp() - (1 - smoothing) * factors * is_target
+    result = of_softmax * z.softmax(1) - (1 - smoothing) * factors * is_target
     result = result - smoothing * weights / classes
     if softcap:
         result = result * (1 - (z / softcap).square())
@@ -99,7 +102,7 @@ def cross_entropy_backward(
 def cross_entropy_in_place(
     x: Tensor, grad: Tensor | None, target: Tensor, weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    loss, lse, total_weight = cross_entropy(x, target, weight, SUM, True, *options)
+    loss, lse, total_weight, _ = cross_entropy(x, target, weight, SUM, True, *options)
     x.copy_(cross_entropy_backward(grad, x, target, weight, lse, None, *options))
     return loss, total_weight
 
@@ -107,10 +110,12 @@ def cross_entropy_in_place(
 def accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     if a.dtype != total.dtype and a.is_cuda and _CUBLAS_ADDS_TO_FP32:
         torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
+    elif a.dtype != total.dtype and a.is_cuda:  # Widened operands would leave the matrix units idle.
+        (total.copy_ if first else total.add_)(a @ b)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))
 
 
 def scale_gradient(sums: Tensor, grad: Tensor, total_weight: Tensor | None, like: Tensor) -> Tensor:
-    factor = grad if total_weight is None else torch.where(total_weight == 0, 0, grad / total_weight)
-    return (sums.to(factor.dtype) * factor).to(like.dtype)
+    factor = grad if total_weight is None else grad / total_weight
+    return torch.where(sums == 0, 0, sums.to(factor.dtype) * factor).to(like.dtype)

@@ -16,6 +16,10 @@ from flag_gems.runtime.specs import ScalarSpec, TensorSpec
     runtime_scalars=("eps",),
     reference=reference.rms_norm,
     cases=cases.rms_norm,
+    backward_arguments=lambda results, x, residual, weight, dims, *_: (
+        (results[0], results[1], results[1] or x, weight, results[2], dims, weight is not None)
+    ),
+    may_do_less=True,
 )
 def rms_norm(
     ctx: Context,
@@ -33,6 +37,10 @@ def rms_norm(
     _check(ctx, x, residual, weight, dims)
     y = ctx.empty(x.shape, reference.output_dtype(x.dtype, weight.dtype if weight else None, round_first))
     total = None if residual is None else ctx.empty(x.shape, x.dtype)
+    # PyTorch has one kernel only for the plain norm, with a weight of x's dtype.
+    mixed = weight is not None and weight.dtype != x.dtype
+    ctx.class_suffix = " residual" * (residual is not None) + " rounded" * round_first + " mixed" * mixed
+    ctx.does_less = bool(ctx.class_suffix)
     return y, total, _normalise(ctx, x, residual, weight, y, total, dims, eps, round_first)
 
 
@@ -76,6 +84,8 @@ def rms_norm_backward(
     grad_x = ctx.empty(x.shape, x.dtype)
     grad_weight = ctx.empty(weight.shape, weight.dtype) if weight and needs_weight else None
 
+    mixed = weight is not None and weight.dtype != x.dtype
+    ctx.class_suffix = " residual" * (grad_total is not None) + " mixed" * mixed
     shared = matrix_arguments(ctx, dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
     variant = choose_variant(ctx, rows, width, shared, backward=True)
     blocks = ceil_div(width, variant.block)

@@ -1,6 +1,7 @@
 """Valid operands for the benchmarks, and where to find the results of ops that return nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,10 +40,21 @@ def _params_and_moments(results: Sequence[Tensor], *lists: Tensors, **options: A
     return [x for tensors in lists for x in tensors]
 
 
+def _stock_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """CUDA has no kernel for bf16."""
+    if grads[0].is_cuda and grads[0].dtype == torch.bfloat16:
+        torch._foreach_mul_(grads, inverse_scale.item())
+    else:
+        amp_planner.unscale.reference(grads, found_inf, inverse_scale)
+
+
 for _op in OPS.values():
     if _op.planner.__module__ == foreach_planner.__name__:
         _results = {"comparable": _first_list} if _op.writes else {}
         declare_baseline(_op, plain_baseline(_op, make_valid=_positive, **_results))
 for _op in (adam_planner.fused_adam_, adam_planner.fused_adamw_):
     declare_baseline(_op, plain_baseline(_op, make_valid=_mid_training, comparable=_params_and_moments))
-declare_baseline(amp_planner.unscale, plain_baseline(amp_planner.unscale, comparable=_first_list))
+declare_baseline(
+    amp_planner.unscale,
+    replace(plain_baseline(amp_planner.unscale, comparable=_first_list), stock=_stock_unscale),
+)

@@ -176,4 +176,7 @@ def zero_(ctx: Context, xs: Tensors) -> None:
     require_lists(xs)
     ctx.require_dtypes(ALL_DTYPES, *xs)
     zero(ctx, xs)
-    _bump_versions(ctx, xs)
+    # CUDA's kernel, which takes dense tensors of one dtype, leaves their versions alone.
+    on_cuda = ctx.conditions.device is not None and ctx.conditions.device.type == "cuda"
+    if not (on_cuda and all(x.packed and x.dtype == xs[0].dtype for x in xs)):
+        _bump_versions(ctx, xs)

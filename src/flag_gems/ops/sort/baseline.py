@@ -1,9 +1,12 @@
 """Equal elements may come in any order, so indices are judged by what they select."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
+from flag_gems.ops.sort.lookup_planner import histc
 from flag_gems.ops.sort.planner import sort, topk
 from flag_gems.runtime.baseline import declare_baseline, plain_baseline
 
@@ -28,5 +31,11 @@ def _comparable_topk(
     return selected if in_order else [part.sort(dim).values for part in selected]
 
 
+def _stock_histc(x: Tensor, *options: Any) -> Tensor:
+    """CUDA has no kernel for half types, and the CPU's stops counting early in them."""
+    return histc.reference(x.float() if x.is_floating_point() and x.itemsize < 4 else x, *options).to(x.dtype)
+
+
+declare_baseline(histc, replace(plain_baseline(histc), stock=_stock_histc))
 declare_baseline(sort, plain_baseline(sort, comparable=_comparable_sort))
 declare_baseline(topk, plain_baseline(topk, comparable=_comparable_topk))

@@ -9,16 +9,17 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.index.run_kernels import count_up_to, lanes
-from flag_gems.ops.tile.kernels import number
+from flag_gems.ops.tile.kernels import checked_span, number
 
 
 @triton.jit
 def _products(
     entry, exists, columns, values, dense, col, depth, width, dense_row, dense_col, SUM: tl.constexpr
 ):
-    """An entry whose column is outside the matrix adds nothing."""
     column = tl.load(columns + entry, exists, other=-1)
-    exists = (column >= 0) & (column < depth)
+    inside = (column >= 0) & (column < depth)
+    tl.device_assert(inside | (exists == 0), "a column index is outside the matrix")
+    exists = inside
     value = tl.load(values + entry, exists, other=0).to(SUM)
     source = dense + (column.to(entry.dtype) * dense_row + col * dense_col)
     return value * tl.load(source, exists & (col < width), other=0).to(SUM)
@@ -69,6 +70,8 @@ def sum_rows(
 ):  # fmt: skip
     """A row is its head, the sums of its whole chunks, and its tail. With no `partials` it is all head."""
     row, col = lanes(first_program, width, ROWS, COLS, INDEX)
+    _, rises = checked_span(starts + row, row < rows, entries)
+    tl.device_assert(rises, "crow_indices must rise from 0 to at most the number of entries")
     start = _bound(starts, row, row < rows, entries, INDEX)
     end = _bound(starts, row + 1, row < rows, entries, INDEX)
     lane = tl.arange(0, LANES)[None, :, None]

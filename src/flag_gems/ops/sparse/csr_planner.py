@@ -61,6 +61,7 @@ def csr_mm(
     chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
     partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
     shared: dict[str, Any] = {
+        "checks_indices": True,
         "starts": contiguous(ctx, starts),
         "columns": contiguous(ctx, columns),
         "values": contiguous(ctx, values),

@@ -66,6 +66,14 @@ def store_tile(x, tile, row, col, rows, cols, row_stride, col_stride, INDEX: tl.
 
 
 @triton.jit
+def checked_span(starts, live, total):
+    """The length from each start to the next, and whether both lie in order from 0 to `total`."""
+    first = tl.load(starts, live, other=0)
+    end = tl.load(starts + 1, live, other=0)
+    return end - first, (first >= 0) & (first <= end) & (end <= total)
+
+
+@triton.jit
 def number(value, DTYPE: tl.constexpr):
     """What `Context.number` passed for this dtype."""
     if DTYPE == tl.float64:

@@ -121,7 +121,12 @@ class RepairedBuilder(InterpreterBuilder):
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise_acc: int) -> TensorHandle:
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
             a, b = (TensorHandle((x.data.view(np.int32) & ~0x1FFF).view(np.float32), x.dtype) for x in (a, b))
-        return super().create_dot(_widen(a), _widen(b), acc, precision, imprecise_acc)
+        a, b = _widen(a), _widen(b)
+        if acc.dtype.scalar != tl.float32:
+            return super().create_dot(a, b, acc, precision, imprecise_acc)
+        # BLAS orders each sum by its place in the tile, which no chip does. In fp64 the order does not show.
+        product = np.matmul(a.data, b.data, dtype=np.float64)
+        return TensorHandle(product.astype(np.float32) + acc.data, tl.float32)
 
     def create_assert(self, condition: TensorHandle, message: str) -> None:
         if not condition:

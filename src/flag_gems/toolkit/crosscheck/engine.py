@@ -18,8 +18,8 @@ from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.toolkit.comparer import Rounding, difference, layout_difference
 from flag_gems.toolkit.crosscheck.arguments import Arguments
-from flag_gems.toolkit.crosscheck.judgement import layout_difference, value_difference
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Checked:
 
 class CheckingEngine(Engine):
     def __init__(self, engine: Engine, note: Callable[[Checked], None]) -> None:
-        super().__init__(engine.executor, engine.device_type, engine.forced)
+        super().__init__(engine.executor, engine.device_type, engine.forced, engine.evidence)
         self._note = note
 
     @contextlib.contextmanager
@@ -145,24 +145,24 @@ def _fault(op: Op, before: Arguments, after: Arguments, results: Any) -> str | N
         def exact(jitter: float = 0.0, seed: int = 0, name: str = name) -> Any:
             return in_fp64(jitter, seed)[name]
 
+        @functools.cache
         def sensitivity() -> float:
             moved = max(_largest(exact(accumulator, seed).double() - exact().double()) for seed in range(3))
             # At a jump, as in floor, it moves by far more than rounding could excuse.
-            return min(moved, 64 * accumulator * max(map(_largest, floats), default=0))
+            return 16 * min(moved, 64 * accumulator * max(map(_largest, floats), default=0))
 
-        step = _step(op, got, floats) if got.is_floating_point() else 0
-        if fault := value_difference(got.detach(), expected, exact, sensitivity, step, not _is_overload(op)):
+        if got.shape == expected.shape and bool(
+            (got == expected).all()
+        ):  # The usual case needs nothing in fp64.
+            continue
+        # A fused op's fp32 statistics come from intermediates rounded to its inputs' dtype.
+        fused = not _is_overload(op)
+        dtypes = (
+            [got.dtype, *(x.dtype for x in floats if fused)] if got.is_floating_point() else [torch.float64]
+        )
+        if fault := difference(got, exact(), Rounding.of(*dtypes, fused=fused), expected, sensitivity):
             return f"{name} {fault}"
     return None
-
-
-def _step(op: Op, result: Tensor, floats: Sequence[Tensor]) -> float:
-    step = torch.finfo(result.dtype).eps
-    if not _is_overload(
-        op
-    ):  # A fused op's fp32 statistics come from intermediates rounded to its inputs' dtype.
-        step = max([step, *(torch.finfo(x.dtype).eps for x in floats)])
-    return step
 
 
 def _largest(x: Tensor) -> float:

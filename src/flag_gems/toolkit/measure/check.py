@@ -14,15 +14,16 @@ from flag_gems.runtime.engine import Engine, Refusal
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.comparer import TF32_STEP, Rounding, difference
 from flag_gems.toolkit.measure.scratch import scratch_arguments
 
 Binder = Callable[..., Call]
 """From the op's arguments to a call that computes it."""
 
-# Both sides round, and PyTorch's composed ops several times. In steps of the coarsest dtype.
-_OVERALL_STEPS, _WORST_STEPS = 2, 6
+# A model's shapes are too large for fp64, so PyTorch's own result stands for the exact one. Both sides round.
+_ROUNDINGS = 2
 # Sums of 100,000 terms in fp32 differ by their order alone, by hundreds of its steps.
-_FP32_STEP, _TF32_STEP = 2.0**-14, 2.0**-10
+_FP32_STEP = 2.0**-14
 
 
 class WrongResult(Exception):
@@ -63,13 +64,14 @@ class Check:
         self._wanted = baseline.comparable(_as_tuple(results), *args, **kwargs)
         leaves = tree_leaves(workload.case.args)
         dtypes = [x.dtype for x in leaves if isinstance(x, TensorSpec)]
-        least = _TF32_STEP if workload.tf32 else _FP32_STEP
+        least = TF32_STEP if workload.tf32 else _FP32_STEP
         if any(dtype.itemsize == 1 and dtype.is_signed for dtype in dtypes):
             # Quantised operands are exact. The result rounds, as do FP8's sums, which are short of fp32.
             dtypes += [x.dtype for x in self._wanted if x is not None]
-            least = _TF32_STEP if any(x.itemsize == 1 and x.is_floating_point for x in dtypes) else least
+            least = TF32_STEP if any(x.itemsize == 1 and x.is_floating_point for x in dtypes) else least
         rounded = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
-        self._step = max([least, *(torch.finfo(dtype).eps for dtype in rounded)])
+        step = max([least, *(torch.finfo(dtype).eps for dtype in rounded)])
+        self._rounding = Rounding(step, _ROUNDINGS, fused=True)
 
     def __call__(self, bind: Binder, values: bool = True) -> None:
         """Raises WrongResult. Each check gets its own inputs, since some implementations overwrite them."""
@@ -78,7 +80,7 @@ class Check:
         try:
             comparable = BASELINES[self._workload.op.name].comparable(results, *args, **kwargs)
             for place, (got, wanted) in enumerate(zip(comparable, self._wanted, strict=False)):
-                if values and wanted is not None and (fault := _difference(got, wanted, self._step)):
+                if values and wanted is not None and (fault := _difference(got, wanted, self._rounding)):
                     raise WrongResult(f"result {place} {fault}")
         finally:
             # The allocator hands this memory to the next kernel, which would pass without writing it.
@@ -91,20 +93,7 @@ def _as_tuple(results: Any) -> Sequence[Tensor | None]:
     return (results,) if isinstance(results, Tensor) else tuple(results or ())
 
 
-def _difference(got: Tensor | None, wanted: Tensor, step: float) -> str | None:
+def _difference(got: Tensor | None, wanted: Tensor, rounding: Rounding) -> str | None:
     if got is None or got.shape != wanted.shape:
         return f"has shape {None if got is None else tuple(got.shape)}, not {tuple(wanted.shape)}"
-    if not wanted.is_floating_point():
-        return None if torch.equal(got, wanted) else "differs"
-    if not wanted.numel():
-        return None
-    error = got.detach() - wanted
-    # The largest error finds one bad tile among thousands; the overall one finds a small error everywhere.
-    for name, order, steps in (("overall", 2, _OVERALL_STEPS), ("at worst", math.inf, _WORST_STEPS)):
-        found, scale = (
-            float(torch.linalg.vector_norm(x, order, dtype=torch.float32)) for x in (error, wanted)
-        )
-        if not found <= steps * step * scale:
-            share = found / scale if scale else math.inf
-            return f"is off by {share:.2g} {name}, where rounding explains {steps * step:.2g}"
-    return None
+    return difference(got, wanted, rounding)

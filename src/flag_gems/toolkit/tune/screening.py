@@ -3,10 +3,8 @@
 They need no device, and leave their binaries in Triton's cache, where the timing process finds them.
 """
 
-import multiprocessing
-import signal
 from collections.abc import Callable
-from multiprocessing.pool import AsyncResult
+from concurrent import futures
 
 from flag_gems.backends import Target
 from flag_gems.ops.catalog import OPS
@@ -15,9 +13,10 @@ from flag_gems.runtime.registry import Case
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.toolkit.audit import launch_findings
 from flag_gems.toolkit.tune.tasks import Task, Variant, plan_of
+from flag_gems.toolkit.tune.workers import Workers
 
 _COMPILE_SECONDS = 180
-"""After this long, a compiler is taken to have hung or crashed."""
+"""After this long, a compiler is taken to have hung."""
 
 Objections = Callable[[float], list[str | None]]
 """Waits at most so many seconds for what the audit has against each variant, then raises TimeoutError."""
@@ -34,18 +33,13 @@ def objection(op: str, case: Case, tf32: bool, variant: Variant, target: Target)
 class Screen:
     def __init__(self, target: Target, jobs: int, now: Callable[[], float]) -> None:
         self._target, self._now = target, now
-        # Spawned, because a forked child cannot use a driver that its parent has started.
-        spawn = multiprocessing.get_context("spawn")
-        leave_ctrl_c_to_us = (signal.SIGINT, signal.SIG_IGN)
-        self._pool = spawn.Pool(jobs, signal.signal, leave_ctrl_c_to_us) if target.compiler else None
+        self._workers = Workers(jobs) if target.compiler else None
 
     def submit(self, task: Task) -> Objections:
-        if self._pool is None:
+        if self._workers is None:
             return lambda seconds: [None] * len(task.variants)
         call = (task.workload.op.name, task.workload.case, task.workload.tf32)
-        jobs = [
-            self._pool.apply_async(objection, (*call, variant, self._target)) for variant in task.variants
-        ]
+        jobs = [self._workers.submit(objection, *call, variant, self._target) for variant in task.variants]
 
         def wait(seconds: float) -> list[str | None]:
             deadline = self._now() + seconds
@@ -53,17 +47,18 @@ class Screen:
 
         return wait
 
-    def _answer(self, job: AsyncResult, deadline: float) -> str | None:
+    def _answer(self, job: futures.Future[str | None], deadline: float) -> str | None:
         left = deadline - self._now()
-        job.wait(max(0, min(left, _COMPILE_SECONDS)))
-        if job.ready():
+        futures.wait([job], max(0, min(left, _COMPILE_SECONDS)))
+        if job.done():
+            if isinstance(job.exception(), EOFError):
+                return "compile: the compiler crashed"
             # If the audit itself fails, as where it cannot read this chip's code, the device decides.
-            return job.get() if job.successful() else None
+            return None if job.exception() else job.result()
         if left < _COMPILE_SECONDS:
             raise TimeoutError
         return f"not compiled after {_COMPILE_SECONDS} s"
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.terminate()
-            self._pool.join()
+        if self._workers is not None:
+            self._workers.close()

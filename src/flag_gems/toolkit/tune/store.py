@@ -1,6 +1,7 @@
 """The user's table, held for one tuner at a time and saved after every shape class."""
 
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from pathlib import Path
 import filelock
 
 from flag_gems.runtime import tuning
-from flag_gems.runtime.tuning_table import Entry, TableError, write_table
+from flag_gems.runtime.evidence import ClassKey
+from flag_gems.runtime.tuning_table import Entry, Failure, TableError, write_table
 
 logger = logging.getLogger("flag_gems")
 
@@ -34,20 +36,30 @@ class Store:
             self._load()
             yield
 
-    def has(self, op: str, shape_class: str) -> bool:
-        return shape_class in self.table.ops.get(op, {})
+    def save(self, key: ClassKey, entry: Entry) -> None:
+        self.table.ops.setdefault(key[0], {})[key[1]] = entry
+        self.set_failure(key, None)
 
-    def save(self, op: str, shape_class: str, entry: Entry) -> None:
-        self.table.ops.setdefault(op, {})[shape_class] = entry
+    def failure(self, key: ClassKey) -> Failure | None:
+        return self.table.failures.get(key[0], {}).get(key[1])
+
+    def set_failure(self, key: ClassKey, failure: Failure | None) -> None:
+        failures = self.table.failures.setdefault(key[0], {})
+        failures.pop(key[1], None)
+        if failure:
+            failures[key[1]] = failure
         if self.writable:
             with self._unless_read_only():
                 write_table(self.table, self.path)
 
     def _load(self) -> None:
+        if not self.writable and self.table.ops:
+            return  # What was measured here is in no file.
         try:
-            self.table = tuning.current_table(self.path, self._chip) or self.table
+            self.table = tuning.chips_table(self.path, self._chip) or self.table
         except TableError as error:
-            aside = self.path.with_suffix(".old")
+            names = (self.path.with_suffix(f".old{count or ''}") for count in itertools.count())
+            aside = next(name for name in names if not name.exists())
             logger.warning("%s cannot be continued: %s. It moves to %s.", self.path, error, aside.name)
             with self._unless_read_only():
                 self.path.replace(aside)

@@ -4,17 +4,21 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from flag_gems.backends import Target
+from flag_gems.runtime.evidence import Evidence, kernels_of, libraries
+from flag_gems.runtime.tuning_table import Failure
 from flag_gems.toolkit.tune.contest import Contest, Outcome
 from flag_gems.toolkit.tune.screening import Screen
+from flag_gems.toolkit.tune.standing import FATAL_DEATHS, Standing, deaths, standing
 from flag_gems.toolkit.tune.store import Store
-from flag_gems.toolkit.tune.tasks import Task
+from flag_gems.toolkit.tune.tasks import Task, plan_of
 
-_AHEAD = 8
+_AHEAD = 24
 """Shape classes that compile while one is timed."""
 
 
@@ -23,6 +27,9 @@ class Summary:
     remaining: int
     already_tuned: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
+    passed_over: list[Task] = field(default_factory=list)
+    """They killed the device in an earlier run."""
+    device_died: bool = False
 
 
 def tune(
@@ -38,25 +45,49 @@ def tune(
 ) -> Summary:
     deadline = now() + budget
     summary = Summary(len(tasks))
+    target = contest.executor.target(contest.device)
     with contextlib.suppress(TimeoutError), store.held(budget):
-        todo = [task for task in tasks if again or not store.has(task.workload.op.name, task.shape_class)]
-        summary.remaining, summary.already_tuned = len(todo), len(tasks) - len(todo)
+        evidence = Evidence()
+        ranked = [(standing(task, store, evidence, target), task) for task in tasks]
+        last = Standing.FATAL if again else Standing.SUSPECT
+        todo = [task for rank, task in sorted(ranked, key=lambda pair: pair[0]) if rank <= last]
+        summary.passed_over = [task for rank, task in ranked if rank == Standing.FATAL > last]
+        summary.remaining = len(todo)
+        summary.already_tuned = len(tasks) - len(todo) - len(summary.passed_over)
         on_progress(summary)
         if not todo:
             return summary
-        with contextlib.closing(Screen(contest.executor.target(contest.device), jobs, now)) as screen:
+        with contextlib.closing(Screen(target, jobs, now)) as screen:
             compiling = collections.deque(map(screen.submit, todo[:_AHEAD]))
             for place, task in enumerate(todo):
                 compiling.extend(map(screen.submit, todo[place + _AHEAD : place + _AHEAD + 1]))
-                outcome = contest.run(task, compiling.popleft()(deadline - now()), lambda: now() >= deadline)
-                if outcome.entry:
-                    store.save(outcome.op, outcome.shape_class, outcome.entry)
+                objections = compiling.popleft()(deadline - now())
+                with _blamed(task, store, target) as suspicion:
+                    outcome = contest.run(task, objections, lambda: now() >= deadline)
+                summary.device_died = bool(outcome.faults) and not _answers(contest.device)
+                if summary.device_died:
+                    fatal = replace(suspicion, cause=outcome.faults[-1], deaths=FATAL_DEATHS)
+                    store.set_failure(task.key, fatal)
+                elif outcome.entry:
+                    store.save(task.key, outcome.entry)
                 summary.outcomes.append(outcome)
                 summary.remaining -= 1
                 on_progress(summary)
-                if outcome.faults and not _answers(contest.device):
+                if summary.device_died:
                     break
     return summary
+
+
+@contextlib.contextmanager
+def _blamed(task: Task, store: Store, target: Target) -> Iterator[Failure]:
+    """A process that crashes or hangs cannot say where, so the class is recorded first and cleared after."""
+    before, kernels = store.failure(task.key), kernels_of(plan_of(task.workload, target))
+    count = deaths(task, store, target) + 1
+    store.set_failure(task.key, suspicion := Failure("the process died", count, kernels, libraries()))
+    try:
+        yield suspicion
+    finally:
+        store.set_failure(task.key, before)
 
 
 def _answers(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flag_gems.toolkit.comparer import leaning
 from flag_gems.toolkit.verify.execution import is_poison
 from flag_gems.toolkit.verify.trials import Expected
 
@@ -34,23 +35,6 @@ class Comparison:
     only_last_tile: bool
 
 
-def layout_fault(got: Tensor | None, expected: Expected, strides: bool) -> str | None:
-    if got is None:
-        return "is missing"
-    native = expected.native
-    if got.dtype != native.dtype:
-        return f"has dtype {got.dtype}, not {native.dtype}"
-    if got.shape != native.shape:
-        return f"has shape {list(got.shape)}, not {list(native.shape)}"
-    # The strides that address nothing differ between PyTorch's own kernels.
-    differing = (
-        a != b and size > 1 for a, b, size in zip(got.stride(), native.stride(), got.shape, strict=True)
-    )
-    if strides and got.numel() and any(differing):
-        return f"has strides {list(got.stride())}, not {list(native.stride())}"
-    return None
-
-
 def compare(result: int, got: Tensor, expected: Expected, owners: Tensor | None) -> Comparison:
     """`got` is on the CPU and has elements. `owners` says which program wrote each."""
     ours, exact = got.double(), expected.exact.double()
@@ -58,6 +42,8 @@ def compare(result: int, got: Tensor, expected: Expected, owners: Tensor | None)
     right = _same(got, expected.native) | _same(got, expected.exact.to(got.dtype))
     if got.is_floating_point():
         right |= error <= expected.allowed
+        if right.all():
+            right = ~leaning(got, exact, expected.native, expected.allowed)
     unwritten = is_poison(got) & (~right if owners is None else ~right | (owners < 0))
     wrong = ~right | unwritten
     finite = error[error.isfinite()]

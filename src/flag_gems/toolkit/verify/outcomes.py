@@ -9,7 +9,8 @@ import torch
 
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import Decline
-from flag_gems.toolkit.verify.comparison import Comparison, compare, layout_fault
+from flag_gems.toolkit.comparer import layout_difference
+from flag_gems.toolkit.verify.comparison import Comparison, compare
 from flag_gems.toolkit.verify.execution import Machine, execute
 from flag_gems.toolkit.verify.subject import Subject
 from flag_gems.toolkit.verify.trials import Skipped, Trial
@@ -62,7 +63,7 @@ def _judged(subject: Subject, trial: Trial, machine: Machine, tracer: Machine) -
     ):
         if expected is None:
             continue
-        if fault := layout_fault(got, expected, subject.matches_strides):
+        if fault := layout_difference(got, expected.native, subject.matches_strides):
             faults.append(f"result {place} {fault}")
         elif got is not None and twin is not None and got.numel():
             comparisons.append(compare(place, got.cpu(), expected, traced.owners(twin)))

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.toolkit.comparer import Rounding, allowed_error
 from flag_gems.toolkit.verify.subject import Subject
-from flag_gems.toolkit.verify.tolerance import allowed_error
 from flag_gems.toolkit.verify.variations import Variation, variations, with_tensors
 
 
@@ -95,10 +95,19 @@ def _trial(subject: Subject, dtype: str, variation: Variation) -> Trial | Skippe
     expected = [
         None
         if native is None or exact is None
-        else Expected(exact, native, allowed_error(exact, native, near, dtypes))
+        else Expected(exact, native, _allowed(exact, native, near, dtypes))
         for native, exact, *near in zip(natives, exacts, *nearby, strict=True)
     ]
     return Trial(dtype, variation, memory, expected)
+
+
+def _allowed(exact: Tensor, native: Tensor, nearby: Sequence[Any], inputs: Sequence[torch.dtype]) -> Tensor:
+    """`nearby` are exact results of inputs that were moved by one rounding of an accumulator."""
+    if not native.is_floating_point():
+        return torch.zeros(exact.shape, dtype=torch.float64)
+    results = torch.stack([x.double() for x in (exact, *nearby) if x.shape == exact.shape])
+    moved = (results - results[0]).abs().nan_to_num(nan=0, posinf=0).amax(0)
+    return allowed_error(exact, Rounding.of(native.dtype, *inputs), native, moved)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

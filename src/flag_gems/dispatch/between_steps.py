@@ -1,0 +1,44 @@
+"""Calls back after an optimizer's step, when no pass is under way and a step's activations are freed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from flag_gems.backends import active_backend, device_module
+from flag_gems.functional.tracing import hidden_from_dynamo
+
+_callback: Callable[[], None] | None = None
+_handle: Any = None
+
+
+def call_after_steps(callback: Callable[[], None] | None) -> None:
+    global _callback, _handle
+    _callback = callback
+    if callback and _handle is None:
+        _handle = register_optimizer_step_post_hook(_hook)
+    elif not callback and _handle is not None:
+        _handle.remove()
+        _handle = None
+
+
+def obstacle() -> str | None:
+    """Why no call may change sides now."""
+    if torch.are_deterministic_algorithms_enabled():
+        return "under deterministic algorithms"
+    if torch._C._current_graph_task_id() != -1:
+        return "during a backward pass"
+    is_capturing = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
+    return "during graph capture" if is_capturing and is_capturing() else None
+
+
+def _hook(*step: Any) -> None:
+    if not torch.compiler.is_compiling():
+        call_back()
+
+
+@hidden_from_dynamo
+def call_back() -> None:
+    if _callback and not obstacle():
+        _callback()
