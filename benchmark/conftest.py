@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--compile", choices=("yes", "no"), help="time torch.compile and FlexAttention (default: on a device)"
     )
-    add("--results", metavar="FILE", help="where to write (default: a new file in benchmark/results/)")
+    add("--results", metavar="PATH", help="a new file, or a folder for one (default: benchmark/results/)")
     add("--commit", metavar="ID", help="the commit to name in the results, for a copy with no .git")
 
 

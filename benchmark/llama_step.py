@@ -23,6 +23,7 @@ from flag_gems.toolkit.measure.check import WrongResult
 from flag_gems.toolkit.measure.clocks import medians
 from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
 
+BATCH, LENGTH = 4, 4096
 TINY = LLAMA_3_2_1B | {
     "vocab_size": 64,
     "bos_token_id": None,
@@ -50,15 +51,21 @@ class _SelfTimed:
         return [call() for call in calls]
 
 
+def random_llama(
+    device: torch.device, sizes: dict[str, Any], dtype: torch.dtype, batch: int, length: int
+) -> tuple[Any, Tensor]:
+    torch.manual_seed(0)
+    with device:
+        config = LlamaConfig(**copy.deepcopy(sizes), use_cache=False)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
+        return model, torch.randint(config.vocab_size, (batch, length))
+
+
 def time_training(
     bench: Bench, sizes: dict[str, Any], dtype: torch.dtype, batch: int, length: int
 ) -> tuple[Row, Samples]:
     """The sides take turns on one set of parameters, so each peak holds the same model and optimizer."""
-    torch.manual_seed(0)
-    with bench.device:
-        config = LlamaConfig(**copy.deepcopy(sizes), use_cache=False)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
-        tokens = torch.randint(config.vocab_size, (batch, length))
+    model, tokens = random_llama(bench.device, sizes, dtype, batch, length)
     sides, absent = _checked_sides(bench, model, tokens)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
@@ -112,7 +119,7 @@ def _checked_sides(bench: Bench, model: Any, tokens: Tensor) -> tuple[dict[str, 
     if idle := [op for op in ("mm", "attention", "rms_norm", "rope") if not flag_gems.stats()[op].triton]:
         raise WrongResult(f"the step did not reach our {', '.join(idle)}")
     sides["flag_gems auto"] = checked(_Side(model, lambda: flag_gems.use_gems(policy="auto")))
-    rivals = {"Liger": _liger, **({"torch.compile": _compiled} if bench.compiled_rivals else {})}
+    rivals = {"Liger": liger, **({"torch.compile": _compiled} if bench.compiled_rivals else {})}
     for name, make in rivals.items():
         try:
             sides[name] = checked(make(model))
@@ -127,7 +134,7 @@ def _compiled(model: Any) -> _Side:
     return _Side(torch.compile(model, dynamic=False))
 
 
-def _liger(model: Any) -> _Side:
+def liger(model: Any) -> _Side:
     """Liger cannot undo its patches, so it gets a twin of the model, and its RoPE only during its turn."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 

@@ -19,7 +19,7 @@ from flag_gems.toolkit.measure.clocks import HostClock, device_clock
 from flag_gems.toolkit.measure.local_device import local_device, training_dtype
 from flag_gems.toolkit.measure.workloads import Size, declared_workloads, selected_ops
 
-_SECONDS_A_CASE = {"tiny": 0.3, "quick": 0.5, "full": 1.0}
+_SECONDS_A_CASE = {"tiny": 0.3, "quick": 0.3, "full": 0.5}
 
 
 def is_self_test() -> bool:
@@ -45,7 +45,9 @@ class Session:
             raise pytest.UsageError(str(error)) from None
         self.run = new_run(self.target, options.commit)
         name = "-".join(re.findall(r"[a-z0-9]+", f"{self.run.chip} {self.run.date}".lower()))
-        self.path = Path(options.results).expanduser() if options.results else RESULTS / f"{name}.json"
+        self.path = Path(options.results or RESULTS).expanduser()
+        if self.path.is_dir():
+            self.path /= f"{name}.json"
         if self.path.exists():
             raise pytest.UsageError(f"{self.path} is there already; name a new file with --results")
 

@@ -8,14 +8,14 @@ from flag_gems.backends.stack import installed_version
 
 @pytest.mark.skipif(not installed_version("transformers"), reason="transformers is not installed")
 def test_llama_training_step(bench, bench_dtype, keep):
-    from benchmark.llama_step import LLAMA_3_2_1B, TINY, time_training
+    from benchmark.llama_step import BATCH, LENGTH, LLAMA_3_2_1B, TINY, time_training
 
     if bench.interpreted:
         keep(*time_training(bench, TINY, bench_dtype, batch=1, length=16))
         return
-    for batch in (4, 2, 1):  # Stock PyTorch needs an 80 GB device for the first.
+    for batch in (BATCH, BATCH // 2, 1):  # Stock PyTorch needs an 80 GB device for the first.
         try:
-            keep(*time_training(bench, LLAMA_3_2_1B, bench_dtype, batch, length=4096))
+            keep(*time_training(bench, LLAMA_3_2_1B, bench_dtype, batch, LENGTH))
             return
         except torch.OutOfMemoryError:
             pass

@@ -5,8 +5,11 @@ nothing is downloaded. `--model NAME` fine-tunes a checkpoint from a model hub o
 """
 
 import argparse
+import contextlib
 import copy
+import statistics
 import sys
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,6 +29,7 @@ SMALL_LLAMA = LlamaConfig(
     num_attention_heads=2,
     num_key_value_heads=1,
 )
+WARM_STEPS, TIMED_STEPS = 3, 10
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.05}
 """How far the two losses may drift apart, as a share of the first, before the run counts as failed."""
 
@@ -68,6 +72,36 @@ def train(model: torch.nn.Module, batches: torch.Tensor, rate: float, label: str
     return losses
 
 
+def measure(model: torch.nn.Module, batch: torch.Tensor) -> tuple[float, int]:
+    """The median seconds of a step, after some that compile and allocate, and the peak of memory in bytes."""
+    device = torch.get_device_module(batch.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+    device.reset_peak_memory_stats()
+    seconds = []
+    for _ in range(WARM_STEPS + TIMED_STEPS):
+        device.synchronize()
+        start = time.perf_counter()
+        model(input_ids=batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        device.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[WARM_STEPS:]), device.max_memory_allocated()
+
+
+def show_speed(model: torch.nn.Module, batch: torch.Tensor) -> None:
+    table = Table("with", "ms a step", "peak MiB", box=None, caption=f"{batch.numel():,} tokens a step")
+    for label, scope in (
+        ("stock PyTorch", contextlib.nullcontext()),
+        ("enable()", flag_gems.use_gems(policy="auto")),
+        ('enable(policy="triton")', flag_gems.use_gems(policy="triton")),
+    ):
+        with scope:
+            seconds, peak = measure(model, batch)
+        table.add_row(label, f"{seconds * 1000:.1f}", f"{peak / 2**20:,.0f}")
+    Console().print("", table, "The host bounds small steps. --batch, --length and --dtype make them larger.")
+
+
 def show(stock: list[float], ours: list[float]) -> None:
     table = Table("step", "PyTorch loss", "flag_gems loss", box=None)
     for step in sorted({*range(0, len(stock), max(len(stock) // 8, 1)), len(stock) - 1}):
@@ -96,6 +130,9 @@ def main() -> str | None:
 
     show(stock, ours)
     flag_gems.report()
+    flag_gems.disable()
+    if flag_gems.device != "cpu":  # The interpreter's timings are not speed.
+        show_speed(model, batches[0])
     if not all(abs(a - b) <= TOLERANCE[options.dtype] * stock[0] for a, b in zip(stock, ours, strict=True)):
         return "The losses differ by more than rounding explains."
     return None

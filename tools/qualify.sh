@@ -3,25 +3,40 @@
 # shellcheck disable=SC2329  # Stages are called by name.
 set -uo pipefail
 
-STAGES=(kernels tune benchmark training sanitizer rivals tests)
-STAGE_SECONDS=480
+FIRST=(compile training headline repeats) SECOND=(kernels tune) THIRD=(cpp benchmark tests sanitizer rivals)
+STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
+# Seconds. They add up to 500 for each of the three commands. What a stage leaves goes to the next.
+declare -A SHARES=(
+    [compile]=80 [training]=120 [headline]=250 [repeats]=50
+    [kernels]=200 [tune]=300
+    [cpp]=150 [benchmark]=150 [tests]=80 [sanitizer]=50 [rivals]=70
+)
+RESTART=75 # As in tools/resuming.py.
 
 usage() {
     cat <<'END'
-usage: tools/qualify.sh [--out FOLDER] [--wheels FOLDER] [--commit ID] [STAGE...]
+usage: tools/qualify.sh [OPTION...] [first | second | third | STAGE...]
+       tools/qualify.sh --gather FOLDER [--python 3.12]
 
-Stages, most valuable first (default: all). Each is stopped after 8 minutes.
-  kernels    the kernels' tests
-  tune       flaggems tune; running it again continues the table
-  benchmark  every op at every shape, beside PyTorch and Liger, then host time
-  training   a Llama-3.2-1B training step, and cost at ten times the length
-  sanitizer  compute-sanitizer's memcheck and racecheck
-  rivals     a sample of shapes beside torch.compile and FlexAttention
-  tests      the other tests that use the device
+Stages, most valuable first. With none named, all run, in 25 minutes. Any other choice takes at most 500 seconds.
+  first   compile    the kernels of the next three stages, on every core
+          training   a Llama-3.2-1B training step, beside PyTorch and Liger
+          headline   GEMM, attention, RMSNorm and RoPE at every shape, beside PyTorch and Liger
+          repeats    attention many times over, comparing bits
+  second  kernels    the kernels' tests
+          tune       the training step's shapes, then flaggems tune
+  third   cpp        builds the C++ layer, and runs its tests and the demo through it
+          benchmark  the other ops, cost at ten times the length, and host time
+          tests      the other tests that use the device
+          sanitizer  compute-sanitizer's memcheck and racecheck
+          rivals     a sample of shapes beside torch.compile and FlexAttention
 
   --out FOLDER     for the log, the summary, the table and results (default: build/qualify)
+  --resume FOLDER  an earlier --out: its table, results and finished tests are taken over
+  --seconds N      the time for this command
   --wheels FOLDER  wheels of packages that this Python lacks; unpacked to a temporary folder
   --commit ID      the commit to name in results, for a copy with no .git
+  --gather FOLDER  only download the wheels, for x86-64 Linux and that --python
 
 PYTHON names the interpreter (default: python3). With no accelerator, every stage is rehearsed in Triton's
 interpreter on tiny shapes, and no timing is kept.
@@ -35,14 +50,18 @@ refuse() {
 }
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd)
-out=$root/build/qualify wheels='' commit='' chosen=()
+out=$root/build/qualify wheels='' commit='' resume='' seconds='' gather='' version=3.12 chosen=()
 while (($#)); do
     case $1 in
         -h | --help) usage && exit ;;
-        --out=* | --wheels=* | --commit=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
-        --out | --wheels | --commit)
+        --out=* | --wheels=* | --commit=* | --resume=* | --seconds=* | --gather=* | --python=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+        first) chosen+=("${FIRST[@]}") && shift ;;
+        second) chosen+=("${SECOND[@]}") && shift ;;
+        third) chosen+=("${THIRD[@]}") && shift ;;
+        --out | --wheels | --commit | --resume | --seconds | --gather | --python)
             [[ -n ${2:-} ]] || refuse "$1 needs a value"
-            printf -v "${1#--}" %s "$2"
+            name=${1#--}
+            printf -v "${name/python/version}" %s "$2"
             shift 2
             ;;
         *)
@@ -52,26 +71,42 @@ while (($#)); do
             ;;
     esac
 done
-((${#chosen[@]})) || chosen=("${STAGES[@]}")
+((${#chosen[@]})) || chosen=("${STAGES[@]}") seconds=${seconds:-1500}
+[[ ${seconds:=500} =~ ^[1-9][0-9]{0,5}$ ]] || refuse "--seconds is '$seconds'; it must be a whole number above 0"
+[[ -z $resume || -f $resume/summary.txt ]] || refuse "$resume is not the --out of an earlier run"
 
 python=$(command -v -- "${PYTHON:-python3}") || refuse "there is no ${PYTHON:-python3}; set PYTHON"
 [[ $python == /* ]] || python=$PWD/$python
 [[ $out == /* ]] || out=$PWD/$out
+[[ -z $resume || $resume == /* ]] || resume=$PWD/$resume
+if [[ -n $gather ]]; then
+    mapfile -t packages < <("$python" "$root/tools/missing_packages.py" gather)
+    exec "$python" -m pip download --quiet --no-deps --only-binary=:all: --python-version "$version" \
+        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest "$gather" -- "${packages[@]}"
+fi
 scratch=$(mktemp -d) || exit
 trap 'rm -rf -- "$scratch"' EXIT
 
-export PYTHONPATH=$root/src:$scratch/site${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$root/src:$scratch/site${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:$scratch/site/bin
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+PIP_INSTALL=(-m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --disable-pip-version-check)
 if [[ -n $wheels ]]; then
     files=("$wheels"/*.whl)
     [[ -e ${files[0]} ]] || refuse "$wheels holds no .whl file"
-    "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --disable-pip-version-check \
-        --target "$scratch/site" -- "${files[@]}" || refuse "pip could not unpack the wheels in $wheels"
+    mapfile -d '' files < <("$python" "$root/tools/missing_packages.py" wheels "$wheels")
+    ((!${#files[@]})) || "$python" "${PIP_INSTALL[@]}" --target "$scratch/site" -- "${files[@]}" ||
+        refuse "pip could not unpack the wheels in $wheels"
 fi
 cd -- "$root" || exit
 
 "$python" tools/missing_packages.py || exit 2
-mkdir -p -- "$out" || refuse "cannot make the folder $out"
+mkdir -p -- "$out/journals" || refuse "cannot make the folder $out"
+if [[ -z $resume ]]; then
+    # Only --resume leaves tests out. The table and the results stay.
+    for stage in "${chosen[@]}"; do rm -f -- "$out/journals/$stage"[.-]*; done
+elif [[ ! $resume -ef $out ]]; then
+    cp -R --no-preserve=mode -- "$resume/." "$out" || refuse "cannot copy $resume to $out"
+fi
 # The table lands beside the other results, where the later stages read it.
 export FLAGGEMS_CACHE_DIR=$out
 backend=$("$python" -c 'from flag_gems.backends import active_backend; print(active_backend().name)') || exit 1
@@ -83,53 +118,117 @@ timed() {
     local left=$((deadline - SECONDS))
     ((left > 0)) || return 124
     # timeout stops a whole process group, and so makes one, which Ctrl-C does not reach by itself.
-    timeout --signal=INT --kill-after=20 "$left" "$@" &
+    timeout --signal=INT --kill-after=10 "$left" "$@" &
     trap 'kill -INT $!; wait; exit 130' INT TERM
     wait $!
 }
 
-flaggems() {
-    timed "$python" -c 'from flag_gems.cli.main import main; raise SystemExit(main())' "$@"
+# Runs a command again for as long as it asks for a new process, or crashes.
+restarting() {
+    local status tries
+    for ((tries = 0; tries < 20; tries++)); do
+        timed "$@"
+        status=$?
+        ((status == RESTART || status == 134 || status == 139)) || return "$status"
+        echo "Starting a new process."
+    done
+    return 1
+}
+
+# run_pytest JOURNAL ARGUMENT...
+run_pytest() {
+    restarting "$python" -m pytest -q --tb=short -p no:cacheprovider -p tools.resuming \
+        "--journal=$out/journals/$1.txt" "${@:2}"
 }
 
 run_tests() {
-    local options=(-q --tb=short -p no:cacheprovider) cores
+    local options=() cores
     cores=$(getconf _NPROCESSORS_ONLN)
     # Most of a test's time on a device goes to compiling.
     if ! $rehearsal && "$python" -c 'import xdist' 2>/dev/null; then
-        options+=(-n "$((cores < 12 ? cores : 12))")
+        options+=(-n "$((cores < 15 ? cores : 15))" --maxschedchunk 2 --max-worker-restart 100)
     fi
-    timed "$python" -m pytest "${options[@]}" "$@"
+    run_pytest "$stage" "${options[@]}" "$@"
 }
 
 # run_benchmark NAME ARGUMENT...
 run_benchmark() {
-    local options=(-q --tb=short -p no:cacheprovider --benchmark-quiet)
-    $rehearsal || options+=("--results=$out/results/$1-$(date -u +%Y%m%d-%H%M%S).json")
+    local options=(--benchmark-quiet)
+    $rehearsal || options+=("--results=$out/results")
     [[ -z $commit ]] || options+=("--commit=$commit")
-    timed "$python" -m pytest "${options[@]}" "${@:2}"
+    mkdir -p -- "$out/results"
+    run_pytest "$stage-$1" "${options[@]}" "${@:2}"
+}
+
+stage_compile() {
+    local side
+    # Each side of the step compiles one kernel after another, so they run beside the pool. A side that
+    # cannot run is for the training stage to report.
+    for side in triton auto liger; do
+        (timed "$python" -m benchmark.prepare_step "$side" >"$scratch/$side.log" 2>&1) &
+    done
+    (timed "$python" -m benchmark.compile_ahead headline)
+    local status=$?
+    wait
+    return "$status"
+}
+
+stage_training() {
+    run_benchmark step benchmark/test_training.py --compile no
+}
+
+stage_headline() {
+    run_benchmark ops benchmark/test_ops.py --size full --compile no --op={mm,attention,rms_norm,rope}
+}
+
+stage_repeats() {
+    timed "$python" -m benchmark.repeat_attention
 }
 
 stage_kernels() {
     local slice=()
     $rehearsal && slice=(-k 'hopper and bfloat16 and with_gradients and not attention')
-    run_tests tests/ops "${slice[@]}"
+    run_tests tests/ops --ignore=tests/ops/test_machine_code.py "${slice[@]}"
 }
 
 stage_tune() {
-    flaggems tune --budget "$((STAGE_SECONDS - 60))"
+    local status=0 slice=() left
+    $rehearsal && slice=(--op={bmm,rope,add})
+    timed "$python" -m benchmark.prepare_step auto --tune "$(((deadline - SECONDS) / 4 + 1))" || status=$?
+    # A class that kills the device is recorded, and the next process passes over it.
+    while left=$((deadline - SECONDS - 15)) && ((left > 0)); do
+        timed "$python" -c 'from flag_gems.cli.main import main; raise SystemExit(main())' \
+            tune --budget "$left" --json "${slice[@]}" >"$out/tune.json" || status=$?
+        grep -q '"device_died": true' "$out/tune.json" || break
+    done
+    return "$status"
+}
+
+stage_cpp() {
+    local status=0 backend_name slice=()
+    if ! "$python" -c 'from flag_gems.dispatch.cpp.extension import problem; raise SystemExit(problem())'; then
+        command -v "${CXX:-c++}" >/dev/null || { echo "there is no C++ compiler" && return 77; }
+        backend_name=$("$python" -m flag_gems.cli.cpp_backend "$backend") || return
+        timed "$python" "${PIP_INSTALL[@]}" --target "$scratch/site" --no-build-isolation ./cpp \
+            -C cmake.define.FLAGGEMS_BUILD_C_EXTENSIONS=ON -C "cmake.define.FLAGGEMS_BACKEND=$backend_name" || return
+    fi
+    $rehearsal && slice=(-k 'light_ops or versions_change')
+    export USE_C_EXTENSION=1
+    $rehearsal || timed "$python" examples/train_llama.py --dtype bfloat16 || status=$?
+    run_tests tests/cpp/test_dispatch.py tests/ops/test_{gemm,norm,optim,pointwise,rope}.py "${slice[@]}" || status=$?
+    return "$status"
 }
 
 stage_benchmark() {
     local status=0 slice=()
     $rehearsal && slice=(--op mm)
+    timed "$python" -m benchmark.compile_ahead benchmark || status=$?
+    # The headline's journal leaves out the cases that it has timed.
+    [[ -e $out/journals/benchmark-ops.txt ]] || cp -- "$out/journals/headline-ops.txt" "$out/journals/benchmark-ops.txt" 2>/dev/null
     run_benchmark ops benchmark/test_ops.py --size full --compile no || status=$?
-    run_benchmark host benchmark/test_ops.py --size tiny --compile no --clock host "${slice[@]}" || status=$?
+    run_benchmark growth benchmark/test_growth.py --compile no "${slice[@]}" || status=$?
+    run_benchmark host benchmark/test_ops.py --size tiny --compile no --clock host --op={mm,attention,rms_norm,add} || status=$?
     return "$status"
-}
-
-stage_training() {
-    run_benchmark training benchmark/test_training.py benchmark/test_growth.py --compile no
 }
 
 stage_sanitizer() {
@@ -151,19 +250,22 @@ stage_sanitizer() {
 stage_rivals() {
     local slice=()
     $rehearsal && slice=(--op fused_add_rms_norm)
-    run_benchmark rivals benchmark/test_ops.py --size quick --compile yes "${slice[@]}"
+    run_benchmark ops benchmark/test_ops.py --size quick --compile yes "${slice[@]}"
 }
 
 stage_tests() {
     local slice=()
     $rehearsal && slice=(-k test_tuning_table)
-    run_tests tests --ignore=tests/{ops,backends,install,cli} "${slice[@]}"
+    run_tests tests --ignore=tests/{ops,backends,install,cli,cpp,launch,tools,toolkit/audit} "${slice[@]}"
 }
 
 trap 'exit 130' INT TERM
-failed=0
+$rehearsal && ((seconds *= 4))
+failed=0 shares=0 spent=0
+for stage in "${chosen[@]}"; do ((shares += SHARES[$stage])); done
 for stage in "${chosen[@]}"; do
-    start=$SECONDS deadline=$((SECONDS + STAGE_SECONDS))
+    ((spent += SHARES[$stage]))
+    start=$SECONDS deadline=$((seconds * spent / shares))
     { echo "==== $stage on $backend" && "stage_$stage"; } 2>&1 | tee -ia "$out/qualify.log"
     case ${PIPESTATUS[0]} in
         0) verdict=passed ;;

@@ -7,5 +7,5 @@ from tests.launch.stand_in import run_python
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_python_launch_path_passes_its_checks(on_stand_in, marks):
-    files = ["tests/launch/checks_launches.py", "tests/launch/checks_executor.py"]
+    files = [f"tests/launch/checks_{name}.py" for name in ("launches", "executor", "scripts", "tuning")]
     run_python(on_stand_in, "-m", "pytest", "-q", "-m", marks, *files)

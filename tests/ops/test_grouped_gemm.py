@@ -52,7 +52,11 @@ def test_random_groups_are_accurate_with_gradients(seed):
     a, b = operands(Tensors(pick.choice(DTYPES), seed), divided, groups, length, *sizes, turned, grad=True)
     offs, form = None if divided == "batch" else offsets(*ends), pick.choice([None, "sm_90", "sm_80"])
     ran = check(grouped, a, b, offs, reference=by_slices, form=form, ops=OPS, splits=1)
-    expected = ["gemm"] * 3 if offs is None else ["gemm_depth_groups", *["gemm_row_groups"] * 2]
+    expected = (
+        ["gemm"] * 3
+        if offs is None
+        else [*["check_offsets"] * 3, "gemm_depth_groups", *["gemm_row_groups"] * 2]
+    )
     assert sorted(ran.kernels) == expected
 
 
@@ -61,7 +65,7 @@ def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours():
     a[131] = torch.nan
     with running_as("sm_90", ops=OPS, wide=True) as ran:
         got = grouped(a, b, offsets(131, 131, 304))
-    arguments = ran.launches[0].arguments
+    arguments = ran.launches[-1].arguments
     assert (arguments["A_ACCESS"], arguments["B_ACCESS"], arguments["INDEX"]) == (
         "tma",
         "tma_transposed",
@@ -73,7 +77,7 @@ def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours():
 def test_more_groups_than_one_search_step_are_found():
     a, b = operands(Tensors(), "rows", 131, 12, n=4, k=4)
     offs = offsets(*[3] * 127, 5, 6, 6, 12)
-    assert check(grouped, a, b, offs, reference=by_slices, ops=OPS).kernels == ["gemm_row_groups"]
+    assert check(grouped, a, b, offs, reference=by_slices, ops=OPS).kernels[1:] == ["gemm_row_groups"]
 
 
 @pytest.mark.parametrize("divided", [*FORMS, "batch"])

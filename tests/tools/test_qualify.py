@@ -1,6 +1,7 @@
 """The script's own logic, around a Python that only notes its arguments. CI rehearses the real stages."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,15 +13,21 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from benchmark.compile_ahead import jobs_of
+from flag_gems.backends import named_target
+from flag_gems.toolkit.measure.workloads import selected_ops
 from tools.missing_packages import NEEDED
 
 SCRIPT = Path(__file__).parents[2] / "tools/qualify.sh"
+
+FIRST = ("compile", "training", "headline", "repeats")
 
 PYTHON = """#!/bin/bash
 printf '%s\\t' "$@" >>"$CALLS"; echo >>"$CALLS"
 case "$*" in
     *active_backend*) echo nvidia-cuda133 ;;
     *"${FAIL:-nothing}"*) echo "a failure"; exit 1 ;;
+    *"${DIE_ONCE:-nothing}"*) mkdir "$CALLS.died" && exit 75 || exit 0 ;;
     *"${HANG:-nothing}"*) exec sleep 60 ;;
 esac
 """
@@ -53,11 +60,11 @@ def test_every_stage_runs_though_one_fails_and_paths_stay_text(device, tmp_path)
     out = "it's $(touch spoiled) *"
     done = qualify("--out", out, "--commit=a b", cwd=tmp_path, FAIL="tune --budget", **device)
     assert done.returncode == 1
-    stages = ("kernels", "tune", "benchmark", "training", "sanitizer", "rivals", "tests")
+    stages = (*FIRST, "kernels", "tune", "cpp", "benchmark", "tests", "sanitizer", "rivals")
     assert verdicts(tmp_path / out) == [[name, "failed" if name == "tune" else "passed"] for name in stages]
-    assert "a failure" in (tmp_path / out / "qualify.log").read_text()
+    assert "==== tune" in (tmp_path / out / "qualify.log").read_text()
     calls = (tmp_path / "calls").read_text()
-    assert calls.count(f"\t--results={tmp_path / out}/results/") == calls.count("\t--commit=a b\t") == 4
+    assert calls.count(f"\t--results={tmp_path / out}/results\t") == calls.count("\t--commit=a b\t") == 6
     assert [line for line in calls.splitlines() if line.startswith("sanitizer")] == [
         "sanitizer memcheck tiny 1",
         "sanitizer racecheck tiny 1",
@@ -72,13 +79,38 @@ def test_chosen_stages_run_in_the_order_given(device, tmp_path):
 
 
 def test_a_stage_that_hangs_is_stopped_and_the_next_runs(device, tmp_path):
-    hasty = tmp_path / "tools/qualify.sh"
-    hasty.parent.mkdir()
-    hasty.write_text(SCRIPT.read_text().replace("STAGE_SECONDS=480", "STAGE_SECONDS=2"))
-    done = subprocess.run(["bash", hasty, "kernels", "tune"], env=device | {"HANG": "tests/ops"}, timeout=30)
+    done = qualify("--out=out", "--seconds=10", "repeats", "kernels", cwd=tmp_path, HANG="repeat_", **device)
     assert done.returncode == 1
-    wanted = [["kernels", "ran out of time or was killed"], ["tune", "passed"]]
-    assert verdicts(tmp_path / "build/qualify") == wanted
+    assert verdicts(tmp_path / "out") == [["repeats", "ran out of time or was killed"], ["kernels", "passed"]]
+
+
+def test_the_first_command_delivers_the_headline_in_order(device, tmp_path):
+    assert qualify("--out=out", "first", cwd=tmp_path, **device).returncode == 0
+    assert [name for name, _ in verdicts(tmp_path / "out")] == list(FIRST)
+    names = [op.name for op in selected_ops(None)]
+    assert names[:4] == ["mm", "attention", "attention_backward", "rms_norm"] and names[5] == "rope"
+
+
+def test_a_fresh_folder_takes_over_from_an_earlier_one(device, tmp_path):
+    qualify("--out=earlier", "kernels", cwd=tmp_path, **device)
+    (tmp_path / "earlier/journals/kernels.txt").write_text("passed one\n")
+    qualify("--out=fresh", "--resume=earlier", "kernels", cwd=tmp_path, **device)
+    assert (tmp_path / "fresh/journals/kernels.txt").read_text() == "passed one\n"
+    qualify("--out=fresh", "kernels", cwd=tmp_path, **device)
+    assert not (tmp_path / "fresh/journals/kernels.txt").exists()
+
+
+def test_a_process_that_lost_its_device_is_replaced(device, tmp_path):
+    assert qualify("--out=out", "headline", cwd=tmp_path, DIE_ONCE="test_ops", **device).returncode == 0
+    assert (tmp_path / "calls").read_text().count("test_ops.py") == 2
+
+
+def test_the_kernels_compile_within_their_stages():
+    """At two seconds a kernel on 15 cores, with 15 seconds to start them."""
+    shares = {name: int(seconds) for name, seconds in re.findall(r"\[(\w+)\]=(\d+)", SCRIPT.read_text())}
+    assert sum(shares.values()) == 25 * 60
+    for work, seconds in (("headline", shares["compile"]), ("benchmark", shares["benchmark"] / 2)):
+        assert 15 + jobs_of(work, named_target("sm_90"))[1] * 2 / 15 < seconds
 
 
 def test_ctrl_c_stops_the_stage_and_the_script(device, tmp_path):

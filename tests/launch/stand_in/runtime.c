@@ -6,6 +6,8 @@
 
 #include "machine.h"
 
+int cuDeviceGetAttribute(int* value, int attribute, int device);
+
 static const size_t MEMORY = 80UL << 30;
 
 _Atomic(void*) capturing_stream;
@@ -61,6 +63,21 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
       .sharedMemPerMultiprocessor = SHARED_MEMORY + 1024,
       .l2CacheSize = 50 << 20,
   };
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, enum cudaDeviceAttr attribute, int device) {
+  return cuDeviceGetAttribute(value, attribute, device);  // The two enumerations agree.
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* attributes, const void* function) {
+  *attributes = (struct cudaFuncAttributes){.ptxVersion = 90, .binaryVersion = 90, .maxThreadsPerBlock = 1024};
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function, int threads,
+                                                                   size_t shared_memory, unsigned flags) {
+  *blocks = 1;
   return cudaSuccess;
 }
 
