@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flag_gems.backends.limits import LimitError, read_json
+
 FORMAT = 1
 RESULTS = Path(__file__).parent / "results"
 OURS, STOCK = "flag_gems", "PyTorch"
@@ -83,9 +85,11 @@ def write_run(run: Run, path: Path) -> None:
 
 def read_run(path: Path) -> Run:
     try:
-        data = json.loads(path.read_bytes())
+        data = read_json(path)
     except OSError as error:
         raise RunFileError(f"{path}: cannot be read: {error.strerror}") from None
+    except LimitError as error:
+        raise RunFileError(f"{path}: {error}") from None
     except ValueError as error:
         raise RunFileError(f"{path}: not JSON: {error}") from None
     found = data.pop("format", None) if isinstance(data, dict) else None

@@ -170,3 +170,37 @@ def test_errors_are_pytorchs(call):
         call(Tensors())
     with running_as(ops=None, strict=False), pytest.raises(wanted.type):
         call(Tensors())
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_keep_their_names():
+    plain = torch.ones(2, 2, device=flag_gems.device)
+    named = plain.refine_names("row", "col")
+
+    def names(x):
+        return [y.names for y in (x + x, x.sum(0), x.softmax(1), x @ plain, x.exp())]
+
+    wanted = names(named)
+    with flag_gems.use_gems(policy="triton"):
+        names(plain)
+        assert names(named) == wanted
+
+
+@pytest.mark.parametrize(
+    ("call", "warning"),
+    [
+        (lambda x: x[:1].var(), "degrees of freedom"),
+        (lambda x: torch.nonzero(x, out=x.long()[:3]), "was resized"),
+    ],
+)
+def test_pytorchs_warnings_are_given(call, warning):
+    x = torch.ones(4, device=flag_gems.device)
+    with flag_gems.use_gems(policy="triton"), pytest.warns(UserWarning, match=warning):
+        call(x)
+
+
+def test_an_index_that_selects_nothing_is_checked_as_pytorch_checks_it():
+    x, index = torch.ones(3, 0), torch.tensor([7])
+    with flag_gems.use_gems(policy="triton"), pytest.raises((IndexError, RuntimeError)):
+        x.T.index_select(1, index)

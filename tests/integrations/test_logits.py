@@ -2,11 +2,16 @@
 
 import concurrent.futures
 import copy
+import gc
 import io
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from tests.harness import running_as
@@ -34,7 +39,7 @@ def test_logits_that_nobody_reads_are_never_computed(model):
         widened = output.logits.detach().double()
         output.loss.backward()
     assert (fused_steps(), output.logits.shape, output.logits.requires_grad) == (1, (2, 12, 96), True)
-    assert output.logits._made is None and widened._made is None
+    assert not output.logits.is_read and not widened.is_read
 
 
 def test_logits_read_after_the_update_are_those_of_the_forward_pass(model):
@@ -108,10 +113,7 @@ def test_evaluation_gets_plain_logits_and_the_one_pass_loss(model):
     torch.testing.assert_close((got.loss, got.logits), (wanted.loss, wanted.logits))
 
 
-def test_fused_loss_false_keeps_the_logits_on_the_path_of_the_loss(model):
-    with only_the_loss(), pytest.raises(RuntimeError, match="fused_loss=False"):
-        model(tokens(), labels=tokens()).logits.retain_grad()
-    flag_gems.reset_stats()
+def test_fused_loss_false_leaves_the_loss_to_pytorch(model):
     with only_the_loss(fused_loss=False):
         output = model(tokens(), labels=tokens())
     assert torch.autograd.grad(output.loss, output.logits)[0].any()
@@ -147,3 +149,147 @@ def test_another_thread_that_runs_the_model_meanwhile_gets_plain_logits():
     with only_the_loss():
         model(tokens(), labels=tokens())
     assert (type(seen[0]), fused_steps()) == (torch.Tensor, 1)
+
+
+def parameter_gradients(model, loss, **options):
+    model.zero_grad()
+    loss.backward(**options)
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def hooked(model, output):
+    output.logits.register_hook(lambda gradient: gradient * (0.5 if type(gradient) is torch.Tensor else 9))
+    return parameter_gradients(model, output.loss)
+
+
+def hooked_in_place(model, output):
+    output.logits.register_hook(lambda gradient: gradient.clamp_(-1e-3, 1e-3))
+    return parameter_gradients(model, output.loss)
+
+
+def retained(model, output):
+    output.logits.retain_grad()
+    return parameter_gradients(model, output.loss), output.logits.grad
+
+
+def asked_for_then_updated(model, output):
+    gradients = torch.autograd.grad(output.loss, [output.logits, model.lm_head.weight])
+    with torch.no_grad():
+        model.lm_head.weight.add_(gradients[1])
+    return [gradient + 0 for gradient in gradients]
+
+
+def copied_then_edited(model, output):
+    kept = output.logits.detach().double()
+    output.logits.detach()[..., 0] = -100
+    return kept + 0, output.logits + 0, parameter_gradients(model, output.loss)
+
+
+def given_other_data(model, output):
+    alias = output.logits.detach()
+    output.logits.data = torch.ones_like(alias)[0].T
+    return alias + 0, output.logits + 0, output.logits.stride()
+
+
+def differentiated_twice(model, output):
+    (gradient,) = torch.autograd.grad(output.loss, model.lm_head.weight, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), [model.lm_head.weight, model.model.norm.weight])
+
+
+def backward_twice(model, output):
+    return [parameter_gradients(model, output.loss * n, retain_graph=True) for n in (1, 2)]
+
+
+USES = (hooked, hooked_in_place, retained, asked_for_then_updated, copied_then_edited, given_other_data)
+
+
+@pytest.mark.parametrize("use", [*USES, differentiated_twice, backward_twice])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_loss_passes_through_the_logits(family, use):
+    def run():
+        model = tiny(family, layers=1, tie_word_embeddings=False)
+        return use(model, model(tokens(), labels=tokens()))
+
+    wanted = run()
+    with flag_gems.use_gems(include=["cross_entropy"]):
+        got = run()
+    assert fused_steps() == 1
+    torch.testing.assert_close(got, wanted, **close)
+
+
+def test_a_script_that_never_touches_the_logits_makes_nothing_of_their_size(model):
+    with (
+        only_the_loss(),
+        mock.patch("flag_gems.integrations.lazy_logits.logits_of", side_effect=AssertionError),
+    ):
+        output = model(tokens(), labels=tokens())
+        torch.autograd.grad(output.loss, list(model.parameters()), retain_graph=True)
+        output.loss.backward()
+    gc.disable()
+    try:
+        copies, loss = output.logits._source, output.loss
+        del output
+        assert isinstance(copies, weakref.ref) and copies() is None and loss.grad_fn
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("fused_loss", [None, True])
+@pytest.mark.parametrize("count", [{}, {"num_items_in_batch": torch.tensor(0)}], ids=["mean", "trainer"])
+def test_a_batch_with_no_label_has_no_gradient(model, fused_loss, count):
+    with only_the_loss(fused_loss=fused_loss):
+        loss = model(tokens(), labels=torch.full_like(tokens(), -100), **count).loss
+        assert not any(gradient.any() for gradient in parameter_gradients(model, loss))
+    assert fused_steps() == 1
+
+
+def with_an_accuracy(rows, target):
+    with torch.no_grad():
+        rows.argmax(-1)
+    return F.cross_entropy(rows, target)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        with_an_accuracy,
+        flag_gems.cross_entropy_loss,
+        lambda rows, target: (
+            checkpoint(F.cross_entropy, rows, target, use_reentrant=True) + rows.square().mean()
+        ),
+    ],
+)
+@pytest.mark.parametrize("place", ["loss_function", "helper", "functional"])
+def test_a_loss_of_the_scripts_own_gets_an_ordinary_tensor(loss, place, monkeypatch):
+    model, seen, stock = tiny(layers=1), [], F.cross_entropy
+
+    def own(logits, labels, *args, **kwargs):
+        seen.append(type(logits))
+        with mock.patch.object(F, "cross_entropy", stock):
+            return loss(logits.view(-1, 96), labels.flatten())
+
+    if place == "loss_function":
+        model.loss_function = own
+    else:
+        name = "transformers.loss.loss_utils.fixed" if place == "helper" else "torch.nn.functional."
+        monkeypatch.setattr(f"{name}{'_' * (place == 'helper')}cross_entropy", own)
+    wanted = parameter_gradients(model, model(tokens(), labels=tokens()).loss)
+    with only_the_loss():
+        got = parameter_gradients(model, model(tokens(), labels=tokens()).loss)
+    assert seen == [torch.Tensor] * 2
+    torch.testing.assert_close(got, wanted, **close)
+
+
+def test_a_forward_that_hands_its_logits_to_unknown_code_is_left_alone():
+    model, seen = tiny(layers=1), []
+
+    class Own(type(model)):
+        def forward(self, input_ids, labels=None):
+            logits = self.lm_head(self.model(input_ids)[0])
+            seen.append(type(logits))
+            return self.loss_function(logits, labels, 96)
+
+    model.__class__ = Own
+    assert flag_gems.patch(model).left[""] == "its logits go to code that we do not know"
+    model(tokens(), labels=tokens())
+    assert seen == [torch.Tensor]

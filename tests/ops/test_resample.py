@@ -77,5 +77,7 @@ def test_wild_points_read_nothing_outside_the_image(mode, padding):
     with running_as(ops=OPS) as ran:
         got = F.grid_sample(x, grid, mode, padding, False)
     assert ran.kernels == ["map_sample"]
-    assert_accurate(got[..., 5:], F.grid_sample(x, grid[:, :, 5:], mode, padding, False).cpu().double())
-    assert padding != "zeros" or not got[..., :5].any()
+    wanted = F.grid_sample(x, grid, mode, padding, False).cpu().double()
+    # What reflection makes of a huge coordinate is all rounding.
+    compared = [0, 1, 2, 5] if padding == "reflection" else slice(None)
+    assert_accurate(got[..., compared], wanted[..., compared])

@@ -1,6 +1,7 @@
 #include "aten/call.h"
 
 #include <ATen/Context.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -24,10 +25,17 @@ std::int64_t packed(Fields... fields) {
 
 std::int64_t bits(c10::DispatchKeySet keys) { return static_cast<std::int64_t>(keys.raw_repr()); }
 
+// Recent versions of torch have dropped named tensors.
+bool has_names(const auto& impl) {
+  if constexpr (requires { impl.has_named_tensor_meta(); }) return impl.has_named_tensor_meta();
+  return false;
+}
+
 bool add_tensor(const at::Tensor& tensor, bool written, KeyBuilder& key) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (!impl.has_storage() || impl.is_nested() || impl.is_python_dispatch() || tensor._is_zerotensor() ||
-      impl.key_set().has(c10::DispatchKey::Functionalize) || impl.has_symbolic_sizes_strides()) {
+      impl.key_set().has(c10::DispatchKey::Functionalize) || impl.has_symbolic_sizes_strides() ||
+      has_names(impl)) {
     return false;
   }
   // From the storage, as a tensor with no elements reports none. Asking to write ends a copy-on-write share.
@@ -117,7 +125,8 @@ void add_surroundings(Slots tensors, KeyBuilder& key) {
 
   at::Context& context = at::globalContext();
   key.fact(packed(c10::GradMode::is_enabled(), context.userEnabledFlashSDP(), context.userEnabledMathSDP(),
-                  context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP()));
+                  context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP(),
+                  c10::AutogradState::get_tls_state().get_fw_grad_mode()));
   std::uint64_t priorities = 0;
   for (const auto backend : context.sDPPriorityOrder()) {
     priorities = priorities << 8U | static_cast<std::uint8_t>(backend);

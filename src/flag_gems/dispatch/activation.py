@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +33,6 @@ class _Scope:
 
 _scopes = [_Scope(PatchSet())]
 """The process, then each open `use_gems`. The last one holds."""
-_lock = threading.RLock()
 
 
 def only_enable(
@@ -80,14 +78,14 @@ class use_gems(contextlib.ContextDecorator):
         self._open: list[_Scope] = []
 
     def __enter__(self) -> "use_gems":
-        with _lock, _restored_on_error():
+        with patch_set.lock, _restored_on_error():
             patch_set.apply(self._patches)
             self._open.append(_Scope(self._patches))
             _scopes.append(self._open[-1])
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with _lock:
+        with patch_set.lock, _restored_on_error():
             _scopes.remove(self._open.pop())
             patch_set.apply(_scopes[-1].patches)
 
@@ -110,7 +108,7 @@ def all_registered_keys() -> list[str]:
 @contextlib.contextmanager
 def stock_aten() -> Iterator[None]:
     """Meanwhile every thread has PyTorch's own kernels."""
-    with _lock:
+    with patch_set.lock:
         current = patch_set.current
         layers = frozenset(route for route in current.routes if not route.overload)
         try:
@@ -136,10 +134,12 @@ def replace_current(
         warnings.warn("flag_gems registers its own ops and ignores registrar=", stacklevel=3)
     if lib is not None and not isinstance(lib, torch.library.Library):
         raise TypeError(f"lib must be a torch.library.Library, not {lib!r}; pass a selection by keyword")
-    with _lock, _restored_on_error():
+    with patch_set.lock, _restored_on_error():
         if lib is not None:
             patch_set.release_own_overrides()  # Or they would be kept as the kernels to fall back to.
             lent = {route: patch_set.override(route, lib) for route in patch_set.in_aten(patches.routes)}
+            for each in lent.values():
+                each.register()
             patches = replace(patches, lent=lent)
         patch_set.apply(patches)
         _scopes[-1].patches = patches

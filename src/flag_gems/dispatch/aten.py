@@ -57,27 +57,33 @@ def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class Override:
-    """One overload, registered until `remove`. In a caller's library it stays, and passes calls through."""
+    """One overload, registered until `remove`. In a caller's library it stays, and passes calls through.
+
+    Making one changes nothing, so that its owner can hold it before an interrupt could lose it.
+    """
 
     def __init__(self, op: Any, overload: str, key: str, library: torch.library.Library | None) -> None:
-        self.active = True
+        self.active = False
+        self._op, self._overload, self._key = op, overload, key
         self._own_library = None if library else torch.library.Library("aten", "IMPL")
+        self._library = library or self._own_library
         self._aten = aten_overload(overload)
-        composite = COMPOSITES.get(overload)
+
+    def register(self) -> None:
+        overload, composite = self._overload, COMPOSITES.get(self._overload)
         # Taken first: a kernel on the backend key changes what the autograd key resolves to.
-        previous = {key: self._previous(key) for key in patched_keys(overload, key)}
+        previous = {key: self._previous(key) for key in patched_keys(overload, self._key)}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
             for key, native in previous.items():
                 if composite:
                     kernel = self._composite(composite, native)
                 else:
-                    kernel = self._planned(op, overload, native, key)
-                _register(library or self._own_library, overload, kernel, key, with_keyset=bool(composite))
+                    kernel = self._planned(self._op, overload, native, key)
+                _register(self._library, overload, kernel, key, with_keyset=bool(composite))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
     def remove(self) -> None:
-        self.active = False
         if self._own_library is not None:
             self._own_library._destroy()
             self._aten._dispatch_cache.clear()

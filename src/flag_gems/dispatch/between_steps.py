@@ -4,23 +4,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks, register_optimizer_step_post_hook
 
 from flag_gems.backends import active_backend, device_module
 from flag_gems.functional.tracing import hidden_from_dynamo
 
 _callback: Callable[[], None] | None = None
-_handle: Any = None
 
 
 def call_after_steps(callback: Callable[[], None] | None) -> None:
-    global _callback, _handle
+    global _callback
     _callback = callback
-    if callback and _handle is None:
-        _handle = register_optimizer_step_post_hook(_hook)
-    elif not callback and _handle is not None:
-        _handle.remove()
-        _handle = None
+    # The registry is asked, since an interrupt could lose a handle.
+    places = [place for place, hook in _global_optimizer_post_hooks.items() if hook is _hook]
+    if callback and not places:
+        register_optimizer_step_post_hook(_hook)
+    for place in () if callback else places:
+        del _global_optimizer_post_hooks[place]
 
 
 def obstacle() -> str | None:

@@ -1,14 +1,19 @@
 """Brings the process from one set of patches to another, touching only what differs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, device_numbers, sparse
+from flag_gems.dispatch import between_steps, device_numbers, recomputation, recording, sparse
 from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
@@ -16,6 +21,8 @@ from flag_gems.dispatch.selection import Route
 from flag_gems.integrations import transformers_patches
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
+from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.evidence import Evidence
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,11 @@ class PatchSet:
 
 
 current = PatchSet()
-_overrides: dict[Route, Override | layer.NativeOverride] = {}
+lock = threading.RLock()
+"""Held by whoever calls `apply`."""
+_overrides: dict[tuple[Route, bool], Override | layer.NativeOverride] = {}
+"""By route, and by whether it was made for the C++ layer."""
+_lent: set[Override] = set()
 
 
 def in_aten(routes: frozenset[Route], from_python: bool = True) -> frozenset[Route]:
@@ -65,38 +76,59 @@ def override(route: Route, library: torch.library.Library | None = None) -> Over
     return Override(op, overload, active_backend().dispatch_key, library)
 
 
-def release_own_overrides(keep: frozenset[Route] = frozenset()) -> None:
-    for route in _overrides.keys() - keep:
-        _overrides.pop(route).remove()
+def release_own_overrides(keep: frozenset[Route] = frozenset(), cpp: bool = False) -> None:
+    for key, installed in list(_overrides.items()):
+        if not (key[0] in keep and key[1] == cpp and installed.active):
+            installed.active = False
+            installed.remove()
+            del _overrides[key]
 
 
 def apply(wanted: PatchSet) -> None:
+    """Each change is noted before it is made, so after an interrupt at any point the next call finishes."""
     global current
-    previous, current = current, wanted
-    calls.settings = wanted.settings
+    current, calls.settings = wanted, wanted.settings
 
     own = in_aten(wanted.routes, from_python=not wanted.cpp) if wanted.lent is None else frozenset()
-    release_own_overrides(keep=own if wanted.cpp == previous.cpp else frozenset())
+    release_own_overrides(own, wanted.cpp)
     if wanted.cpp:
         layer.activate(wanted.settings)
     else:
         layer.deactivate()
-    for route in own - _overrides.keys():
-        native = (
-            None if route.is_sparse or not wanted.cpp else layer.override(OPS[route.op], route.overload or "")
-        )
-        _overrides[route] = native or override(route)
-    for patch_set, active in ((previous, False), (wanted, True)):
-        for lent in (patch_set.lent or {}).values():
-            lent.active = active
-    transformers_patches.select(
-        [route.op for route in wanted.routes if not route.overload], wanted.fused_loss
-    )
+    for route in own - {route for route, _ in _overrides}:
+        in_cpp = wanted.cpp and not route.is_sparse and layer.override(OPS[route.op], route.overload or "")
+        new = _overrides[route, wanted.cpp] = in_cpp or override(route)
+        new.register()
+        new.active = True
+    lent = set((wanted.lent or {}).values())
+    _lent.update(lent)
+    for each in _lent:
+        each.active = each in lent
+    _lent.intersection_update(lent)
 
+    model_ops = [route.op for route in wanted.routes if not route.overload]
+    transformers_patches.select(model_ops, wanted.fused_loss)
+    recomputation.watch(_as_it_is_now if wanted.routes else None)
     between_steps.call_after_steps(wanted.after_step)
-    if previous.recording:
-        previous.recording.stop()
-    if wanted.recording:
-        wanted.recording.start()
+    recording.record_to(wanted.recording)
     config = torch.compiler.config
-    config.cache_key_tag = config.cache_key_tag.replace(previous.compile_tag, "") + wanted.compile_tag
+    config.cache_key_tag = re.sub("<flag_gems [^>]*>", "", config.cache_key_tag) + wanted.compile_tag
+
+
+def _as_it_is_now(stock: bool) -> Callable[[], AbstractContextManager[None]]:
+    """What returns for a while to the present patches and verdicts, or to none."""
+    return functools.partial(_as_it_was, PatchSet() if stock else current, current_engine().evidence)
+
+
+@contextlib.contextmanager
+def _as_it_was(patches: PatchSet, evidence: Evidence) -> Iterator[None]:
+    engine = current_engine()
+    with contextlib.ExitStack() as stack:
+        if patches is not current or evidence is not engine.evidence:
+            stack.enter_context(lock)
+            stack.callback(apply, current)
+            apply(replace(patches, recording=current.recording, after_step=current.after_step))
+        if evidence is not engine.evidence:
+            stack.callback(engine.adopt, engine.evidence)
+            engine.adopt(evidence)
+        yield

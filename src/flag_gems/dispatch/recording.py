@@ -23,15 +23,21 @@ class Recording:
         if file not in _begun:
             file.write_text("")
             _begun.add(file)
-        self._handler = logging.FileHandler(file, encoding="utf-8", delay=True)
-        self._handler.setFormatter(logging.Formatter("[%(levelname)s] %(name)s: %(message)s"))
+        self.handler = logging.FileHandler(file, encoding="utf-8", delay=True)
+        self.handler.setFormatter(logging.Formatter("[%(levelname)s] %(name)s: %(message)s"))
 
-    def start(self) -> None:
-        self._level = logger.level
+
+_started: tuple[Recording, int] | None = None
+"""With the logger's level before it."""
+
+
+def record_to(recording: Recording | None) -> None:
+    global _started
+    if _started:
+        logger.removeHandler(_started[0].handler)
+        logger.setLevel(_started[1])
+        _started[0].handler.close()
+    _started = recording and (recording, logger.level)
+    if recording:
         logger.setLevel(logging.DEBUG)
-        logger.addHandler(self._handler)
-
-    def stop(self) -> None:
-        logger.removeHandler(self._handler)
-        logger.setLevel(self._level)
-        self._handler.close()
+        logger.addHandler(recording.handler)

@@ -35,12 +35,12 @@ Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | No
 class _Accumulation(LibraryOp):
     """It has no result, and `policy="auto"` may leave it to PyTorch as it may any product."""
 
-    def __call__(self, *args: Any) -> None:
-        (self._overload if is_traced(args[0]) else self.kernel)(*args)
+    def __call__(self, *args: Any, routed: bool = False) -> None:
+        self._overload(*args) if is_traced(args[0]) else self.kernel(*args, routed=routed)
 
     @hidden_from_dynamo
-    def kernel(self, *args: Any) -> None:
-        if prepared := calls.prepare(self.op, args, routed=calls.settings.routed):
+    def kernel(self, *args: Any, routed: bool = False) -> None:
+        if prepared := calls.prepare(self.op, args, routed=routed or calls.settings.routed):
             program, slots = prepared
             program(slots)
         else:
@@ -68,9 +68,11 @@ def chunk_rows(rows: int, classes: int) -> int:
     return min(ceil_div(rows, ceil_div(rows, most) * ROW_STEP) * ROW_STEP, rows) if rows else 1
 
 
-def _multiply(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+def _multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     op, operands = (gemm.mm, (a, b)) if bias is None else (gemm.addmm, (bias, a, b))
-    if calls.settings.routed or is_traced(out):  # Through ATen, where the selection and the policy decide.
+    if (
+        routed or calls.settings.routed or is_traced(out)
+    ):  # Through ATen, where the selection and the policy decide.
         op.reference(*operands, out=out)
     else:
         calls.run(op, *operands, out=out)
@@ -88,7 +90,7 @@ def _gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> 
 
 
 @hidden_from_dynamo
-def _sweep(
+def sweep(
     x: Tensor,
     linear_weight: Tensor,
     bias: Tensor | None,
@@ -98,8 +100,12 @@ def _sweep(
     reduction: int,
     wanted: Sequence[bool],
     *options: Any,
+    routed: bool = False,
 ) -> Results:
-    """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`."""
+    """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`.
+
+    `routed` puts its products under `policy="auto"` though nothing is enabled.
+    """
     rows, classes = x.shape[0], linear_weight.shape[0]
     height = chunk_rows(rows, classes)
     grad_x, grad_weight, grad_bias = _gradient_sums(x, linear_weight, wanted)
@@ -110,7 +116,7 @@ def _sweep(
         chunk = slice(first, first + height)
         inputs, labels = x[chunk], target[chunk]
         logits = scratch[: inputs.shape[0], :classes]
-        _multiply(logits, inputs, linear_weight.T, bias)
+        _multiply(routed, logits, inputs, linear_weight.T, bias)
         if any(wanted):
             upstream = None if grad is None else grad[chunk]
             loss, total_weight = _cross_entropy_in_place(logits, upstream, labels, weight, *options)
@@ -120,9 +126,9 @@ def _sweep(
         losses.append(loss)
         weights.append(total_weight)
         if grad_x is not None:
-            _multiply(grad_x[chunk], logits, linear_weight)
+            _multiply(routed, grad_x[chunk], logits, linear_weight)
         if grad_weight is not None and rows:
-            _accumulate_product(grad_weight, logits.T, inputs, not first)
+            _accumulate_product(grad_weight, logits.T, inputs, not first, routed=routed)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     if reduction == NONE:
@@ -149,16 +155,21 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     rest = (None,) * 10
     if grad is None:
         return None, None, None, *rest
-    *tensors, total_weight, grad_x, grad_weight, grad_bias = ctx.saved_tensors
-    x, wanted, sums = tensors[0], list(ctx.needs_input_grad[:3]), (grad_x, grad_weight, grad_bias)
+    saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    x, tensors = saved[0], saved[:5]
     if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
         leave_to_pytorch(cross_entropy_op.op, reason)
         return *_differentiable_gradients(grad, tensors, wanted, ctx.reduction, ctx.options), *rest
     if ctx.reduction == NONE:
         sums = _run(*tensors, grad, SUM, wanted, *ctx.options)[2:]
         return *(None if each is None else each.to(x.dtype) for each in sums), *rest
-    divisor = total_weight if ctx.reduction == MEAN else None
-    return *(None if each is None else _scale_gradient(each, grad, divisor, x) for each in sums), *rest
+    return *scaled(saved[5:], grad, ctx.reduction, x), *rest
+
+
+def scaled(sums: Sequence[Any], grad: Tensor, reduction: int, x: Tensor) -> list[Tensor | None]:
+    """The operands' gradients, from the results of a `sweep` that follow its loss."""
+    divisor = sums[0] if reduction == MEAN else None
+    return [None if each is None else _scale_gradient(each, grad, divisor, x) for each in sums[1:]]
 
 
 def _differentiable_gradients(
@@ -179,7 +190,7 @@ def _differentiable_gradients(
 class _Sweep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Results:
-        results = _sweep(*args)
+        results = sweep(*args)
         _save(ctx, args, results)
         return results
 
@@ -193,7 +204,7 @@ _library.define(
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_library.impl("linear_cross_entropy", _sweep, "CompositeExplicitAutograd")
+_library.impl("linear_cross_entropy", sweep, "CompositeExplicitAutograd")
 _overload = torch.ops.flag_gems.linear_cross_entropy.default
 torch.library.register_fake(_overload, _fake_sweep, lib=_library)
 torch.library.register_autograd(_overload, _backward, setup_context=_save, lib=_library)
@@ -203,7 +214,7 @@ def _run(*args: Any) -> Any:
     """A compiler sees one op. A dispatch mode sees every step, and so the scratch memory too."""
     if torch.compiler.is_compiling():
         return _overload(*args)
-    return _Sweep.apply(*args) if needs_grad(args) else _sweep(*args)
+    return _Sweep.apply(*args) if needs_grad(args) else sweep(*args)
 
 
 def chunked_loss(

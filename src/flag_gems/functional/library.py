@@ -35,6 +35,11 @@ def needs_grad(args: Sequence[Any]) -> bool:
     return False
 
 
+def will_be_recomputed() -> bool:
+    """Reentrant checkpointing runs its first pass in an autograd function, where no mode has gradients."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def leave_to_pytorch(op: Op, reason: str) -> None:
     # Under Dynamo, counting would make the graph depend on the count.
     if not torch.compiler.is_dynamo_compiling():
@@ -79,7 +84,8 @@ class LibraryOp:
             return leave_to_pytorch(self.op, reason)
         if is_traced(args[0]):
             return self._overload(*args) if self._accepts_traced(args, routed) else None
-        prepared = calls.prepare(self.op, args, routed=routed, differentiated=routed and differentiated)
+        weighs_backward = routed and (differentiated or will_be_recomputed())
+        prepared = calls.prepare(self.op, args, routed=routed, differentiated=weighs_backward)
         if prepared is None:
             return None
         if differentiated and self._function is not None:

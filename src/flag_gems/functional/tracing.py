@@ -27,10 +27,14 @@ def obstacle(args: Sequence[Any]) -> str | None:
                 return "not a dense tensor"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "under torch.func or forward-mode autograd"
-    # In torch 2.11 Dynamo takes `is_exporting()` to be true whenever it traces.
-    if (not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()) or torch.jit.is_tracing():
+    if is_exporting():
         return "an exported graph must run without flag_gems"
     return None
+
+
+def is_exporting() -> bool:
+    # In torch 2.11 Dynamo takes `torch.compiler.is_exporting()` to be true whenever it traces.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def is_traced(first: Tensor) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from flag_gems.backends.backend import Package
+from flag_gems.backends.limits import read_json
 from flag_gems.install.site_packages import Distribution
 
 FILE_NAME = "flaggems-setup.json"
@@ -32,6 +33,6 @@ def entry(package: Package, vendor: str, distribution: Distribution) -> dict[str
 
 def read_receipt(prefix: Path) -> Receipt | None:
     try:
-        return Receipt(**json.loads((prefix / FILE_NAME).read_bytes()))
+        return Receipt(**read_json(prefix / FILE_NAME))
     except (OSError, ValueError, TypeError):
         return None  # Without one, everything is fetched again.

@@ -1,7 +1,6 @@
-"""A tensor that is computed when it is first read, and has a gradient whether or not it ever is."""
+"""A tensor that is computed when it is first read."""
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,49 +12,73 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 
 
-class LazyTensor(Tensor):
-    """It lies below autograd, so hooks, DDP and FSDP treat it as any other output."""
+class _Memory:
+    """Shared by a lazy tensor and its aliases."""
 
-    _compute: Callable[[], Tensor] | None
-    _made: Tensor | None
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
+        self.compute: Callable[[], Tensor] | None = compute
+        self._value: Any = None
+
+    def read(self) -> Tensor:
+        if self.compute is not None:
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                self._value = self.compute()
+            self.compute = None
+        return self._value
+
+
+class LazyTensor(Tensor):
+    """It lies below autograd, so hooks, DDP and FSDP treat it as any other tensor."""
+
+    _memory: _Memory
 
     @staticmethod
     def __new__(
         cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Any:
+        """`compute` must give a new tensor each time."""
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._compute, self._made = compute, None
+        self._memory = _Memory(compute)
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    @property
+    def is_read(self) -> bool:
+        return self._memory.compute is None
+
     def plain(self) -> Tensor:
-        if self._made is None:
-            self._made, self._compute = self._compute(), None  # type: ignore[misc]
-        return self._made
+        return self._memory.read()
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, x = kwargs or {}, args[0]
-        if function is aten.detach.default:
-            return (
-                cls(lambda: x.plain().detach(), x.shape, x.dtype, x.device)
-                if x._compute
-                else x.plain().detach()
-            )
+        compute = x._memory.compute if isinstance(x, LazyTensor) else None
+        if compute and function is aten.detach.default:
+            alias = LazyTensor(compute, x.shape, x.dtype, x.device)
+            alias._memory = x._memory
+            return alias
         # Accelerate casts every output to fp32, whether or not anyone reads it.
-        if function is aten._to_copy.default and kwargs.keys() == {"dtype"} and (compute := x._compute):
-            return cls(lambda: compute().to(kwargs["dtype"]), x.shape, kwargs["dtype"], x.device)
-        plain_args, plain_kwargs = tree_map_only(cls, cls.plain, (args, kwargs))
+        if compute and function is aten._to_copy.default and kwargs.keys() == {"dtype"}:
+            return LazyTensor(lambda: compute().to(kwargs["dtype"]), x.shape, kwargs["dtype"], x.device)
+        plain_args, plain_kwargs = tree_map_only(LazyTensor, LazyTensor.plain, (args, kwargs))
         result = function(*plain_args, **plain_kwargs)
         if torch.Tag.inplace_view in function.tags:
             return return_and_correct_aliasing(function, args, kwargs, x)
         return result
 
-    def retain_grad(self) -> None:
-        raise RuntimeError(
-            "the fused loss bypasses the logits; for their gradient, give flag_gems fused_loss=False"
-        )
+    @property
+    def data(self) -> Tensor:
+        return self.plain().data if self.is_read else Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        value = value.plain() if isinstance(value, LazyTensor) else value.detach()
+        layout: Any = {"dtype": value.dtype, "device": value.device, "storage_offset": value.storage_offset()}
+        wrapper = Tensor._make_wrapper_subclass(LazyTensor, value.shape, value.stride(), **layout)
+        Tensor.data.__set__(self, wrapper)  # type: ignore[attr-defined]
+        self._memory = _Memory(lambda: value)
+        self._memory.read()
 
     def _as_plain(self) -> Tensor:
         return self.plain().detach().requires_grad_(self.requires_grad)
@@ -74,44 +97,3 @@ def _reading_memory(name: str) -> Callable[..., Any]:
 # These reach for the memory without going through the dispatcher.
 for _name in ("__array__", "__dlpack__", "__reduce_ex__", "data_ptr", "numpy", "tolist", "untyped_storage"):
     setattr(LazyTensor, _name, _reading_memory(_name))
-
-
-class _Later(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, function: Any, on_read: Any, shape: Any, dtype: Any, *inputs: Tensor | None
-    ) -> Tensor:
-        ctx.function = function
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        detached = [None if x is None else x.detach() for x in inputs]
-        compute = functools.partial(_computed, function, on_read, detached)
-        return LazyTensor(compute, shape, dtype, next(x for x in inputs if x is not None).device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        wanted, nested = ctx.needs_input_grad[4:], torch.is_grad_enabled()
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        with torch.enable_grad(), torch._C._DisableAutocast():
-            inputs = [None if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            leaves = [x for x, is_wanted in zip(inputs, wanted, strict=True) if x is not None and is_wanted]
-            grads = iter(torch.autograd.grad(ctx.function(*inputs), leaves, grad, create_graph=nested))
-        return *[None] * 4, *(next(grads) if is_wanted else None for is_wanted in wanted)
-
-
-def _computed(function: Callable[..., Tensor], on_read: Callable[[], None], inputs: Sequence[Any]) -> Tensor:
-    on_read()
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        return function(*inputs)
-
-
-def later(
-    function: Callable[..., Tensor],
-    inputs: Sequence[Tensor | None],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    on_read: Callable[[], None],
-) -> Tensor:
-    """`function` of copies of the inputs, since an optimizer may change them before the result is read."""
-    return _Later.apply(function, on_read, shape, dtype, *(None if x is None else x.clone() for x in inputs))

@@ -1,6 +1,8 @@
-"""A language model's logits, postponed in the hope that only cross-entropy wants them."""
+"""A language model's logits, postponed in the hope that only cross-entropy wants them.
 
-import functools
+Only code that `logits_flow` has read gets one of these.
+"""
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,14 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.functional.chunked_loss import chunked_loss
 from flag_gems.functional.cross_entropy import cross_entropy_op
-from flag_gems.functional.loss import linear_cross_entropy
 from flag_gems.functional.tracing import is_autocasting
-from flag_gems.integrations.lazy_tensor import later
+from flag_gems.integrations.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
 from flag_gems.integrations.postponed import Postponed
 from flag_gems.ops.loss.totals import REDUCTIONS
 
-Step = Callable[[Tensor], Tensor]
+_WIDENED = Step(lambda x: x.float())
+_AS_ROWS = Step(lambda x: x.view(-1, x.shape[-1]))
+_TANH = Step(lambda x: x.tanh(), is_tanh=True)
 
 
 @dataclass
@@ -29,8 +33,16 @@ class Projection:
     bias: Tensor | None
     chunked: bool
     """Whether the loss should do without the logits."""
-    differentiated: bool
+    routed: bool
+    """Whether the loss's products follow `policy="auto"` though nothing is enabled."""
+    on_read: Callable[[], None]
     made: dict[tuple[Step, ...], Tensor] = field(default_factory=dict)
+    """The logits after some steps. They are lazy once there is a `source`."""
+    source: Source | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
 
 
 @dataclass(frozen=True)
@@ -47,8 +59,10 @@ class _Recipe:
 
 
 class Logits(Postponed):
-    def __init__(self, projection: Projection, recipe: _Recipe | None = None) -> None:
-        self._projection = projection
+    def __init__(
+        self, projection: Projection, recipe: _Recipe | None = None, previous: "Logits | None" = None
+    ) -> None:
+        self._projection, self._previous = projection, previous
         hidden = projection.hidden
         self._recipe = recipe or _Recipe((*hidden.shape[:-1], projection.weight.shape[0]), hidden.dtype)
         self.shape, self.dtype, self.device = (
@@ -59,42 +73,47 @@ class Logits(Postponed):
 
     @property
     def is_made(self) -> bool:
-        return bool(self._projection.made)
+        return bool(self._projection.made) and self._projection.source is None
 
     def value(self) -> Tensor:
-        return self._after(self._recipe.steps)
+        logits = self._tensor()
+        return logits if self._projection.source is None else logits.clone()
 
-    def _after(self, steps: tuple[Step, ...]) -> Tensor:
-        source = self._projection
-        if source.differentiated and not torch.is_grad_enabled():
-            raise RuntimeError(
-                "this model reads its logits where autograd cannot follow; pass fused_loss=False to flag_gems"
-            )
-        if steps not in source.made:
-            made = (
-                steps[-1](self._after(steps[:-1]))
-                if steps
-                else F.linear(source.hidden, source.weight, source.bias)
-            )
-            source.made[steps] = made
-        return source.made[steps]
+    def returned(self, wanted: bool) -> Tensor | None:
+        """What the model's caller gets. Unless they are `wanted`, logits that were never made stay so."""
+        projection = self._projection
+        if projection.chunked and not (wanted or self.is_made):
+            return None
+        if projection.source is None:
+            return self.value()
+        projection.source.copy_operands()
+        return self._tensor()
 
-    def lazily(self, on_read: Callable[[], None]) -> Tensor:
-        source, steps = self._projection, self._recipe.steps
-
-        def compute(*inputs: Any) -> Tensor:
-            return functools.reduce(lambda x, step: step(x), steps, F.linear(*inputs))
-
-        return later(compute, (source.hidden, source.weight, source.bias), self.shape, self.dtype, on_read)
+    def _tensor(self) -> Tensor:
+        projection, recipe = self._projection, self._recipe
+        if recipe.steps not in projection.made:
+            source = projection.source
+            if self._previous is None:
+                made = (
+                    Project.apply(source, *projection.operands) if source else F.linear(*projection.operands)
+                )
+            elif source:
+                made = Apply.apply(self._previous._tensor(), source, recipe.steps, self.shape, self.dtype)
+            else:
+                made = recipe.steps[-1].apply(self._previous._tensor())
+            projection.made[recipe.steps] = made
+        return projection.made[recipe.steps]
 
     def _then(self, step: Step, **changes: Any) -> "Logits":
-        return Logits(self._projection, replace(self._recipe, steps=(*self._recipe.steps, step), **changes))
+        recipe = replace(self._recipe, steps=(*self._recipe.steps, step), **changes)
+        return Logits(self._projection, recipe, self)
 
-    def _scaled(self, step: Step, factor: Any, inverse: bool = False) -> Any:
+    def _scaled(self, scale: Callable[[Tensor], Tensor], factor: Any, inverse: bool = False) -> Any:
         if self.is_made or not (isinstance(factor, int | float) and 0 < factor < math.inf):
-            return step(self.value())
+            return scale(self.value())
         side = "outer" if self._recipe.capped else "inner"
-        return self._then(step, **{side: getattr(self._recipe, side) * (1 / factor if inverse else factor)})
+        total = getattr(self._recipe, side) * (1 / factor if inverse else factor)
+        return self._then(Step(scale, is_scaling=True), **{side: total})
 
     def __mul__(self, factor: Any) -> Any:
         return self._scaled(lambda x: x * factor, factor)
@@ -103,20 +122,16 @@ class Logits(Postponed):
         return self._scaled(lambda x: x / divisor, divisor, inverse=True)
 
     def tanh(self) -> Any:
-        return (
-            self.value().tanh()
-            if self.is_made or self._recipe.capped
-            else self._then(torch.tanh, capped=True)
-        )
+        return self.value().tanh() if self.is_made or self._recipe.capped else self._then(_TANH, capped=True)
 
     def float(self) -> Any:
-        return self.value().float() if self.is_made else self._then(_widened, dtype=torch.float32)
+        return self.value().float() if self.is_made else self._then(_WIDENED, dtype=torch.float32)
 
     def view(self, *shape: Any) -> Any:
         classes = self.shape[-1]
         if self.is_made or shape != (-1, classes):
             return self.value().view(*shape)
-        return self._then(_as_rows, shape=(math.prod(self.shape[:-1]), classes))
+        return self._then(_AS_ROWS, shape=(math.prod(self.shape[:-1]), classes))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -139,41 +154,30 @@ class Logits(Postponed):
         reduction: str = "mean",
         label_smoothing: Any = 0.0,
     ) -> Tensor | None:
-        source, recipe = self._projection, self._recipe
+        projection, recipe = self._projection, self._recipe
         are_classes = (
             isinstance(target, Tensor) and target.dtype == torch.int64 and target.shape == self.shape[:1]
         )
-        is_plain = size_average is None and reduce is None and weight is None and reduction in REDUCTIONS
+        is_plain = size_average is None and reduce is None and weight is None and reduction in ("mean", "sum")
         if (
             self.is_made
             or len(self.shape) != 2
             or not (are_classes and is_plain and 0 <= label_smoothing <= 1)
         ):
             return None
-        if source.chunked:
-            loss = linear_cross_entropy(
-                source.hidden.flatten(0, -2),
-                source.weight,
-                target,
-                source.bias,
-                reduction=reduction,
-                ignore_index=ignore_index,
-                label_smoothing=label_smoothing,
-                softcap=recipe.outer if recipe.capped else None,
-                logit_scale=recipe.inner * recipe.outer,
-            )
-        else:  # The kernel widens as it reads, which saves the fp32 copy.
-            steps = recipe.steps
-            while steps and steps[-1] in (_widened, _as_rows):
-                steps = steps[:-1]
-            options = REDUCTIONS[reduction], True, ignore_index, label_smoothing + 0.0, 0.0, 0.0, 1.0
-            loss = cross_entropy_op(_as_rows(self._after(steps)), target, None, *options)[0]
-        return loss if is_autocasting(source.hidden) else loss.to(self.dtype)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float()
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    return x.view(-1, x.shape[-1])
+        how, plain = REDUCTIONS[reduction], (ignore_index, label_smoothing + 0.0)
+        options = (*plain, recipe.outer if recipe.capped else 0.0, 0.0, recipe.inner * recipe.outer)
+        if not projection.chunked:  # The kernel widens as it reads, which saves the fp32 copy.
+            logits = self
+            while logits._previous is not None and logits._recipe.steps[-1] in (_WIDENED, _AS_ROWS):
+                logits = logits._previous
+            rows = _AS_ROWS.apply(logits.value())
+            loss = cross_entropy_op(rows, target, None, how, True, *plain, 0.0, 0.0, 1.0)[0]
+        elif torch.compiler.is_compiling():
+            rows = projection.hidden.flatten(0, -2)
+            loss = chunked_loss(rows, projection.weight, projection.bias, target, None, how, *options)
+        else:
+            source = projection.source = projection.source or Source(projection.operands, projection.on_read)
+            call = LossCall(recipe.steps, how, options, projection.routed)
+            loss = Loss.apply(self._tensor(), source, call, target, *projection.operands)
+        return loss if is_autocasting(projection.hidden) else loss.to(self.dtype)

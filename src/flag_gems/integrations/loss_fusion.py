@@ -1,5 +1,6 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
+import functools
 import inspect
 import threading
 import weakref
@@ -8,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
+from flag_gems.backends import active_backend
 from flag_gems.functional.tracing import autocast, obstacle
 from flag_gems.integrations import swaps
 from flag_gems.integrations.logits import Logits, Projection
+from flag_gems.integrations.logits_flow import flow_of, is_stock, why_losses_are_unknown
 from flag_gems.integrations.postponed import why_not_skippable
 from flag_gems.integrations.swaps import Fusion
 from flag_gems.runtime import calls
@@ -42,22 +46,43 @@ class _Reads:
 _reads: weakref.WeakKeyDictionary[nn.Module, _Reads] = weakref.WeakKeyDictionary()
 
 
-def _path_to(model: nn.Module, head: nn.Module) -> list[nn.Module]:
-    paths = [[child] for child in model.children()]
+def _path_to(model: nn.Module, head: nn.Module) -> list[tuple[str, nn.Module]]:
+    paths = [[named] for named in model.named_children()]
     for path in paths:
-        if path[-1] is head:
+        if path[-1][1] is head:
             return path
-        paths += [[*path, child] for child in path[-1].children()]
-    return [head]
+        paths += [[*path, named] for named in path[-1][1].named_children()]
+    return []
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(forward: Callable[..., Any], model: Any) -> str | None:
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if type(head) is not nn.Linear or not (path := _path_to(model, head)):
         return "its output layer is not a plain nn.Linear"
     # FSDP's hooks free the weight as soon as the layer returns, which is before the loss.
-    reasons = filter(None, map(why_not_skippable, _path_to(model, head)))
-    return next((f"its output layer {reason}" for reason in reasons), None)
+    if reason := next(filter(None, (why_not_skippable(layer) for _, layer in path)), None):
+        return f"its output layer {reason}"
+    return _why_unknown(forward, model, tuple((name, type(layer)) for name, layer in path))
+
+
+def _why_unknown(forward: Callable[..., Any], model: Any, path: tuple[tuple[str, Any], ...]) -> str | None:
+    if not is_stock(nn.Linear.forward, nn.Linear.__module__, "forward"):
+        return "nn.Linear.forward is patched"
+    methods = [forward, *(swaps.original(kind.forward) for _, kind in path[:-1])]
+    if not all(map(inspect.isfunction, methods)):
+        return "its logits go to code that we do not know"
+    flows = [flow_of(method, name) for method, (name, _) in zip(methods, path, strict=True)]
+    if any(flow.escapes for flow in flows) or torch._C._len_torch_function_stack() > _default_devices():
+        return "its logits go to code that we do not know"
+    return why_losses_are_unknown(model, flows[0].calls_loss_function)
+
+
+_why_unknown._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo runs it, and does not trace it.
+
+
+def _default_devices() -> int:
+    """The one kind of function mode that cannot matter."""
+    return sum(type(mode).__name__ == "DeviceContext" for mode in _get_current_function_mode_stack())
 
 
 def _thread() -> int:
@@ -82,23 +107,30 @@ def _lend(model: nn.Module, head: nn.Module, forward: Callable[[Tensor], Any]) -
         head.forward = forward
         return lambda: vars(head).pop("forward", None)
     # Dynamo in torch 2.11 cannot remove an attribute again, so a trace replaces the whole layer.
-    siblings: dict[str, Any] = [model, *_path_to(model, head)][-2]._modules
+    siblings: dict[str, Any] = [("", model), *_path_to(model, head)][-2][1]._modules
     lent = {name: head for name, child in siblings.items() if child is head}
     siblings.update({name: _TracedHead(head, forward) for name in lent})
     return lambda: siblings.update(lent)
+
+
+def _ignore() -> None:
+    """With `fused_loss=True` no reading changes the next step."""
 
 
 def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     mode = model.__dict__.get(swaps.MARK, fused_loss)
     compiling = torch.compiler.is_compiling()
     wanted = swaps.is_wanted("cross_entropy", model) and kwargs.get("labels") is not None
-    if not wanted or mode is False or (compiling and not mode) or _obstacle(model):
+    if not wanted or mode is False or (compiling and not mode) or _obstacle(original, model):
         return original(model, *args, **kwargs)
 
     head, training, thread = model.get_output_embeddings(), torch.is_grad_enabled(), _thread()
     reads = None if mode or not training else _reads.setdefault(model, _Reads())
     if reads:
         reads.begin_step()
+
+    # With `patch` alone nobody has chosen a policy, and the default one holds.
+    routed = not compiling and not calls.settings.patched and active_backend().needs_evidence
 
     def project(x: Tensor) -> Any:
         tokens = x.numel() // max(head.in_features, 1)
@@ -109,22 +141,19 @@ def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
         pays = not calls.settings.routed or tokens > head.in_features
         chunked = training and (reads is None or (pays and not reads.last_was_read))
         hidden, weight, bias = autocast(x, head.weight, head.bias)
-        return Logits(Projection(hidden, weight, bias, chunked, torch.is_grad_enabled()))
-
-    def returned(logits: Logits) -> Tensor | None:
-        if logits.is_made or not training:
-            return logits.value()
-        return logits.lazily(reads.note) if reads else None
+        return Logits(Projection(hidden, weight, bias, chunked, routed, reads.note if reads else _ignore))
 
     give_back = _lend(model, head, project)
     try:
         outputs = original(model, *args, **kwargs)
     finally:
         give_back()
-    return tree_map_only(Logits, returned, outputs)
+    return tree_map_only(Logits, lambda logits: logits.returned(wanted=reads is not None), outputs)
 
 
 def loss_fusion(owner: type, forward: Callable[..., Any]) -> Fusion | None:
     if not hasattr(owner, "get_output_embeddings") or "labels" not in inspect.signature(forward).parameters:
         return None
-    return Fusion(owner, "forward", OPS, "output layer with cross-entropy", _run, _obstacle)
+    return Fusion(
+        owner, "forward", OPS, "output layer with cross-entropy", _run, functools.partial(_obstacle, forward)
+    )

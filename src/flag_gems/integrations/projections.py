@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flag_gems.functional.library import needs_grad
+from flag_gems.functional.library import needs_grad, will_be_recomputed
 from flag_gems.functional.tracing import autocast, example, is_autocasting, is_traced, obstacle
 from flag_gems.integrations import swaps
 from flag_gems.integrations.postponed import Postponed, why_not_skippable
@@ -66,7 +66,7 @@ def _tensors(x: Tensor, gate: nn.Linear, up: nn.Linear) -> tuple[Any, ...]:
 
 
 def _are_plain(tensors: tuple[Any, ...]) -> bool:
-    return not (needs_grad(tensors) or obstacle(tensors) or is_traced(tensors[0]))
+    return not (needs_grad(tensors) or obstacle(tensors) or is_traced(tensors[0]) or will_be_recomputed())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -97,6 +97,6 @@ def install(fusion: Fusion, pinned: bool = False) -> bool:
 def remove_unwanted() -> None:
     for key, swap in list(_swaps.items()):
         if not (swap.pinned or swap.fusion.ops & selected):
-            del _swaps[key]
             if swap.holds:
                 setattr(swap.holder, swap.name, swap.original)
+            del _swaps[key]

@@ -56,7 +56,8 @@ def install() -> None:
 
 def uninstall() -> None:
     while _undo:
-        _undo.pop()()
+        _undo[-1]()
+        _undo.pop()
 
 
 def _swap(
@@ -64,9 +65,9 @@ def _swap(
 ) -> None:
     original = get(name)
     replacement = wrap(original)
-    put(name, replacement)
     # Another library may have patched it since.
     _undo.append(lambda: put(name, original) if get(name) is replacement else None)
+    put(name, replacement)
 
 
 def _choosing(get_interface: Callable[..., Attend]) -> Callable[..., Attend]:

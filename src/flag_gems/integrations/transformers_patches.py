@@ -24,24 +24,25 @@ _MODULES = (
     "transformers.activations",
     *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
 )
+_applied: frozenset[str] | None = frozenset()
+"""None in the middle of a change."""
 
 
 def select(ops: Collection[str], fused_loss: bool | None) -> None:
     """Makes these, and no others, the ops that transformers' models get from us."""
+    global _applied
     loss_fusion.fused_loss = fused_loss
     wanted = OPS.intersection(ops)
-    if wanted == swaps.selected:
+    if wanted == _applied:
         return
-    swaps.selected = wanted
+    _applied, swaps.selected = None, wanted
     swaps.remove_unwanted()
     transformers_attention.uninstall()
-    if not wanted:
-        _watch.stop()
-        return
-    _watch.start()
-    for name in _MODULES:
+    (_watch.start if wanted else _watch.stop)()
+    for name in _MODULES if wanted else ():
         if name in sys.modules:
             _patch(sys.modules[name])
+    _applied = wanted
 
 
 def _patch(module: ModuleType) -> None:

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from flag_gems.backends import ConfigError, read_yaml
+from flag_gems.backends.limits import parse_json
 from flag_gems.runtime.call_text import decode, decode_arguments, encode, encode_arguments
 from flag_gems.runtime.registry import OPS, Case, Op
 from flag_gems.runtime.shapes_file import read_shapes
@@ -50,7 +51,7 @@ def read_calls(path: str | os.PathLike[str]) -> list[ExactCall]:
 
 
 def _call(op: Op, text: str, label: str) -> ExactCall:
-    exact = json.loads(text)
+    exact = parse_json(text)
     if exact["overload"] not in (None, *op.aten):
         raise ValueError(f"{op.name} does not serve {exact['overload']}")
     settings = {name: decode(exact[name]) for name in _SETTINGS}

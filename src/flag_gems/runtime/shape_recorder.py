@@ -11,6 +11,7 @@ import torch
 import yaml
 from torch.utils._pytree import tree_leaves
 
+from flag_gems.backends.limits import MOST_BYTES
 from flag_gems.runtime.exact_calls import ExactCall, exact_line
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import case_of
@@ -77,7 +78,9 @@ def _append(path: Path, line: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{path}.lock", timeout=30), path.open("a+b") as file:
         file.seek(0)
-        present = file.read()
+        present = file.read(MOST_BYTES)
+        if len(present) + len(HEADER) + len(line) > MOST_BYTES:
+            raise ValueError(f"the file would pass the limit of {MOST_BYTES // 2**20} MiB")
         start, *calls = present.split(b"\n- ")
         as_written = start + b"\n" == HEADER.encode() and all(call.startswith(b"{") for call in calls)
         if present and not (as_written and present.endswith(b"}\n")):

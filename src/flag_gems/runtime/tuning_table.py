@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flag_gems.backends.limits import LimitError, read_json
+
 FORMAT = 1
 
 
@@ -64,11 +66,13 @@ _HEADER = ("chip", "triton", "flag_gems", "torch")
 def read_table(path: Path) -> Table | None:
     """None if there is no such file."""
     try:
-        data = json.loads(path.read_bytes())
+        data = read_json(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise TableError(f"it cannot be read: {error.strerror}") from None
+    except LimitError as error:
+        raise TableError(str(error)) from None
     except ValueError as error:
         raise TableError(f"it is not JSON: {error}") from None
     data = _mapping(data, "the file")

@@ -62,19 +62,21 @@ def activate(settings: calls.Settings) -> None:
     if is_active():
         return
     _connect()
-    calls.replaying = _replay_engine()
+    deactivate()  # What an interrupt left.
     keys = [active_backend().dispatch_key]
     for name in LIBRARY_OPS:
         _library_registrations.append(
             native().Registration(f"flag_gems::{name}", "", keys, _library_entrance(name))
         )
+    calls.replaying = _replay_engine()
 
 
 def deactivate() -> None:
     """Verdicts are kept, so that entering `use_gems` again costs no planning."""
     calls.replaying = None
     while _library_registrations:
-        _library_registrations.pop().remove()
+        _library_registrations[-1].remove()
+        _library_registrations.pop()
 
 
 def override(op: Op, overload: str) -> "NativeOverride | None":
@@ -91,14 +93,20 @@ class NativeOverride:
     """One ATen overload, registered in C++ until `remove`."""
 
     def __init__(self, aten: Any, keys: list[str], entrance: Any) -> None:
-        self._aten = aten
+        self.active = False
+        self._aten, self._keys, self._entrance = aten, keys, entrance
+        self._registration: Any = None
+
+    def register(self) -> None:
+        schema = self._aten._schema
         self._registration = native().Registration(
-            aten._schema.name, aten._schema.overload_name, keys, entrance
+            schema.name, schema.overload_name, self._keys, self._entrance
         )
-        aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+        self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
     def remove(self) -> None:
-        self._registration.remove()
+        if self._registration is not None:
+            self._registration.remove()
         self._aten._dispatch_cache.clear()
 
 

@@ -51,7 +51,8 @@ def embedding_dense_backward(
         selection = slices_along(table, 0, contiguous(ctx, indices).view((indices.numel,), (1,)))
         how = Combination("mean" if scale_grad_by_freq else "sum", include_self=False)
         rows = as_matrix(ctx, grad, grad.ndim - 1)
-        combine_in_order(ctx, selection, rows, how, skipped=padding_idx if padding_idx >= 0 else None)
+        skipped = padding_idx if padding_idx >= 0 else None
+        combine_in_order(ctx, selection, rows, how, skipped, checks=not ctx.conditions.on_cpu)  # As ATen.
     if indices.numel <= _FEW_INDICES and not scale_grad_by_freq:
         ctx.weakness = "PyTorch needs no sort for so few indices"
     return table

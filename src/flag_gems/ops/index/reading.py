@@ -8,6 +8,7 @@ from flag_gems.runtime.specs import TensorSpec
 
 
 def read(ctx: Context, selection: Selection, out: TensorSpec) -> TensorSpec:
+    selection.require_checkable()
     if selection.numel:
         operands = selection.addresses, *selection.lookup(ctx)
         map_elements(ctx, kernels.gather, [out.expand(selection.shape)], *operands, checks_indices=True)

@@ -23,9 +23,14 @@ _MANY_ENTRIES = 4096
 
 
 def combine_in_order(
-    ctx: Context, selection: Selection, values: TensorSpec, how: Combination, skipped: int | None = None
+    ctx: Context,
+    selection: Selection,
+    values: TensorSpec,
+    how: Combination,
+    skipped: int | None = None,
+    checks: bool = True,
 ) -> None:
-    """Values whose index is `skipped` are dropped."""
+    """Values whose index is `skipped` are dropped, and without `checks` so are those whose index is bad."""
     table = selection.table
     row_dims = _row_dims(selection)
     entry_dims = [dim for dim in range(len(selection.shape)) if dim not in row_dims]
@@ -34,7 +39,7 @@ def combine_in_order(
     if entries > _MANY_ENTRIES * width:
         ctx.weakness = "sorting is most of the work, and a radix sort makes fewer passes"
 
-    destinations = _row_starts(selection, entry_dims).as_axis(ctx, skipped)
+    destinations = _row_starts(selection, entry_dims).as_axis(ctx, skipped, checks)
     keys, order = sort_rows(ctx, destinations.index.view((entries,), (1,)))
     lengths = ctx.empty((entries,), counting_dtype(ctx, entries))
     search = Table(keys), entries, entries.bit_length()

@@ -47,6 +47,11 @@ class Selection:
     def addresses(self) -> Addresses:
         return Addresses(self.table, self.steps)
 
+    def require_checkable(self) -> None:
+        """Indices are checked as they are followed. Some of PyTorch's kernels check them even if none is."""
+        has_indices = all(axis.index.numel for axis in self.axes)
+        require(self.numel or not (self.axes and has_indices), "the indices select no element")
+
     def lookup(self, ctx: Context) -> list[Operand]:
         """The operands with which a function of kernels.py follows the indices. It has room for two."""
         axes = list(self.axes)
@@ -56,7 +61,7 @@ class Selection:
         offset_type = triton_dtype(counting_dtype(ctx, self.table.span))
         return [Inside(), *own, *[None] * (6 - len(own)), Constant(self.wraps), Constant(offset_type)]
 
-    def as_axis(self, ctx: Context, skipped: int | None = None) -> Axis:
+    def as_axis(self, ctx: Context, skipped: int | None = None, checks: bool = True) -> Axis:
         """One contiguous index for all of this. It holds the axis's size where an index is bad or skipped."""
         # The largest step, so that kernels still see that rows are aligned.
         unit = math.gcd(*self.steps, *(axis.step for axis in self.axes)) or 1
@@ -65,7 +70,7 @@ class Selection:
         base = Position(tuple(step // unit for step in self.steps))
         in_units = replace(self, axes=tuple(replace(axis, step=axis.step // unit) for axis in self.axes))
         operands = base, skipped, size, *in_units.lookup(ctx)
-        map_elements(ctx, kernels.destinations, [index], *operands, checks_indices=True)
+        map_elements(ctx, kernels.destinations, [index], *operands, checks_indices=checks)
         return Axis(index, size, unit)
 
     def _merged(self, ctx: Context, axes: Sequence[Axis]) -> Axis:

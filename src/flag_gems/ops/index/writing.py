@@ -22,6 +22,7 @@ def write(
     ctx: Context, selection: Selection, values: Values, how: Combination, deterministic: bool = False
 ) -> None:
     """`deterministic` marks an op that is so whatever torch's setting."""
+    selection.require_checkable()
     if not selection.numel:
         return
     table = selection.table

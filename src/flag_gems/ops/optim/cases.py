@@ -43,8 +43,7 @@ def adam(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 def unscale(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    # Only fp16 needs a loss scale, and CUDA has no kernel for bf16 to time beside ours.
-    label, tensors = _parameters(torch.float16 if dtype == torch.bfloat16 and not tiny else dtype, tiny)
+    label, tensors = _parameters(dtype, tiny)
     yield Case(label, (tensors, dense((1,), torch.float32), dense((1,), torch.float32)))
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.pointwise.math_kernels import divide, reciprocal, trunc
-from flag_gems.runtime.math_library import WHOLE_LIBRARY, libdevice
+from flag_gems.runtime.math_library import libdevice
 
 
 @triton.jit
@@ -43,11 +43,7 @@ def lerp(start, end, weight):
 @triton.jit
 def fmod(x, y, inside):
     if x.dtype.is_floating():
-        if WHOLE_LIBRARY:
-            rest = libdevice.fmod(x, y)
-        else:  # This rounds the quotient, and so loses digits when that is large.
-            whole = trunc(divide(x, y))
-            rest = tl.where(whole == 0, x, x - whole * y)
+        rest = libdevice.fmod(x, y)
     else:
         tl.device_assert((y != 0) | (inside == 0), "ZeroDivisionError")
         rest = x % y

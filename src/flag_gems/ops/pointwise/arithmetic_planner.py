@@ -20,6 +20,7 @@ from flag_gems.ops.pointwise.promotion import (
 )
 from flag_gems.ops.pointwise.template import apply, common_dtype
 from flag_gems.runtime.context import Context
+from flag_gems.runtime.math_library import WHOLE_LIBRARY
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
 from flag_gems.runtime.scalars import Scalar, fits, kind_of
@@ -97,6 +98,8 @@ def remainder(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpe
 
 
 def _division(ctx: Context, function: Any, rule: Rule, x: Input, y: Input, out: Out) -> TensorSpec:
+    exact = WHOLE_LIBRARY.value or function is kernels.trunc_divide
+    require(exact or not common_dtype(ctx, rule, (x, y)).is_floating_point, "this chip has no exact fmod")
     # Dividing an integer by zero is an error on the CPU, and gives any value on a GPU.
     return apply(ctx, function, rule, (x, y), [Inside()], out=out, cost=2, checks=ctx.conditions.on_cpu)
 

@@ -77,7 +77,8 @@ def var(
     ctx.require_dtypes(ALL_FLOATS, x)
     dims = reduced_dims(x, dim)
     count = _count(x, dims)
-    freedom = max(count - (1 if correction is None else correction), 0) if count else 0
+    freedom = count - (1 if correction is None else correction)
+    require(count and freedom > 0, "there are no degrees of freedom, of which PyTorch warns")
     return _reduced(ctx, reductions.VARIANCE, x, dims, keepdim, x.dtype, freedom)
 
 

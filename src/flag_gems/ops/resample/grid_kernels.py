@@ -54,8 +54,10 @@ def _tap(first, past, tap, size, TAPS: tl.constexpr, PADDING: tl.constexpr, CORN
 @triton.jit
 def sample(
     inside, x, x_h, x_w, point_h, point_w, size_h, size_w,
-    TAPS: tl.constexpr, PADDING: tl.constexpr, CORNERS: tl.constexpr, INDEX: tl.constexpr,
+    TAPS: tl.constexpr, PADDING: tl.constexpr, CORNERS: tl.constexpr, KEEPS_NAN: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
+    """With KEEPS_NAN a tap outside the image is a zero that is still weighed, so a NaN point gives NaN."""
     first_h, past_h = _first_tap(point_h, size_h, TAPS, PADDING, CORNERS)
     first_w, past_w = _first_tap(point_w, size_w, TAPS, PADDING, CORNERS)
     total = tl.zeros_like(point_h)
@@ -65,5 +67,6 @@ def sample(
             col, exists_w, weight_w = _tap(first_w, past_w, k, size_w, TAPS, PADDING, CORNERS)
             exists = inside & exists_h & exists_w
             value = tl.load(x + (row.to(INDEX) * x_h + col.to(INDEX) * x_w), exists, 0)
-            total += tl.where(exists, value.to(total.dtype) * (weight_h * weight_w), 0.0)
+            term = value.to(total.dtype) * (weight_h * weight_w)
+            total += term if KEEPS_NAN else tl.where(exists, term, 0.0)
     return total

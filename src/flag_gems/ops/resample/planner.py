@@ -128,7 +128,9 @@ def grid_sampler_2d(
     require(0 <= interpolation_mode < 3 and 0 <= padding_mode < 3, "a mode is not known")
     out = ctx.empty((*x.shape[:2], *grid.shape[1:3]), x.dtype)
     points = (As(grid.narrow(3, axis, 1).permute(0, 3, 1, 2), math_dtype(x.dtype)) for axis in (1, 0))
-    modes = (_TAPS[interpolation_mode], _PADDINGS[padding_mode], align_corners, ctx.index_type(x))
+    taps = _TAPS[interpolation_mode]
+    keeps_nan = taps == 4 or ctx.conditions.on_cpu  # CUDA's bilinear kernel moves such a point outside.
+    modes = (taps, _PADDINGS[padding_mode], align_corners, keeps_nan, ctx.index_type(x))
     operands = (Inside(), *planes(x, 2), *points, *x.shape[2:], *map(Constant, modes))
     map_elements(ctx, grid_kernels.sample, [out], *operands, cost=4)
     return out

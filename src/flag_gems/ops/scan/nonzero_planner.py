@@ -58,5 +58,6 @@ def _count_then_place(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is None:
         return calls.run(nonzero, x, size)
     if out.shape != (size, x.ndim):
+        torch.ops.aten._resize_output_(out, (size, x.ndim), out.device)  # For PyTorch's warning.
         out.resize_(0)
     return calls.run(form(nonzero, "nonzero.out"), x, size, out=out)

@@ -45,6 +45,4 @@ def tensor_in_scalar(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 def histc(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    if dtype in (torch.float16, torch.bfloat16) and not tiny:
-        dtype = torch.float32  # CUDA has no kernel for half types to time beside ours.
     yield Case("tokens by expert", (_tokens(dtype, tiny), 64, 0, 63))

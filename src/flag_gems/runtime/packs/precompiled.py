@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flag_gems.backends.limits import read_json
 from flag_gems.runtime.packs.discovery import usable_packs, warn
 from flag_gems.runtime.packs.manifest import Pack
 
@@ -65,7 +66,7 @@ def _index(pack: Pack) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        index = json.loads(path.read_bytes())
+        index = read_json(path)
         if index["format"] != FORMAT:
             raise ValueError(f"its format is {index['format']!r}, and this version reads {FORMAT}")
         return {

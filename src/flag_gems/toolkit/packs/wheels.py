@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from flag_gems.backends import ConfigError
+from flag_gems.backends.limits import MOST_LEVELS, MOST_MEMBERS, MOST_UNPACKED_BYTES, too_deep
 from flag_gems.runtime.packs.discovery import ENTRY_POINTS
 from flag_gems.runtime.packs.manifest import MANIFEST, read_manifest
 
@@ -21,11 +22,20 @@ class Wheel:
     top_level: tuple[str, ...]
 
 
+def _require_within_limits(path: Path, members: list[zipfile.ZipInfo]) -> None:
+    if len(members) > MOST_MEMBERS or sum(member.file_size for member in members) > MOST_UNPACKED_BYTES:
+        limits = f"{MOST_UNPACKED_BYTES // 2**30} GiB or {MOST_MEMBERS:,} files"
+        raise ConfigError(f"{path}: it unpacks to more than the limit of {limits}")
+    if any(member.filename.count("/") > MOST_LEVELS for member in members):
+        raise ConfigError(f"{path}: {too_deep()}")
+
+
 def read_wheel(path: Path) -> Wheel:
     """Raises ConfigError unless it is a pack that this flag_gems can use."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with zipfile.ZipFile(path) as archive:
+                _require_within_limits(path, archive.infolist())
                 archive.extractall(scratch)
         except (OSError, zipfile.BadZipFile) as error:
             raise ConfigError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.backends import ConfigError
+from flag_gems.backends.limits import MOST_UNPACKED_BYTES, parse_json
 from flag_gems.install.errors import InstallError
 from flag_gems.runtime.call_text import decode_arguments, encode_arguments
 from flag_gems.runtime.registry import Case
@@ -61,6 +62,8 @@ def write_golden(path: Path, trials: Mapping[str, Sequence[Trial]]) -> None:
 def read_golden(path: Path) -> dict[str, list[Trial]]:
     """Raises ConfigError."""
     try:
+        if path.stat().st_size > MOST_UNPACKED_BYTES:
+            raise ConfigError(f"{path}: it is larger than the limit of {MOST_UNPACKED_BYTES // 2**30} GiB")
         with safetensors.safe_open(path, "pt") as file:
             metadata, keys = file.metadata() or {}, file.keys()
             tensors = {key: file.get_tensor(key) for key in keys}
@@ -71,7 +74,7 @@ def read_golden(path: Path) -> dict[str, list[Trial]]:
     if metadata.get("format") != FORMAT:
         raise ConfigError(f"{path}: its format is {metadata.get('format')}, and this version reads {FORMAT}")
     try:
-        return {op: [_trial(x, tensors) for x in own] for op, own in json.loads(metadata["ops"]).items()}
+        return {op: [_trial(x, tensors) for x in own] for op, own in parse_json(metadata["ops"]).items()}
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise ConfigError(f"{path}: it is damaged ({type(error).__name__}: {error})") from None
 

@@ -1,0 +1,198 @@
+"""Logits that nobody has computed, on the path from the hidden states to a fused loss.
+
+The graph keeps PyTorch's shape: output layer, each step that the model applies, loss. The loss sends back a lazy
+gradient, which carries the operands' gradients as the fused pass found them. They are used if it arrives unread.
+A hook, `retain_grad` or a second loss reads it, and the rest of the way is then the ordinary one.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.functional import chunked_loss
+from flag_gems.functional.library import leave_to_pytorch
+from flag_gems.functional.tracing import obstacle
+from flag_gems.integrations.lazy_tensor import LazyTensor
+from flag_gems.ops.loss import cross_entropy_reference as reference
+from flag_gems.ops.loss.cross_entropy_planner import cross_entropy
+
+Operands = Sequence[Any]
+"""The hidden states, the weight and the bias or None."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One thing that a model does to its logits."""
+
+    apply: Callable[[Tensor], Tensor]
+    is_tanh: bool = False
+    is_scaling: bool = False
+    """Neither is set for a cast or a reshape."""
+
+
+def logits_of(operands: Operands, steps: Sequence[Step]) -> Tensor:
+    return functools.reduce(lambda x, step: step.apply(x), steps, torch.nn.functional.linear(*operands))
+
+
+class Source:
+    """What one call's lazy tensors are computed from. It lives as long as one of them is unread."""
+
+    def __init__(self, operands: Operands, on_read: Callable[[], None]) -> None:
+        self.operands = [x if x is None else x.detach() for x in operands]
+        self.on_read = on_read
+        self.is_watched = False
+        """Whether the script has asked to see the logits' gradient."""
+
+    def copy_operands(self) -> None:
+        """An optimizer may change them before the logits are read."""
+        self.operands = [x if x is None else x.clone() for x in self.operands]
+
+    def compute(self, steps: Sequence[Step]) -> Tensor:
+        self.on_read()
+        return logits_of(self.operands, steps)
+
+
+class LazyLogits(LazyTensor):
+    _source: weakref.ref[Source]
+
+    @classmethod
+    def of(cls, source: Source, steps: Sequence[Step], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        self = cls(functools.partial(source.compute, steps), shape, dtype, source.operands[0].device)
+        self._source = weakref.ref(source)
+        return self
+
+    def register_hook(self, hook: Any) -> Any:
+        # FSDP hooks every output, only to learn when backward arrives.
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if (source := self._source()) and not home.startswith("torch.distributed."):
+            source.is_watched = True
+        return super().register_hook(hook)
+
+
+class _LazyGradient(LazyTensor):
+    of_operands: Callable[[], Sequence[Tensor | None]]
+
+    @classmethod
+    def of(cls, compute: Callable[[], Tensor], like: Any, of_operands: Any) -> Tensor:
+        self = cls(compute, *like)
+        self.of_operands = of_operands
+        return self
+
+
+def _is_unread(grad: Tensor) -> bool:
+    return type(grad) is _LazyGradient and not grad.is_read
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Source, *operands: Any) -> Tensor:
+        hidden, weight, _ = operands
+        ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
+        return LazyLogits.of(source, (), (*hidden.shape[:-1], weight.shape[0]), hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if grad is None:
+            return None, None, None, None
+        (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if _is_unread(grad):
+            of_rows, *others = grad.of_operands()
+            return None, of_rows if of_rows is None else of_rows.view(hidden.shape), *others
+        rows = grad.reshape(-1, grad.shape[-1])
+        with torch._C._DisableAutocast():
+            return (
+                None,
+                (rows @ weight).view(hidden.shape) if wanted[0] else None,
+                rows.T @ hidden.reshape(-1, hidden.shape[-1]) if wanted[1] else None,
+                rows.sum(0) if wanted[2] else None,
+            )
+
+
+class Apply(torch.autograd.Function):
+    """The last of `steps`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: Source, steps: Sequence[Step], shape: Any, dtype: Any) -> Tensor:
+        result = LazyLogits.of(source, steps, shape, dtype)
+        ctx.step, ctx.like = steps[-1], (x.shape, x.dtype, x.device)
+        ctx.save_for_backward(result if ctx.step.is_tanh else None)
+        ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        (result,), step, (shape, dtype, _) = ctx.saved_tensors, ctx.step, ctx.like
+
+        def through(grad: Tensor) -> Tensor:
+            if step.is_tanh:
+                return torch.ops.aten.tanh_backward(grad, result)
+            return step.apply(grad) if step.is_scaling else grad.to(dtype).reshape(shape)
+
+        if grad is not None and _is_unread(grad):
+            compute = grad._memory.compute
+            grad = _LazyGradient.of(lambda: through(compute()), ctx.like, grad.of_operands)
+        elif grad is not None:
+            grad = through(grad)
+        return grad, None, None, None, None
+
+
+@dataclass(frozen=True)
+class LossCall:
+    steps: Sequence[Step]
+    reduction: int
+    options: tuple[Any, ...]
+    """As the loss's planners take them, with the steps' scale and cap."""
+    routed: bool
+
+
+class Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, source: Source, call: LossCall, target: Tensor, *operands: Any
+    ) -> Any:
+        rows, wanted = operands[0].flatten(0, -2), ctx.needs_input_grad[4:]
+        loss, *sums = chunked_loss.sweep(
+            rows, *operands[1:], target, None, None, call.reduction, wanted, *call.options, routed=call.routed
+        )
+        ctx.source, ctx.call, ctx.like = (
+            weakref.ref(source),
+            call,
+            (logits.shape, logits.dtype, logits.device),
+        )
+        ctx.save_for_backward(target, *operands, *sums)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        target, *saved = ctx.saved_tensors
+        operands, sums, call, source = saved[:3], saved[3:], ctx.call, ctx.source()
+
+        def of_logits(operands: Operands) -> Tensor:
+            with torch._C._DisableAutocast():
+                logits = logits_of(operands, call.steps)
+                total_weight = sums[0] if call.reduction == reference.MEAN else None
+                plain = (*call.options[:2], 0.0, 0.0, 1.0)
+                lse = logits.new_zeros(len(logits))  # Only a z-loss reads it.
+                return reference.cross_entropy_backward(grad, logits, target, None, lse, total_weight, *plain)
+
+        def later() -> Tensor:
+            if source is None:
+                return of_logits(operands)
+            source.on_read()
+            return of_logits(source.operands)
+
+        if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
+            leave_to_pytorch(cross_entropy, reason)
+            result = of_logits(operands)
+        elif source and source.is_watched:
+            result = later()
+        else:
+            of_operands = functools.partial(chunked_loss.scaled, sums, grad, call.reduction, operands[0])
+            result = _LazyGradient.of(later, ctx.like, of_operands)
+        return result, None, None, None, None, None, None
