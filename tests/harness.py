@@ -100,7 +100,7 @@ def exact(*values):
     ]
 
 
-def assert_accurate(got, wanted, *, roundings=1.0, dtype=None):
+def assert_accurate(got, wanted, *, roundings=1.0, dtype=None, terms=None):
     """The error is at most `roundings` steps of the dtype, at the scale of each element and its neighbours.
 
     fp32 gets eight times as many, because its sums are not wider than its results.
@@ -109,7 +109,9 @@ def assert_accurate(got, wanted, *, roundings=1.0, dtype=None):
     assert got.shape == wanted.shape
     rounding = Rounding(torch.finfo(dtype).eps, roundings * (8 if dtype == torch.float32 else 1), fused=True)
     with calls.set_aside():
-        assert (fault := difference(got.detach().cpu(), wanted.double(), rounding)) is None, fault
+        assert (fault := difference(got.detach().cpu(), wanted.double(), rounding, terms=terms)) is None, (
+            fault
+        )
 
 
 def with_gradients(function, *inputs):
@@ -124,12 +126,15 @@ def with_gradients(function, *inputs):
     return [*results, *(torch.autograd.grad(results, leaves, upstream) if leaves else ())]
 
 
-def check(function, *inputs, reference=None, roundings=1.0, form=None, **options):
-    """Compares results and gradients under flag_gems with fp64 PyTorch's; returns what was launched."""
+def check(function, *inputs, reference=None, roundings=1.0, form=None, terms=None, **options):
+    """Compares results and gradients under flag_gems with fp64 PyTorch's; returns what was launched.
+
+    `terms` gives, from those, the size of what cancels in each.
+    """
     wanted = with_gradients(reference or function, *exact(*inputs))
     with running_as(form, **options) as witness:
         got = with_gradients(function, *inputs)
     coarsest = max((x.dtype for x in got), key=lambda dtype: torch.finfo(dtype).eps)
-    for ours, theirs in zip(got, wanted, strict=True):
-        assert_accurate(ours, theirs, roundings=roundings, dtype=coarsest)
+    for ours, theirs, sizes in zip(got, wanted, terms(*wanted) if terms else wanted, strict=True):
+        assert_accurate(ours, theirs, roundings=roundings, dtype=coarsest, terms=sizes)
     return witness

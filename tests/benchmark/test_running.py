@@ -100,7 +100,10 @@ def test_the_interpreter_saves_nothing(tmp_path):
 
 
 def test_a_wrong_kernel_of_ours_is_not_timed():
-    with using_engine(spoiling("gemm")), pytest.raises(WrongResult, match=r"off by 0\.5"):
+    with (
+        using_engine(spoiling("gemm")),
+        pytest.raises(WrongResult, match=r"result 0 differs in 69.. of 6912"),
+    ):
         time_op(self_test(), tiny("bmm"))
 
 
@@ -113,7 +116,7 @@ def test_a_rival_that_is_wrong_or_missing_is_left_out_with_the_reason(monkeypatc
     monkeypatch.setitem(BASELINES, "bmm", dataclasses.replace(BASELINES["bmm"], rivals=rivals))
     row, _ = time_op(self_test(), tiny("bmm"))
     assert list(row.seconds) == [OURS, STOCK, "right"]
-    assert row.absent["missing"] == "no_such is not installed" and "off by 2" in row.absent["wrong"]
+    assert row.absent["missing"] == "no_such is not installed" and "differs in" in row.absent["wrong"]
 
 
 @pytest.mark.parametrize(("op", "through_aten"), [("bmm", 1), ("rms_norm_backward", 1), ("rope", 0)])

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+from tests.harness import interpreter_only
+
 TRAINING = """
 import sys, torch, neighbour
 from flag_gems import device
@@ -68,3 +70,11 @@ def test_a_missing_script_is_a_bad_request(capsys):
 
     assert main(["run", "absent.py"]) == 2
     assert "no script at absent.py" in capsys.readouterr().err
+
+
+@interpreter_only
+def test_tune_is_reached_after_the_optimizers_step(tmp_path):
+    source = TRAINING + "torch.optim.SGD(layer.parameters()).step()"
+    done = flaggems_run(tmp_path, source, "--tune", "--budget", "5")
+    assert done.returncode == 0
+    assert "tunes nothing in the interpreter" in done.stderr

@@ -1,4 +1,4 @@
-"""Ctrl-C at any line of `enable()` or `disable()` leaves nothing that the next `disable()` does not remove."""
+"""Ctrl-C at any line of `enable()` or `disable()` leaves nothing that `disable()` cannot remove."""
 
 import contextlib
 import itertools

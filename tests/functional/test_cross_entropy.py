@@ -106,7 +106,7 @@ def test_only_the_log_sum_exp_is_kept_for_backward():
     x, target, saved = Tensors()(9, CLASSES, grad=True), labels(9), []
     with running_as(ops=OPS), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         cross_entropy_loss(x, target)
-    assert [tuple(each.shape) for each in saved if each is not x and each is not target] == [(9,), ()]
+    assert [tuple(each.shape) for each in saved if each is not x and each is not target] == [(9,), (), (9,)]
 
 
 @interpreter_only
@@ -337,7 +337,7 @@ def library_calls():
     (x, weight, target, bias), new, options = head((9,)), Tensors(), (-100, 0.1, 3.0, 0.01, 0.5)
     one = torch.ones((), device=DEVICE)
     yield "cross_entropy", (new(9, CLASSES, grad=True), target, None, 1, False, *options)
-    yield "cross_entropy_backward", (one, new(9, CLASSES), target, None, new(9), one, *options)
+    yield "cross_entropy_backward", (one, new(9, CLASSES), target, None, new(9), one, *options, new(9))
     yield "cross_entropy_in_place", (new(9, CLASSES), None, target, None, *options)
     yield "accumulate_product", (new(4, 5), new(4, 3), new(3, 5), False)
     yield "scale_gradient", (new(4, 5), one, one, new(1, dtype=torch.float16))

@@ -7,6 +7,8 @@ from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.triton_adapter.compiler import compile_offline
 from flag_gems.toolkit.audit import inspect_launch
 from flag_gems.toolkit.audit.calls import Call, plan_calls
 
@@ -161,3 +163,10 @@ def test_tf32_that_hopper_must_transpose_is_left_to_pytorch(chip, label, weak):
     (case,) = (case for case in OPS["mm"].cases(torch.float32) if case.label == label)
     plan = make_plan(OPS["mm"], case.args, case.kwargs, Conditions(named_target(chip), tf32=True))
     assert bool(plan.weakness) == weak
+
+
+@pytest.mark.parametrize("op", ["floor", "ceil", "rsqrt"])
+def test_subnormals_are_not_flushed(op):
+    plan = make_plan(OPS[op], (TensorSpec.dense((4096,), torch.float32),), {}, Conditions(SM_90))
+    (launch,) = plan.launches
+    assert ".ftz" not in compile_offline(launch, SM_90).asm["ptx"]

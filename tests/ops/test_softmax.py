@@ -14,23 +14,26 @@ INF, NAN = float("inf"), float("nan")
 both_kinds = pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
 
 
+def check_along(function, x, dim, **options):
+    def terms(y, gradient):
+        # The gradient is y * (g - sum(g * y)), and no g exceeds 1.
+        return y, gradient.abs() + y if function is torch.softmax else gradient
+
+    return check(lambda x: function(x, dim), x, ops=OPS, form="sm_90", terms=terms, **options)
+
+
 @both_kinds
 @every_dtype
 def test_a_row_that_fits_takes_one_launch_each_way(function, dtype):
     x = Tensors(dtype)(3, 5, 77, scale=3, grad=True)
-    assert check(lambda x: function(x, -1), x, ops=OPS, form="sm_90").kernels == [
-        "softmax",
-        "softmax_backward",
-    ]
+    assert check_along(function, x, -1).kernels == ["softmax", "softmax_backward"]
 
 
 @both_kinds
 @pytest.mark.parametrize(("shape", "dim"), [((5, 333), 1), ((2, 70, 40), 1)])
 def test_rows_that_do_not_fit_are_looped_over(function, shape, dim):
     x = Tensors()(*shape, scale=3, grad=True)
-    witness = check(
-        lambda x: function(x, dim), x, ops=OPS, form="sm_90", limits=SMALL_CHIP, splits=1, wide=True
-    )
+    witness = check_along(function, x, dim, limits=SMALL_CHIP, splits=1, wide=True)
     assert [launch.arguments["LOOPED"] for launch in witness.launches] == [True, True]
 
 
@@ -38,7 +41,7 @@ def test_rows_that_do_not_fit_are_looped_over(function, shape, dim):
 @pytest.mark.parametrize(("shape", "dim"), [((1, 333), 1), ((301, 3), 0)])
 def test_few_wide_rows_are_shared_among_programs(function, shape, dim):
     x = Tensors()(*shape, scale=3, grad=True)
-    witness = check(lambda x: function(x, dim), x, ops=OPS, form="sm_90", limits=SMALL_CHIP)
+    witness = check_along(function, x, dim, limits=SMALL_CHIP)
     assert witness.kernels == ["softmax_spans", "softmax", "softmax_backward_spans", "softmax_backward"]
     assert all(launch.programs > SMALL_CHIP["processors"] for launch in witness.launches)
 

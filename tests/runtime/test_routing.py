@@ -78,7 +78,7 @@ def test_a_plainly_small_call_is_not_even_planned(monkeypatch):
 
 def is_planned(monkeypatch, name, *args):
     engine, planned = Engine(InterpreterExecutor(named_target("sm_90")), "cpu"), []
-    monkeypatch.setattr(engine, "plan", lambda *call: planned.append(call) or Refusal("planned"))
+    monkeypatch.setattr(engine, "plan", lambda *call, **options: planned.append(call) or Refusal("planned"))
     engine.look_up(OPS[name], args, {}, routed=True)
     return bool(planned)
 

@@ -15,7 +15,7 @@ from flag_gems.dispatch import report
 from flag_gems.dispatch.aten import COMPOSITES
 from flag_gems.functional.norm import attempt_rms_norm
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime import policy, tuning
+from flag_gems.runtime import evidence, policy, tuning
 from flag_gems.runtime.engine import Engine, Refusal, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.program import KernelFailure
@@ -24,7 +24,7 @@ from flag_gems.runtime.tuning_table import Entry, read_table, write_table
 
 SAMPLE = Path(__file__).parents[1] / "samples/tuning-table-v1.json"
 CHIP = "Made-up Chip"
-TARGET = dataclasses.replace(named_target("sm_90"), device_name=CHIP)
+TARGET = dataclasses.replace(named_target("sm_90"), device_name=CHIP, needs_evidence=True)
 SQUARE = (TensorSpec.dense((4096, 4096), torch.bfloat16),) * 2
 
 
@@ -128,10 +128,9 @@ def _edited(**changes):
         (_edited(format=2), "its format is 2"),
         (_edited(triton="2.0"), "with Triton 2.0"),
         (_edited(chip="made-up chip"), "measured on made-up chip"),
-        (_edited(flag_gems="0.0.1"), "flag_gems 0.0.1"),
     ],
 )
-def test_a_corrupt_or_stale_table_costs_one_warning(damage, cause, caplog):
+def test_a_corrupt_or_misnamed_table_costs_one_warning(damage, cause, caplog):
     choice = untuned()
     path = save(choice.shape_class, mm=entry(others(choice)[0]))
     path.write_text(damage(json.loads(path.read_text())))
@@ -140,8 +139,8 @@ def test_a_corrupt_or_stale_table_costs_one_warning(damage, cause, caplog):
     assert str(path) in warning and cause in warning
 
 
-@pytest.mark.parametrize(("ours", "routed_away"), [(90, False), (101.9, False), (102.1, True)])
-def test_auto_leaves_a_shape_to_pytorch_when_it_is_over_2_percent_ahead(ours, routed_away):
+@pytest.mark.parametrize(("ours", "routed_away"), [(97.9, False), (98.1, True), (100, True), (110, True)])
+def test_auto_takes_a_shape_only_when_ours_is_over_2_percent_ahead(ours, routed_away):
     choice = untuned()
     save(choice.shape_class, mm=entry(choice.variant, ours, native=100))
     routed = planned(routed=True)
@@ -150,11 +149,45 @@ def test_auto_leaves_a_shape_to_pytorch_when_it_is_over_2_percent_ahead(ours, ro
 
 
 def test_a_measurement_overrules_the_planners_doubt():
-    choice = untuned()
-    doubted = dataclasses.replace(planned(target=named_target("sm_90")), weakness="a guess")
+    fp32, trusting = (
+        (TensorSpec.dense((4096, 4096), torch.float32),) * 2,
+        dataclasses.replace(TARGET, needs_evidence=False),
+    )
+    assert planned(args=fp32, target=trusting, routed=True).reason == planned(args=fp32).weakness
+    choice = untuned(args=fp32)
     save(choice.shape_class, mm=entry(choice.variant))
-    assert policy.reason_for_native("mm", doubted, named_target("sm_90")) == "a guess"
-    assert policy.reason_for_native("mm", doubted, TARGET) is None
+    assert planned(args=fp32, target=trusting, routed=True).launches
+
+
+@pytest.mark.parametrize(
+    ("header", "stamps", "holds"),
+    [
+        ({"flag_gems": "0.0.1"}, {}, True),
+        ({"torch": "1.0"}, {}, False),
+        ({"torch": "1.0"}, {"libraries": {"torch": str(torch.__version__)}}, True),
+        ({}, {"libraries": {"cudnn": "1"}}, False),
+        ({}, {"libraries": {"one that is not there": "1"}}, True),
+        ({}, {"kernels": {"gemm": "an older one"}}, False),
+    ],
+    ids=str,
+)
+def test_an_upgrade_keeps_the_tiles_and_voids_only_the_verdicts_that_it_touches(
+    header, stamps, holds, monkeypatch
+):
+    monkeypatch.setattr(evidence, "libraries", lambda: {"torch": str(torch.__version__), "cudnn": "2"})
+    choice = untuned()
+    save(choice.shape_class, header=header, mm=dataclasses.replace(entry(others(choice)[0]), **stamps))
+    assert planned().choice.variant == others(choice)[0]
+    assert getattr(planned(routed=True), "reason", None) == (None if holds else policy.NOT_MEASURED)
+
+
+def test_the_table_of_another_triton_gives_its_tiles_and_no_verdict(monkeypatch):
+    choice = untuned()
+    with monkeypatch.context() as earlier:
+        earlier.setattr(triton, "__version__", "3.0.0")
+        save(choice.shape_class, mm=entry(others(choice)[0]))
+    assert planned().choice.variant == others(choice)[0]
+    assert planned(routed=True).reason == policy.NOT_MEASURED
 
 
 @pytest.mark.parametrize(
@@ -221,6 +254,7 @@ def test_the_report_says_whether_the_chip_has_a_table(tuned, said, monkeypatch):
     assert device_target(backend, 0).device_name == CHIP
     if tuned:
         save("class", mm=entry(untuned().variant))
-    flag_gems.report(text := io.StringIO())
+    with using_engine(Engine(InterpreterExecutor(TARGET), "cpu")):
+        flag_gems.report(text := io.StringIO())
     assert said in text.getvalue()
     assert ("no tuning table" in text.getvalue()) != tuned

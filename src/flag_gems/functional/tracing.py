@@ -33,8 +33,9 @@ def obstacle(args: Sequence[Any]) -> str | None:
 
 
 def is_exporting() -> bool:
-    # In torch 2.11 Dynamo takes `torch.compiler.is_exporting()` to be true whenever it traces.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    # Older releases keep this flag, and their Dynamo takes the function to be true whenever it traces.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return (torch.compiler.is_exporting() if flag is None else flag) or torch.jit.is_tracing()
 
 
 def is_traced(first: Tensor) -> bool:

@@ -1,8 +1,8 @@
 """Logits that nobody has computed, on the path from the hidden states to a fused loss.
 
-The graph keeps PyTorch's shape: output layer, each step that the model applies, loss. The loss sends back a lazy
-gradient, which carries the operands' gradients as the fused pass found them. They are used if it arrives unread.
-A hook, `retain_grad` or a second loss reads it, and the rest of the way is then the ordinary one.
+The graph keeps PyTorch's shape: output layer, each step that the model applies, loss. The loss sends back a
+lazy gradient, which carries the operands' gradients as the fused pass found them. They are used if it arrives
+unread. A hook, `retain_grad` or a second loss reads it, and the rest of the way is then the ordinary one.
 """
 
 import functools

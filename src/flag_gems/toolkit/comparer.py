@@ -43,10 +43,12 @@ def difference(
     rounding: Rounding,
     native: Tensor | None = None,
     slack: Callable[[], float] = lambda: 0.0,
+    terms: Tensor | None = None,
 ) -> str | None:
     """What is wrong with `got`, if anything. `exact` is the best result at hand, of the same shape.
 
     `native` is PyTorch's in got's dtype, where `exact` is not. `slack` is a further error that is excused.
+    Where each element is a difference, `terms` is the size of what cancels in it.
     """
     if not got.numel():
         return None
@@ -55,7 +57,7 @@ def difference(
         unequal = got != wanted
         count = int(unequal.sum())
         return _described(got, wanted, count, int(unequal.flatten().byte().argmax())) if count else None
-    scales = _Scales(exact, got.dtype, rounding, native)
+    scales = _Scales(exact, got.dtype, rounding, native, terms)
     ours, gain = _as_matrix(got), _Gain()
     count, worst, excess = 0, 0, 0.0
     for rows in _slices(ours):
@@ -103,7 +105,15 @@ def leaning(got: Tensor, exact: Tensor, native: Tensor, allowed: Tensor) -> Tens
 class _Scales:
     """The size that each element's rounding errors follow. Results are seen as matrices of their rows."""
 
-    def __init__(self, exact: Tensor, dtype: torch.dtype, rounding: Rounding, native: Tensor | None) -> None:
+    def __init__(
+        self,
+        exact: Tensor,
+        dtype: torch.dtype,
+        rounding: Rounding,
+        native: Tensor | None,
+        terms: Tensor | None = None,
+    ) -> None:
+        self._terms = _as_matrix(exact if terms is None else terms)
         self.exact, self.native = _as_matrix(exact), None if native is None else _as_matrix(native)
         self.real = torch.promote_types(torch.float32, exact.dtype if exact.itemsize > 1 else torch.float32)
         self._tiny, self._share = torch.finfo(dtype).tiny, rounding.roundings * rounding.step
@@ -121,7 +131,7 @@ class _Scales:
 
     def scale(self, rows: slice) -> Tensor:
         neighbours = torch.maximum(self._by_row[rows, None], self._by_column)
-        return (self._sizes(self.exact[rows]) + neighbours).clamp(max=self.largest) + self._tiny
+        return (self._sizes(self._terms[rows]) + neighbours).clamp(max=self.largest) + self._tiny
 
     def allowed(self, rows: slice, scale: Tensor) -> Tensor:
         own = 0 if self.native is None else _TIMES_PYTORCHS_ERROR * self._own_error(rows)

@@ -60,9 +60,9 @@ def _one_element(value):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda product: product * 1.03, "overall"),
-        (_one_element(10), "at worst"),
-        (_one_element(math.nan), "off by nan"),
+        (lambda product: product * 1.03, "result 0 differs in"),
+        (_one_element(10), r"in 1 of 65536 elements; at \[200, 100\]"),
+        (_one_element(math.nan), "it is nan"),
         (lambda product: product[1:], r"has shape \(255, 256\)"),
     ],
 )

@@ -20,7 +20,7 @@ from flag_gems.runtime.program import KernelFailure
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.runtime.tuning_table import read_table
+from flag_gems.runtime.tuning_table import read_table, write_table
 from flag_gems.toolkit.measure import clocks
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 from flag_gems.toolkit.tune.contest import Contest
@@ -157,6 +157,41 @@ def test_too_little_memory_skips_one_class_and_a_dead_device_ends_the_run(monkey
     skipped, tuned, fatal = summary.outcomes
     assert skipped.skipped and not skipped.faults and tuned.entry and summary.remaining == 1
     assert fatal.faults[0].endswith("}: an illegal memory access")
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: None)
+    resumed = run(norms(32, 64, 128), Chip(fault=fault))
+    assert [task.workload.case.label for task in resumed.passed_over] == ["width 64"]
+    assert [outcome.case for outcome in resumed.outcomes] == ["width 128"]
+
+
+def test_a_class_at_which_the_process_died_goes_last_and_is_then_passed_over():
+    def die():
+        run(norms(16), Chip(fault=lambda variant, results: os._exit(9)))
+
+    def after_a_death(tasks, **options):
+        (process := multiprocessing.get_context("fork").Process(target=die)).start()
+        process.join()
+        assert process.exitcode == 9
+        return run(tasks, **options)
+
+    clock = [0]
+    spend = {
+        "budget": 1,
+        "now": lambda: clock[0],
+        "on_progress": lambda s: clock.insert(0, 2 * len(s.outcomes)),
+    }
+    assert [outcome.case for outcome in after_a_death(norms(16, 32), **spend).outcomes] == ["width 32"]
+    assert len(after_a_death(norms(16, 32)).passed_over) == 1
+
+
+def test_entries_outlive_an_upgrade_and_those_that_it_voids_go_first(path):
+    tasks = norms(16, 32, 64)
+    run(tasks[1:])
+    table = read_table(path)
+    entries, changed = table.ops["rms_norm"], tasks[2].shape_class
+    entries[changed] = dataclasses.replace(entries[changed], libraries={"torch": "1.0"})
+    write_table(dataclasses.replace(table, flag_gems="0.0.1"), path)
+    assert [outcome.case for outcome in run(tasks).outcomes] == ["width 64", "width 16"]
+    assert read_table(path).ops["rms_norm"][tasks[1].shape_class] == entries[tasks[1].shape_class]
 
 
 def test_a_corrupt_table_is_set_aside_not_lost(path, caplog):
@@ -166,6 +201,9 @@ def test_a_corrupt_table_is_set_aside_not_lost(path, caplog):
     assert path.with_suffix(".old").read_text() == "{ half a table"
     assert len(read_table(path).ops["rms_norm"]) == 1
     assert "not JSON" in caplog.text
+    path.write_text("{ another")
+    run(norms(16))
+    assert [path.with_suffix(x).read_text() for x in (".old", ".old1")] == ["{ half a table", "{ another"]
 
 
 def _tune_as_rank(rank, log):
@@ -197,10 +235,13 @@ def test_ops_take_turns_and_each_variant_plans_as_itself():
     ops = selected_ops(None)
     tasks, declined = make_tasks(declared_workloads(ops, [torch.bfloat16], "full"), target)
     assert not declined
-    tunable = [op for op in ops if any(task.workload.op is op for task in tasks)]
-    assert [task.workload.op for task in tasks[: len(tunable)]] == tunable and len(tunable) > 10
+    for heavy in (True, False):
+        turns = [task.workload.op.name for task in tasks if task.workload.op.heavy == heavy]
+        first_turn = [op.name for op in ops if op.heavy == heavy]
+        assert turns[: len(first_turn)] == first_turn
+    assert sorted(tasks, key=lambda task: not task.workload.op.heavy) == tasks
     for task in tasks[::5]:
-        for variant in task.variants:
+        for variant in filter(None, task.variants):
             assert is_(plan_of(task.workload, target, variant).choice.variant, variant)
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._prims_common.wrappers import _resize_output_check
 
 from flag_gems.ops.forms import form
 from flag_gems.ops.mapping.operands import Addresses, Inside, Position
@@ -58,6 +59,6 @@ def _count_then_place(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is None:
         return calls.run(nonzero, x, size)
     if out.shape != (size, x.ndim):
-        torch.ops.aten._resize_output_(out, (size, x.ndim), out.device)  # For PyTorch's warning.
+        _resize_output_check(out, (size, x.ndim))  # For PyTorch's warning.
         out.resize_(0)
     return calls.run(form(nonzero, "nonzero.out"), x, size, out=out)
