@@ -9,7 +9,7 @@ STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
 declare -A SHARES=(
     [compile]=80 [training]=120 [headline]=250 [repeats]=50
     [kernels]=200 [tune]=300
-    [cpp]=150 [benchmark]=150 [tests]=80 [sanitizer]=50 [rivals]=70
+    [cpp]=140 [benchmark]=190 [tests]=70 [sanitizer]=40 [rivals]=60
 )
 RESTART=75 # As in tools/resuming.py.
 

@@ -58,7 +58,8 @@ def test_a_kernel_that_fails_is_a_decline_with_one_warning(kernel, cause):
 def run_echo(launch):
     """Does what the self-check's kernel would, from the bytes that the driver got."""
     _, number, scalar = struct.unpack("<Qif", bytes.fromhex("".join(launch.parameters[:3])))
-    answer_next_read(struct.pack("4f", 1, 3, number, scalar) * launch.grid[0])
+    skipped = bytes(16)  # The kernel is given a view.
+    answer_next_read(skipped + struct.pack("4f", 1, 3, number, scalar) * launch.grid[0])
 
 
 @pytest.mark.parametrize("launcher", ["as stock", "muddles its arguments", "raises"])

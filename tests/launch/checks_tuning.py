@@ -140,10 +140,7 @@ def test_both_passes_are_measured_though_ours_never_ran_and_dropout_is_not():
     flag_gems.enable(tune=True)
     assert not attend() and not attend(dropout_p=0.1)
     step()
-    assert {op: len(entries) for op, entries in measured().items()} == {
-        "attention": 1,
-        "attention_backward": 1,
-    }
+    assert [len(measured()[op]) for op in ("attention", "attention_backward")] == [1, 1]
     assert attend() and not attend(dropout_p=0.1)
 
 

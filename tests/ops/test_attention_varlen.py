@@ -281,7 +281,7 @@ def test_a_step_of_decoding_compiles_whole():
     tables = (table[0, 1:] * 4 + 2, starts([1]), indices([7]), table)
     with running_as(ops=NO_ATEN) as ran:
         got = torch.compile(step, fullgraph=True, backend="aot_eager")(q, k[6:], v[6:], *caches, *tables)
-    assert ran.kernels == ["cache_tokens", "attention"]
+    assert ran.kernels == ["cache_tokens", "check_sequences", "attention"]
     assert_accurate(got, one_by_one([1], [7], *exact(q, k, v))[0])
 
 

@@ -165,5 +165,6 @@ def test_the_overloads_follow_selections_and_disable_restores_them():
 
 def test_auto_leaves_an_unmeasured_product_to_pytorch():
     op, target = ALL_OPS["csr_mm"], named_target("sm_90")
-    plan = make_plan(op, list(op.cases(torch.float32))[-1].args, {}, Conditions(target))
-    assert plan.choice and "not measured" in reason_for_native(op.name, plan, target)
+    args, conditions = list(op.cases(torch.float32))[-1].args, Conditions(target)
+    plan = make_plan(op, args, {}, conditions)
+    assert plan.choice and "not measured" in reason_for_native(op, args, {}, plan, conditions, False)

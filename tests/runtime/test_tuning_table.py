@@ -134,7 +134,8 @@ def test_a_corrupt_or_misnamed_table_costs_one_warning(damage, cause, caplog):
     choice = untuned()
     path = save(choice.shape_class, mm=entry(others(choice)[0]))
     path.write_text(damage(json.loads(path.read_text())))
-    assert [planned(routed=True).choice.variant for _ in range(2)] == [choice.variant] * 2
+    assert [planned().choice.variant for _ in range(2)] == [choice.variant] * 2
+    assert planned(routed=True).reason == policy.NOT_MEASURED
     (warning,) = caplog.messages
     assert str(path) in warning and cause in warning
 

@@ -37,7 +37,7 @@ def record_to(recording: Recording | None) -> None:
         logger.removeHandler(_started[0].handler)
         logger.setLevel(_started[1])
         _started[0].handler.close()
-    _started = recording and (recording, logger.level)
+    _started = (recording, logger.level) if recording else None
     if recording:
         logger.setLevel(logging.DEBUG)
         logger.addHandler(recording.handler)

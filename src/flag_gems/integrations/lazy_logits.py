@@ -43,7 +43,7 @@ class Source:
     """What one call's lazy tensors are computed from. It lives as long as one of them is unread."""
 
     def __init__(self, operands: Operands, on_read: Callable[[], None]) -> None:
-        self.operands = [x if x is None else x.detach() for x in operands]
+        self.operands: Operands = [x if x is None else x.detach() for x in operands]
         self.on_read = on_read
         self.is_watched = False
         """Whether the script has asked to see the logits' gradient."""
@@ -177,7 +177,7 @@ class Loss(torch.autograd.Function):
             with torch._C._DisableAutocast():
                 logits = logits_of(operands, call.steps)
                 total_weight = sums[0] if call.reduction == reference.MEAN else None
-                plain = (*call.options[:2], 0.0, 0.0, 1.0)
+                plain: Any = (*call.options[:2], 0.0, 0.0, 1.0)
                 lse = logits.new_zeros(len(logits))  # Only a z-loss reads it.
                 return reference.cross_entropy_backward(grad, logits, target, None, lse, total_weight, *plain)
 

@@ -47,8 +47,8 @@ def _extend(
             dtype, address = value.dtype, value.data_ptr()
             misalignment = address % ALIGNMENT if address else None
             key += (value.shape, value.stride(), dtype, value.device, misalignment, value.is_neg())
-            if _HAS_NAMES and value.has_names():
-                key.append(value.names)
+            if _HAS_NAMES and value.has_names():  # type: ignore[attr-defined]
+                key.append(value.names)  # type: ignore[attr-defined]
             if dtype.is_complex:
                 key.append(value.is_conj())
             if name in op.writes:
@@ -156,7 +156,7 @@ def _spec(slot: int, value: Any, device: torch.device) -> Any:
         return scalar_spec(slot, value)
     require(value.data_ptr() or not value.numel(), "a tensor has no memory")
     require(not value.is_neg() and not value.is_conj(), "a lazily negated or conjugated tensor")
-    require(not (_HAS_NAMES and value.has_names()), "a named tensor")
+    require(not (_HAS_NAMES and value.has_names()), "a named tensor")  # type: ignore[attr-defined]
     address = value.data_ptr() % ALIGNMENT
     on_host = value.device != device
     return TensorSpec(tuple(value.shape), value.stride(), value.dtype, slot, address=address, on_host=on_host)

@@ -49,7 +49,8 @@ def _sdpa(
 
 def _sdpa_on(backend: SDPBackend, *args: Any) -> Tensor:
     with sdpa_kernel(backend):
-        return _sdpa(*(*args[:-1], "input"))
+        in_any_layout: Any = (*args[:-1], "input")
+        return _sdpa(*in_any_layout)
 
 
 @functools.cache
