@@ -31,7 +31,7 @@ _NAMES = {
     "functional.quantized": ("fp8_linear", "int8_linear", "quantize", "quantized_mm"),
     "functional.rope": ("apply_rotary_pos_emb",),
     "functional.sparse": ("linear_2_4", "pack_2_4", "prune_2_4", "unpack_2_4"),
-    "integrations.patch": ("patch",),
+    "fusion.patch": ("patch",),
     "runtime.calls": ("FallbackError",),
     "runtime.stats": ("reset_stats", "stats"),
     "toolkit.tune.entry": ("enable", "tune"),

@@ -16,8 +16,7 @@ from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
-from flag_gems.integrations import transformers_patches
-from flag_gems.integrations.patch import check_fused_loss
+from flag_gems.fusion import choices
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.calls import Settings
 from flag_gems.runtime.engine import current_engine
@@ -157,7 +156,7 @@ def request(
     fused_loss: bool | None,
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
-    check_fused_loss(fused_loss)
+    choices.check_fused_loss(fused_loss)
     source = "policy" if policy else "FLAGGEMS_POLICY"
     policy = policy or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
     if policy not in POLICIES:
@@ -171,7 +170,7 @@ def request(
 
     def is_open(route: Route) -> bool:
         if route.overload is None:
-            return models and route.op in transformers_patches.OPS
+            return models and route.op in choices.OPS
         if route.is_sparse and not sparse.has_sparse_key():
             return False
         return OPS[route.op].heavy or backend.light_ops or cpp or not routed

@@ -18,7 +18,7 @@ from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route
-from flag_gems.integrations import transformers_patches
+from flag_gems.fusion import discovery
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
@@ -107,7 +107,7 @@ def apply(wanted: PatchSet) -> None:
     _lent.intersection_update(lent)
 
     model_ops = [route.op for route in wanted.routes if not route.overload]
-    transformers_patches.select(model_ops, wanted.fused_loss)
+    discovery.select(model_ops, wanted.fused_loss)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
     between_steps.call_after_steps(wanted.after_step)
     recording.record_to(wanted.recording)

@@ -3,10 +3,11 @@
 from typing import IO
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from flag_gems.backends import Target, active_backend, device_module, device_target
 from flag_gems.dispatch.cpp import extension, layer
+from flag_gems.fusion import account
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.evidence import ClassKey, same_stack
@@ -16,7 +17,7 @@ from flag_gems.runtime.stats import counter, stats
 
 
 def report(file: IO[str] | None = None) -> None:
-    """Prints how many calls of each op ran on Triton, and why the others did not."""
+    """Prints what was fused in the model, how many calls of each op ran on Triton, and why the others did not."""
     backend = active_backend()
     table = Table("op", box=None)
     table.add_column("Triton", justify="right")
@@ -33,6 +34,8 @@ def report(file: IO[str] | None = None) -> None:
     console.print(
         f"flag_gems on {backend.name}" + (" (for checking, not speed)" if backend.interpreted else "")
     )
+    for part in _model_tables():
+        console.print(part)
     console.print(f"Dispatch: {extension.layer_name(layer.is_active())}", soft_wrap=True)
     if packs:
         names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)
@@ -41,6 +44,18 @@ def report(file: IO[str] | None = None) -> None:
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())
         console.print(_tuning_note(target), soft_wrap=True)
+
+
+def _model_tables() -> list[Table]:
+    summary = account.summary()
+    fusions = Table("fusion", Column("sites fused", justify="right"), "why not", box=None)
+    for description, counts in summary.sites.items():
+        reasons = "\n".join(f"{reason} ({count})" for reason, count in counts.items() if reason)
+        fusions.add_row(description, f"{counts[None]} of {counts.total()}", reasons)
+    layers = Table("not captured whole", Column("layers", justify="right"), "why", box=None)
+    for (kind, reason), count in summary.uncaptured.items():
+        layers.add_row(kind, str(count), reason)
+    return [table for table in (fusions, layers) if table.rows]
 
 
 def _served(name: str) -> str:

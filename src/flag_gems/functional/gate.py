@@ -8,22 +8,30 @@ from torch import Tensor
 
 from flag_gems.functional.library import Gradient, LibraryOp
 from flag_gems.ops.gate import planner
+from flag_gems.runtime.registry import Op
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    gate, up, ctx.activation = inputs
+    gate, up, *ctx.options = inputs
     ctx.save_for_backward(gate, up)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return *_gated_backward(grad, *ctx.saved_tensors, ctx.activation), None
+def _differentiable(forward: Op, backward: Op, options: str) -> LibraryOp:
+    gradients = LibraryOp(backward, f"(Tensor grad, Tensor gate, Tensor up, {options}) -> (Tensor, Tensor)")
+
+    def differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return *gradients(grad, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options)
+
+    return LibraryOp(
+        forward, f"(Tensor gate, Tensor up, {options}) -> Tensor", Gradient(_save, differentiate)
+    )
 
 
-gated_op = LibraryOp(
-    planner.gated, "(Tensor gate, Tensor up, str activation) -> Tensor", Gradient(_save, _backward)
-)
-_gated_backward = LibraryOp(
-    planner.gated_backward, "(Tensor grad, Tensor gate, Tensor up, str activation) -> (Tensor, Tensor)"
+gated_op = _differentiable(planner.gated, planner.gated_backward, "str activation")
+clamped_gated_op = _differentiable(
+    planner.clamped_gated,
+    planner.clamped_gated_backward,
+    "str activation, float slope, float gate_max, float up_min, float up_max, float shift",
 )
 
 

@@ -51,7 +51,7 @@ def _normalised_dims(x: Tensor, normalized_shape: int | Sequence[int], weight: T
     return len(shape) if agree else 0
 
 
-def _eps(eps: float | None, x: Tensor) -> float:
+def default_eps(eps: float | None, x: Tensor) -> float:
     if eps is not None:
         return float(eps)
     return torch.finfo(x.dtype).eps if x.dtype in (torch.float64, torch.complex128) else _DEFAULT_EPS
@@ -70,7 +70,7 @@ def attempt_rms_norm(
     if not dims:
         leave_to_pytorch(planner.rms_norm, "normalized_shape does not match the input and the weight")
         return None
-    results = rms_norm_op.attempt(x, None, weight, dims, _eps(eps, x), False, routed=routed)
+    results = rms_norm_op.attempt(x, None, weight, dims, default_eps(eps, x), False, routed=routed)
     if results is None:
         return None
     if x.ndim >= 4 and x.stride(-1) != 1:  # PyTorch keeps a channels-last layout.
@@ -91,7 +91,9 @@ def rms_norm(
     x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, eps: float | None = 1e-5
 ) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight, over the last dimensions."""
-    return rms_norm_op(x, None, weight, _require_dims(x, normalized_shape, weight), _eps(eps, x), False)[0]
+    return rms_norm_op(
+        x, None, weight, _require_dims(x, normalized_shape, weight), default_eps(eps, x), False
+    )[0]
 
 
 def fused_add_rms_norm(
@@ -102,7 +104,7 @@ def fused_add_rms_norm(
     eps: float | None = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     """In place: `residual` becomes x + residual, and `x` the RMSNorm of that. Returns (x, residual)."""
-    args = (x, residual, weight, _require_dims(x, normalized_shape, weight), _eps(eps, x))
+    args = (x, residual, weight, _require_dims(x, normalized_shape, weight), default_eps(eps, x))
     if attempt_in_place(planner.fused_add_rms_norm, (x, residual), *args):
         return x, residual
     y, total, _ = rms_norm_op(*args, False)

@@ -55,14 +55,15 @@ def example(value: Any) -> Any:
     return value
 
 
-def hidden_from_dynamo(function: Function) -> Function:
+def hidden_from_dynamo(function: Function, recursively: bool = True) -> Function:
     """After a graph break, Dynamo would trace into a Python kernel.
 
     `torch.compiler.disable` does the same, but imports Dynamo and adds to every call.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(skip, skip if recursively else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

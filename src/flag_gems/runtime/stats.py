@@ -33,6 +33,7 @@ class _Stats(dict[str, OpStats]):
 _counters: dict[str, Counter] = {}
 collectors: list[Callable[[], None]] = []
 """Each adds to the counters the calls that ran no Python."""
+on_reset: list[Callable[[], None]] = []
 
 
 def counter(name: str) -> Counter:
@@ -56,6 +57,12 @@ def _collect() -> None:
 
 
 def reset_stats() -> None:
+    _reset_counters()
+    for reset in on_reset:
+        reset()
+
+
+def _reset_counters() -> None:
     _collect()
     for counts in _counters.values():
         counts.triton = 0
@@ -69,7 +76,7 @@ def uncounted() -> Iterator[None]:
     try:
         yield
     finally:
-        reset_stats()
+        _reset_counters()
         for name, record in before.items():
             _counters[name].triton = record.triton
             _counters[name].reasons.update(record.reasons)

@@ -1,6 +1,7 @@
 """The gate is timed beside two PyTorch ops, Liger and Inductor."""
 
 import functools
+from typing import Any
 
 from torch import Tensor
 
@@ -23,9 +24,9 @@ def _liger(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return (liger_swiglu if activation == "silu" else liger_geglu)(gate, up)
 
 
-def _bind_backward(forward: Implementation, grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> Call:
+def _bind_backward(forward: Implementation, grad: Tensor, gate: Tensor, up: Tensor, *options: Any) -> Call:
     # Liger's backward overwrites both inputs, so each side gets its own.
-    return backward_call(lambda *inputs: forward(*inputs, activation), (gate.clone(), up.clone()), (grad,))
+    return backward_call(lambda *inputs: forward(*inputs, *options), (gate.clone(), up.clone()), (grad,))
 
 
 _RIVALS = {"Liger": _liger}, {"torch.compile": compiled(reference.gated)}
@@ -37,5 +38,17 @@ declare_baseline(
     planner.gated_backward,
     Baseline(
         reference.gated, functools.partial(cases.gated_backward, tiny=True), *_RIVALS, bind=_bind_backward
+    ),
+)
+declare_baseline(
+    planner.clamped_gated,
+    Baseline(reference.clamped_gated, functools.partial(cases.clamped_gated, tiny=True)),
+)
+declare_baseline(
+    planner.clamped_gated_backward,
+    Baseline(
+        reference.clamped_gated,
+        functools.partial(cases.clamped_gated_backward, tiny=True),
+        bind=_bind_backward,
     ),
 )

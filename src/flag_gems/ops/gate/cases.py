@@ -1,6 +1,7 @@
 """Llama-3.2-1B's MLP on 16K tokens, and halves of one projection as Phi-3 and Mixtral make them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -17,6 +18,23 @@ def gated(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("GeGLU tanh", (x, x, "gelu_tanh"))
 
 
-def gated_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    for case in gated(dtype, tiny):
+def clamped_gated(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    tokens, width = (6, 48) if tiny else (16384, 2880)
+    x, every_other = (
+        TensorSpec.dense((tokens, width), dtype),
+        TensorSpec((tokens, width), (2 * width, 2), dtype),
+    )
+    limit = 1.0 if tiny else 7.0
+    yield Case("SwiGLU", (x, x, "silu", 1.0, limit, -limit, limit, 0.0))
+    yield Case("gpt-oss", (every_other, every_other, "silu", 1.702, limit, -limit, limit, 1.0))
+
+
+def _backward(
+    forward: Callable[..., Iterator[Case]], dtype: torch.dtype, tiny: bool = False
+) -> Iterator[Case]:
+    for case in forward(dtype, tiny):
         yield Case(case.label, (TensorSpec.dense(case.args[0].shape, dtype), *case.args))
+
+
+gated_backward = functools.partial(_backward, gated)
+clamped_gated_backward = functools.partial(_backward, clamped_gated)

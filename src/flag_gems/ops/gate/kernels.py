@@ -33,3 +33,27 @@ def gated_backward(grad, gate, up, ACTIVATION: tl.constexpr):
     else:
         grad_gate = gelu_tanh_backward(grad * up, gate)
     return grad_gate, gated(gate, grad, ACTIVATION)
+
+
+@triton.jit
+def _clamped(gate, up, slope, gate_max, up_min, up_max, shift):
+    """NaN stays NaN, as in `torch.clamp`."""
+    up = tl.where(up < up_min, up_min, up)
+    return tl.where(gate > gate_max, gate_max, gate) * slope, tl.where(up > up_max, up_max, up) + shift
+
+
+@triton.jit
+def clamped_gated(gate, up, slope, inverse, gate_max, up_min, up_max, shift, ACTIVATION: tl.constexpr):
+    steep, shifted = _clamped(gate, up, slope, gate_max, up_min, up_max, shift)
+    return gated(steep, shifted * inverse, ACTIVATION)
+
+
+@triton.jit
+def clamped_gated_backward(
+    grad, gate, up, slope, inverse, gate_max, up_min, up_max, shift, ACTIVATION: tl.constexpr
+):
+    steep, shifted = _clamped(gate, up, slope, gate_max, up_min, up_max, shift)
+    grad_gate, grad_up = gated_backward(grad, steep, shifted, ACTIVATION)
+    return tl.where(gate <= gate_max, grad_gate, 0.0), tl.where(
+        (up >= up_min) & (up <= up_max), grad_up * inverse, 0.0
+    )

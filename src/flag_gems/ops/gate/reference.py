@@ -26,3 +26,18 @@ def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> t
         approximate = "tanh" if activation == "gelu_tanh" else "none"
         grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate)
     return grad_gate, gated(gate, grad, activation)
+
+
+def clamped_gated(gate: Tensor, up: Tensor, activation: str, *constants: float) -> Tensor:
+    slope, gate_max, up_min, up_max, shift = constants
+    opened = ACTIVATIONS[activation](gate.clamp(max=gate_max) * slope) / slope
+    return opened * (up.clamp(up_min, up_max) + shift)
+
+
+def clamped_gated_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, *constants: float
+) -> tuple[Tensor, Tensor]:
+    slope, gate_max, up_min, up_max, shift = constants
+    clamped = gate.clamp(max=gate_max) * slope, up.clamp(up_min, up_max) + shift
+    grad_gate, grad_up = gated_backward(grad, *clamped, activation)
+    return grad_gate.where(gate <= gate_max, 0), (grad_up / slope).where((up >= up_min) & (up <= up_max), 0)

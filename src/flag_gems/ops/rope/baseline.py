@@ -34,7 +34,7 @@ def _stock(
 ) -> tuple[Tensor, ...]:
     """In the operands' own dtype, as models do; the reference widens them, which is slower."""
     dim = q.shape[-1]
-    if cos.shape[-1] != (dim if cos.ndim == 3 else dim / 2):
+    if cos.ndim == 4 or cos.shape[-1] != (dim if cos.ndim == 3 else dim / 2):
         return reference.rope(q, k, cos, sin, positions, interleaved, heads_first, dtype or q.dtype)
 
     def per_feature(table: Tensor) -> Tensor:

@@ -17,6 +17,9 @@ def rope(dtype: torch.dtype) -> Iterator[Case]:
         q, k = (dense((_BATCH, _LENGTH, heads, dim), dtype).transpose(1, 2) for heads in _HEADS)
         angles = dense((1, _LENGTH, dim), dtype)
         yield Case(f"transformers head {dim}", (q, k, angles, angles, None, False, True, dtype))
+    q, k = (dense((_BATCH, _LENGTH, heads, 128), dtype) for heads in _HEADS)
+    angles = dense((1, _LENGTH, 64, 2), torch.float32)
+    yield Case("neighbours", (q, k, angles, angles, None, True, False, dtype))
     for case in rope_(dtype):
         yield Case(case.label, (*case.args, False, dtype))
 

@@ -64,14 +64,15 @@ def rope(
     q, k, q_out, k_out, cos, sin, positions, length, q_heads, k_heads, table_rows, first_program,
     q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
     k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
-    cos_batch, cos_token, cos_col, sin_batch, sin_token, sin_col, positions_batch, positions_token,
+    cos_batch, cos_token, cos_col, cos_member, sin_batch, sin_token, sin_col, sin_member,
+    positions_batch, positions_token,
     DIM: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    REST: tl.constexpr, INTERLEAVED: tl.constexpr, PER_FEATURE: tl.constexpr, TRANSPOSED: tl.constexpr,
+    REST: tl.constexpr, INTERLEAVED: tl.constexpr, PER_MEMBER: tl.constexpr, TRANSPOSED: tl.constexpr,
     GATHERED: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns TOKENS tokens of one sequence, and reads their angles once for all heads of q and k.
 
-    The tables hold one angle a pair, or PER_FEATURE one for each half. TRANSPOSED gives the gradient.
+    The tables hold one angle a pair, or PER_MEMBER one for each of the two. TRANSPOSED gives the gradient.
     """
     tiles = tl.cdiv(length, TOKENS)
     program = first_program + tl.program_id(0)
@@ -101,9 +102,9 @@ def rope(
     sin_a = tl.load(sines, known).to(tl.float32)
     cos_b = cos_a
     sin_b = sin_a
-    if PER_FEATURE:
-        cos_b = tl.load(cosines + tl.cast(cos_col, INDEX) * PAIRS, known).to(tl.float32)
-        sin_b = tl.load(sines + tl.cast(sin_col, INDEX) * PAIRS, known).to(tl.float32)
+    if PER_MEMBER:
+        cos_b = tl.load(cosines + cos_member, known).to(tl.float32)
+        sin_b = tl.load(sines + sin_member, known).to(tl.float32)
     if TRANSPOSED:
         swapped = sin_a
         sin_a = -sin_b

@@ -1,10 +1,12 @@
 """q and k are (batch, length, heads, dim), or (batch, heads, length, dim) if `heads_first`.
 
 cos and sin are either tables of (positions, pairs), read at `positions` or else at each token's index; or
-(batch or 1, length, 2 * pairs), with an angle for each feature, as transformers passes them.
+(batch or 1, length, 2 * pairs), with an angle for each feature, as transformers passes them; or
+(batch or 1, length, pairs, 1 or 2), with an angle for each pair or for each of its members.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,6 +66,11 @@ def rope_(
     return q, k
 
 
+def _by_members(table: TensorSpec) -> TensorSpec:
+    (*tokens, features), (*strides, step) = table.shape, table.strides
+    return replace(table, shape=(*tokens, features // 2, 2), strides=(*strides, step, features // 2 * step))
+
+
 def _rotate(
     ctx: Context,
     operands: dict[str, TensorSpec],
@@ -77,23 +84,28 @@ def _rotate(
     batch, length, q_heads, dim = q.shape
     ctx.require_dtypes(FLOATS, cos, sin, *operands.values())
     require((*k.shape[:2], k.shape[3]) == (batch, length, dim), "q and k differ in more than their heads")
-    require(cos.shape == sin.shape and cos.ndim in (2, 3), "cos and sin must be alike, of 2 or 3 dimensions")
-    per_feature = cos.ndim == 3
-    pairs = cos.shape[-1] // 2 if per_feature else cos.shape[-1]
+    require(
+        cos.shape == sin.shape and cos.ndim in (2, 3, 4), "cos and sin must be alike, of 2 to 4 dimensions"
+    )
+    per_token = cos.ndim > 2
+    if cos.ndim == 3:
+        require(not interleaved and cos.shape[2] % 2 == 0, "an angle for each feature takes halves")
+        cos, sin = map(_by_members, (cos, sin))
+    pairs = cos.shape[2] if per_token else cos.shape[1]
     require(0 < 2 * pairs <= dim <= ctx.target.max_block // 2, "cos and sin do not match the head size")
-    if per_feature:
-        require(
-            positions is None and not interleaved, "per-token angles take no positions and no interleaving"
-        )
-        require(cos.broadcasts_to((batch, length, 2 * pairs)), "cos and sin do not match the tokens")
+    if per_token:
+        require(positions is None, "per-token angles take no positions")
+        require(cos.broadcasts_to((batch, length, pairs, 2)), "cos and sin do not match the tokens")
     elif positions is None:
         require(cos.shape[0] >= length, "the sequence is longer than the tables")
     else:
         ctx.require_dtypes((torch.int32, torch.int64), positions)
         require(positions.broadcasts_to((batch, length)), "position_ids do not match the tokens")
 
-    heads = min(q_heads, k.shape[2])
-    gathered = any(x.strides[-1] != 1 for x in (cos, sin, *operands.values()))
+    heads = min(q_heads, k.shape[2] or q_heads)
+    gathered = any(
+        x.strides[-1] != 1 and x.numel for x in (*[cos, sin] * (not per_token), *operands.values())
+    )
     default = tiles.default_variant(length, heads, pairs, gathered, ctx.target)
     shape_class = f"{q.dtype.itemsize * 8}bit tokens{power_of_two(batch * length)} heads{heads} pairs{pairs}"
     variant = ctx.choose(shape_class + " gathered" * gathered, default, lambda: tiles.candidates(default))
@@ -104,7 +116,11 @@ def _rotate(
     for name, x in operands.items():
         arguments |= strided(name, x, "batch", "token", "head", "col")
     for name, table in (("cos", cos), ("sin", sin)):
-        arguments |= strided(name, table.expand((1, *table.shape)[-3:]), "batch", "token", "col")
+        if per_token:
+            table = table.expand((batch, length, pairs, 2))
+        else:
+            table = replace(table, shape=(1, *table.shape, 2), strides=(0, *table.strides, 0))
+        arguments |= strided(name, table, "batch", "token", "col", "member")
     copies_rest = 2 * pairs < dim and operands["q_out"] is not q
     ctx.launch(
         kernels.rope,
@@ -124,7 +140,7 @@ def _rotate(
         REST=power_of_two(dim - 2 * pairs) if copies_rest else 0,
         INTERLEAVED=interleaved,
         GATHERED=gathered,
-        PER_FEATURE=per_feature,
+        PER_MEMBER=per_token and cos.shape[3] == 2,
         TRANSPOSED=transposed,
         INDEX=ctx.index_type(cos, sin, positions, *operands.values()),
     )

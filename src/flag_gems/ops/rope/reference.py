@@ -15,7 +15,9 @@ def rope(
     dtype: torch.dtype,
     transposed: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    if cos.ndim == 3:
+    if cos.ndim == 4:
+        cos_a, cos_b, sin_a, sin_b = (table[..., member] for table in (cos, sin) for member in (0, -1))
+    elif cos.ndim == 3:
         (cos_a, cos_b), (sin_a, sin_b) = cos.chunk(2, -1), sin.chunk(2, -1)
     else:
         if positions is None:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from flag_gems.backends import Target
 from flag_gems.functional.tracing import example
-from flag_gems.integrations.lazy_tensor import LazyTensor
+from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.forms import form
 from flag_gems.runtime.context import Conditions

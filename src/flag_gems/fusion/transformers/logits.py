@@ -15,8 +15,8 @@ from torch import Tensor
 from flag_gems.functional.chunked_loss import chunked_loss
 from flag_gems.functional.cross_entropy import cross_entropy_op
 from flag_gems.functional.tracing import is_autocasting
-from flag_gems.integrations.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
-from flag_gems.integrations.postponed import Postponed
+from flag_gems.fusion.transformers.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
+from flag_gems.fusion.transformers.postponed import Postponed
 from flag_gems.ops.loss.totals import REDUCTIONS
 
 _WIDENED = Step(lambda x: x.float())
@@ -39,6 +39,7 @@ class Projection:
     made: dict[tuple[Step, ...], Tensor] = field(default_factory=dict)
     """The logits after some steps. They are lazy once there is a `source`."""
     source: Source | None = None
+    has_loss: bool = False
 
     @property
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -165,6 +166,7 @@ class Logits(Postponed):
             or not (are_classes and is_plain and 0 <= label_smoothing <= 1)
         ):
             return None
+        projection.has_loss = True
         how, plain = REDUCTIONS[reduction], (ignore_index, label_smoothing + 0.0)
         options = (*plain, recipe.outer if recipe.capped else 0.0, 0.0, recipe.inner * recipe.outer)
         if not projection.chunked:  # The kernel widens as it reads, which saves the fp32 copy.

@@ -1,10 +1,10 @@
-"""Lets a layer's own `forward` run, while one child's result waits to see what is done with it."""
+"""Lets a model's own `forward` run, while its output layer's result waits to see what is done with it."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 
@@ -34,20 +34,3 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
     setattr(Postponed, f"__{_name}__", _on_value(getattr(operator, _name)))
 for _name in ("getitem", "setitem", "neg", "lt", "le", "gt", "ge"):
     setattr(Postponed, f"__{_name}__", _on_value(getattr(operator, _name)))
-
-
-def with_children(layer: nn.Module, **children: Callable[..., Any]) -> Any:
-    """A twin of `layer` for one call. The layer itself, which other threads may be running, is untouched."""
-    twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), **children)
-    return twin
-
-
-def why_not_skippable(layer: Any) -> str | None:
-    """A child may be skipped, and its work done elsewhere, only if nobody expects to see it called."""
-    if not isinstance(layer, nn.Module):
-        return "is not a module"
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(getattr(layer, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks):
-        return "has hooks"
-    return "has a forward of its own" if "forward" in vars(layer) else None

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import flag_gems
-from flag_gems.integrations import site_fusions
-from flag_gems.integrations.sites import find_sites
+from flag_gems.fusion import site_fusions
+from flag_gems.fusion.sites import find_sites
 from flag_gems.ops.gemm.fused_planner import gated_gemm
 from flag_gems.runtime import calls, policy, tuning
 from flag_gems.runtime.engine import current_engine

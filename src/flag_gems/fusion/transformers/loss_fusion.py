@@ -1,32 +1,30 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
-import functools
 import inspect
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
 from flag_gems.backends import active_backend
 from flag_gems.functional.tracing import autocast, obstacle
-from flag_gems.integrations import swaps
-from flag_gems.integrations.logits import Logits, Projection
-from flag_gems.integrations.logits_flow import flow_of, is_stock, why_losses_are_unknown
-from flag_gems.integrations.postponed import why_not_skippable
-from flag_gems.integrations.swaps import Fusion
+from flag_gems.fusion import account, choices, structure, swaps
+from flag_gems.fusion.layers import has_function_mode
+from flag_gems.fusion.linear_loss import LEAST_ROUTED_LOGITS
+from flag_gems.fusion.sites import Site
+from flag_gems.fusion.transformers.logits import Logits, Projection
+from flag_gems.fusion.transformers.logits_flow import flow_of, is_stock, why_losses_are_unknown
+from flag_gems.ops.loss.cross_entropy_planner import cross_entropy
 from flag_gems.runtime import calls
 
-OPS = frozenset(["cross_entropy"])
+DESCRIPTION = "output layer with cross-entropy"
+UNWANTED = "fused_loss is False"
 
-fused_loss: bool | None = None
-"""What `enable()` was given."""
-
-_LEAST_ROUTED_LOGITS = 2**22
 _MOST_READS_IN_A_ROW = 3
 """A script that reads the logits at every step would pay for their product twice."""
 
@@ -55,12 +53,19 @@ def _path_to(model: nn.Module, head: nn.Module) -> list[tuple[str, nn.Module]]:
     return []
 
 
-def _obstacle(forward: Callable[..., Any], model: Any) -> str | None:
+def _why_not_skippable(layer: nn.Module) -> str | None:
+    """A child may be skipped, and its work done elsewhere, only if nobody expects to see it called."""
+    if structure.has_hooks(layer):
+        return "has hooks"
+    return "has a forward of its own" if "forward" in vars(layer) else None
+
+
+def why_not_fusable(forward: Callable[..., Any], model: Any) -> str | None:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or not (path := _path_to(model, head)):
         return "its output layer is not a plain nn.Linear"
     # FSDP's hooks free the weight as soon as the layer returns, which is before the loss.
-    if reason := next(filter(None, (why_not_skippable(layer) for _, layer in path)), None):
+    if reason := next(filter(None, (_why_not_skippable(layer) for _, layer in path)), None):
         return f"its output layer {reason}"
     return _why_unknown(forward, model, tuple((name, type(layer)) for name, layer in path))
 
@@ -72,17 +77,12 @@ def _why_unknown(forward: Callable[..., Any], model: Any, path: tuple[tuple[str,
     if not all(map(inspect.isfunction, methods)):
         return "its logits go to code that we do not know"
     flows = [flow_of(method, name) for method, (name, _) in zip(methods, path, strict=True)]
-    if any(flow.escapes for flow in flows) or torch._C._len_torch_function_stack() > _default_devices():
+    if any(flow.escapes for flow in flows) or has_function_mode():
         return "its logits go to code that we do not know"
     return why_losses_are_unknown(model, flows[0].calls_loss_function)
 
 
 _why_unknown._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo runs it, and does not trace it.
-
-
-def _default_devices() -> int:
-    """The one kind of function mode that cannot matter."""
-    return sum(type(mode).__name__ == "DeviceContext" for mode in _get_current_function_mode_stack())
 
 
 def _thread() -> int:
@@ -117,11 +117,27 @@ def _ignore() -> None:
     """With `fused_loss=True` no reading changes the next step."""
 
 
-def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    mode = model.__dict__.get(swaps.MARK, fused_loss)
+def _note(model: nn.Module, reason: str | None, insisted: bool) -> None:
+    if torch.compiler.is_compiling():
+        return
+    account.note(model, [Site([(DESCRIPTION, "")], reason)])
+    if reason and reason != UNWANTED:
+        calls.fall_back(cross_entropy, reason, by_policy=not insisted)
+        if insisted:
+            warnings.warn(
+                f"fused_loss=True, but the loss of {type(model).__name__} is not fused: {reason}",
+                stacklevel=4,
+            )
+
+
+def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = model.__dict__.get(choices.MARK, choices.fused_loss)
     compiling = torch.compiler.is_compiling()
-    wanted = swaps.is_wanted("cross_entropy", model) and kwargs.get("labels") is not None
-    if not wanted or mode is False or (compiling and not mode) or _obstacle(original, model):
+    wanted = "cross_entropy" in choices.ops_for(model) and kwargs.get("labels") is not None
+    if not wanted or (compiling and not mode) or model.get_output_embeddings() is None:
+        return original(model, *args, **kwargs)
+    if reason := UNWANTED if mode is False else why_not_fusable(original, model):
+        _note(model, reason, bool(mode))
         return original(model, *args, **kwargs)
 
     head, training, thread = model.get_output_embeddings(), torch.is_grad_enabled(), _thread()
@@ -132,28 +148,47 @@ def _run(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) ->
     # With `patch` alone nobody has chosen a policy, and the default one holds.
     routed = not compiling and not calls.settings.patched and active_backend().needs_evidence
 
+    projections: list[Projection] = []
+    reasons = ["its logits are used before the loss"]
+
     def project(x: Tensor) -> Any:
         tokens = x.numel() // max(head.in_features, 1)
-        small = calls.settings.routed and not mode and tokens * head.out_features < _LEAST_ROUTED_LOGITS
-        if thread != _thread() or small or x.ndim < 2 or obstacle((x, head.weight)):
+        small = calls.settings.routed and not mode and tokens * head.out_features < LEAST_ROUTED_LOGITS
+        reason = "too small to gain" if small or x.ndim < 2 else obstacle((x, head.weight))
+        if thread != _thread() or reason:
+            reasons.append(reason or reasons[-1])
             return nn.Linear.forward(head, x)
         # With few tokens, the copy of the weight that late reading needs is larger than the logits.
         pays = not calls.settings.routed or tokens > head.in_features
         chunked = training and (reads is None or (pays and not reads.last_was_read))
         hidden, weight, bias = autocast(x, head.weight, head.bias)
-        return Logits(Projection(hidden, weight, bias, chunked, routed, reads.note if reads else _ignore))
+        projections.append(
+            Projection(hidden, weight, bias, chunked, routed, reads.note if reads else _ignore)
+        )
+        return Logits(projections[-1])
 
     give_back = _lend(model, head, project)
     try:
         outputs = original(model, *args, **kwargs)
     finally:
         give_back()
+    _note(model, None if any(each.has_loss for each in projections) else reasons[-1], bool(mode))
     return tree_map_only(Logits, lambda logits: logits.returned(wanted=reads is not None), outputs)
 
 
-def loss_fusion(owner: type, forward: Callable[..., Any]) -> Fusion | None:
-    if not hasattr(owner, "get_output_embeddings") or "labels" not in inspect.signature(forward).parameters:
-        return None
-    return Fusion(
-        owner, "forward", OPS, "output layer with cross-entropy", _run, functools.partial(_obstacle, forward)
-    )
+def is_for(model: Any) -> bool:
+    return _takes_labels(type(model)) and model.get_output_embeddings() is not None
+
+
+def install(kind: type) -> swaps.Swap | None:
+    """On a class of models that take labels."""
+    if swap := swaps.swap_of(kind, "forward", lambda: _run) if _takes_labels(kind) else None:
+        swap.install()
+    return swap
+
+
+def _takes_labels(kind: Any) -> bool:
+    if not hasattr(kind, "get_output_embeddings"):
+        return False
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return code is not None and "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -5,10 +5,10 @@ import importlib
 
 import pytest
 import torch
+from flag_gems.fusion.transformers_eager import applies_softcap
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flag_gems.integrations import transformers_attention
-from flag_gems.integrations.transformers_eager import applies_softcap
+from flag_gems.fusion import transformers_attention
 from tests.harness import DEVICE, running_as
 
 transformers = pytest.importorskip("transformers")

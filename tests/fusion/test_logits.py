@@ -220,7 +220,7 @@ def test_the_loss_passes_through_the_logits(family, use):
 def test_a_script_that_never_touches_the_logits_makes_nothing_of_their_size(model):
     with (
         only_the_loss(),
-        mock.patch("flag_gems.integrations.lazy_logits.logits_of", side_effect=AssertionError),
+        mock.patch("flag_gems.fusion.transformers.lazy_logits.logits_of", side_effect=AssertionError),
     ):
         output = model(tokens(), labels=tokens())
         torch.autograd.grad(output.loss, list(model.parameters()), retain_graph=True)

@@ -1,11 +1,11 @@
 import pytest
 
-from flag_gems.integrations import swaps
+from flag_gems.fusion import swaps
 
 
 @pytest.fixture(autouse=True)
 def _no_swap_outlives_its_test():
     yield
-    for swap in swaps._swaps.values():
+    for swap in swaps._installed:
         swap.pinned = False
-    swaps.remove_unwanted()
+    swaps.remove_unpinned()

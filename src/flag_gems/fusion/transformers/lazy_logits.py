@@ -17,7 +17,7 @@ from torch import Tensor
 from flag_gems.functional import chunked_loss
 from flag_gems.functional.library import leave_to_pytorch
 from flag_gems.functional.tracing import obstacle
-from flag_gems.integrations.lazy_tensor import LazyTensor
+from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.loss import cross_entropy_reference as reference
 from flag_gems.ops.loss.cross_entropy_planner import cross_entropy
 

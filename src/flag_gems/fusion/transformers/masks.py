@@ -23,44 +23,30 @@ class Band:
     """No row of the mask is empty."""
 
 
-@dataclass(frozen=True)
-class Note:
-    band: Band | None
-    hides_weights: bool
-    """The model that built it does not return attention weights on this call. Asked now, because a
-    checkpointed layer runs again after the model has returned."""
-    version: int
-
-
 _notes = WeakIdKeyDictionary()
+"""Each mask's band and version."""
 
 
-def note_on(mask: object) -> Note | None:
+def note_on(mask: object) -> Band | None:
     """None for a mask that was built elsewhere, or changed since."""
     if not isinstance(mask, Tensor):
         return None
-    note = _notes.get(mask)
-    return note if note and note.version == mask._version else None
+    band, version = _notes.get(mask, (None, None))
+    return band if band and version == mask._version else None
 
 
 def noting(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(build)
     def build_and_note(*args: Any, **kwargs: Any) -> Any:
-        if args or torch.compiler.is_compiling():
+        if args or torch.compiler.is_dynamo_compiling():
             return build(*args, **kwargs)
         with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
             mask = build(**kwargs)
         if type(mask) is Tensor and mask.ndim == 4 and not mask.is_inference():
-            _notes[mask] = Note(_band(kwargs, *mask.shape[2:]), _hides_weights(), mask._version)
+            _notes[mask] = _band(kwargs, *mask.shape[2:]), mask._version
         return mask
 
     return build_and_note
-
-
-def _hides_weights() -> bool:
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    collected = None if collector is None else collector.get()
-    return collected is not None and not any("attentions" in name for name in collected)
 
 
 def _band(request: dict[str, Any], queries: int, keys: int) -> Band | None:

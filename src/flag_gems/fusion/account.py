@@ -1,0 +1,59 @@
+"""What was fused in each layer that has run, for `report()` and `patch()`."""
+
+import collections
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from flag_gems.runtime import stats
+
+if TYPE_CHECKING:
+    from flag_gems.fusion.sites import Site
+
+    Outcome = Sequence[Site] | str
+    """The sites of the graph that ran, or why the layer's own code did."""
+
+_outcomes: "dict[int, tuple[weakref.ref[nn.Module], Outcome]]" = {}
+stats.on_reset.append(_outcomes.clear)
+
+
+def note(module: nn.Module, outcome: "Outcome") -> None:
+    """A later call that is not captured, as in decoding, does not hide one that was."""
+    _, before = _outcomes.get(key := id(module), (None, None))
+    if before is outcome or (isinstance(outcome, str) and not isinstance(before, str | None)):
+        return
+    _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome
+    if not isinstance(outcome, str) and not hasattr(module, "get_output_embeddings"):
+        for inner in list(module.modules())[1:]:
+            _outcomes.pop(id(inner), None)
+
+
+def outcome_of(module: nn.Module) -> "Outcome | None":
+    return _outcomes.get(id(module), (None, None))[1]
+
+
+def credits(outcome: "Outcome | None") -> Iterator[tuple[str, str, str | None]]:
+    """Each fusion's description, the path to its module, and why it did not run."""
+    for site in () if isinstance(outcome, str | None) else outcome:
+        yield from ((description, path, site.reason) for description, path in site.credits if description)
+
+
+@dataclass
+class Summary:
+    sites: dict[str, collections.Counter[str | None]] = field(default_factory=dict)
+    """For each fusion, how many did not run for each reason. None counts those that ran."""
+    uncaptured: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    """By class and reason."""
+
+
+def summary() -> Summary:
+    found = Summary()
+    for module, outcome in list(_outcomes.values()):
+        if isinstance(outcome, str):
+            found.uncaptured[type(module()).__name__, outcome] += 1
+        for description, _, reason in credits(outcome):
+            found.sites.setdefault(description, collections.Counter())[reason] += 1
+    return found

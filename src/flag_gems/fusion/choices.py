@@ -1,0 +1,36 @@
+"""What `enable()` and `patch()` have asked to be fused."""
+
+from torch import nn
+
+from flag_gems.backends import active_backend
+from flag_gems.runtime import calls
+
+OPS = frozenset(
+    {"attention", "clamped_gated", "cross_entropy", "gated", "gated_gemm", "gelu"}
+    | {"layer_norm", "rms_norm", "rope", "skip_layer_norm"}
+)
+MARK = "_flag_gems_patch"
+"""An attribute of the layers that `patch(model)` chose. It holds that call's `fused_loss`."""
+
+selected: frozenset[str] = frozenset()
+"""The ops that `enable()` gives to every model."""
+fused_loss: bool | None = None
+"""What `enable()` was given."""
+
+
+def ops_for(layer: nn.Module) -> frozenset[str]:
+    return OPS if MARK in layer.__dict__ else selected
+
+
+def is_auto() -> bool:
+    """With `patch` alone nobody has chosen a policy, and the default one holds."""
+    return calls.settings.auto or not selected
+
+
+def is_routed() -> bool:
+    return calls.settings.routed if selected else not active_backend().interpreted
+
+
+def check_fused_loss(fused_loss: object) -> None:
+    if fused_loss is not None and not isinstance(fused_loss, bool):
+        raise ValueError(f"fused_loss is {fused_loss!r}; it must be None, True or False")

@@ -1,0 +1,123 @@
+"""Finds a model's layers when it first runs, and puts our methods on the classes that may gain."""
+
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+from flag_gems.functional.tracing import hidden_from_dynamo
+from flag_gems.fusion import choices, linear_loss, structure, swaps
+from flag_gems.fusion.captures import Captures
+from flag_gems.fusion.layers import Layer, Method
+from flag_gems.fusion.transformers import attention, loss_fusion
+
+_METHODS = ("forward", "_apply_gate")
+"""The second is where transformers' experts keep their gate, in a `forward` that may not be capturable."""
+_FIRST_CALL = "_compiled_call_impl"
+"""`nn.Module.__call__` runs this if it is not None. We set it on the class, and to None on each module seen."""
+
+_seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_captures: dict[object, Captures] = {}
+_applied: frozenset[str] | None = frozenset()
+"""None in the middle of a change."""
+
+
+def select(ops: Collection[str], fused_loss: bool | None) -> None:
+    """Makes these, and no others, the ops that every model gets from us."""
+    global _applied
+    choices.fused_loss = fused_loss
+    wanted = choices.OPS.intersection(ops)
+    if wanted == _applied:
+        return
+    _applied, choices.selected = None, wanted
+    setattr(nn.Module, _FIRST_CALL, None)
+    torch_modules._global_module_registration_hooks.pop(__name__, None)  # type: ignore[call-overload]
+    swaps.remove_unpinned()
+    attention.uninstall()
+    for module in list(_seen.values()):
+        if vars(module).get(_FIRST_CALL, ...) is None:
+            del vars(module)[_FIRST_CALL]
+    _seen.clear()
+    if wanted:
+        setattr(nn.Module, _FIRST_CALL, _first_call)
+    if "cross_entropy" in wanted:
+        # A trainer may bind a model's `forward` before its first call, so these do not wait for that.
+        linear_loss.install()
+        torch_modules._global_module_registration_hooks[__name__] = _on_registration  # type: ignore[index]
+        pending = [getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)]
+        for kind in filter(None, pending):
+            loss_fusion.install(kind)
+            pending += kind.__subclasses__()
+    _applied = wanted
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        loss_fusion.install(type(parent))
+
+
+@functools.partial(hidden_from_dynamo, recursively=False)
+def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _see(module)
+    return module._call_impl(*args, **kwargs)
+
+
+@hidden_from_dynamo
+def _see(model: nn.Module) -> None:
+    if "attention" in choices.selected:
+        attention.install()
+    for module in model.modules():
+        _seen[id(module)] = module
+        vars(module).setdefault(_FIRST_CALL, None)
+    discover(model)
+
+
+def discover(model: nn.Module, pinned: bool = False) -> None:
+    from flag_gems.fusion.patterns import PATTERNS
+
+    hints = frozenset().union(*(pattern.hints for pattern in PATTERNS))
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings") and "cross_entropy" in choices.ops_for(module):
+            _reach(module, loss_fusion.install(type(module)), pinned)
+        if isinstance(module, torch.jit.ScriptModule) or structure.is_stock(_owner(type(module))):
+            continue
+        if structure.holds_layers(module) or not structure.mentions(module, hints):
+            continue
+        for name in _METHODS:
+            swap = swaps.swap_of(type(module), name, lambda: Method(discover))
+            if swap and isinstance(swap.run, Method):
+                captures = _captures.setdefault((swap.original, structure.signature(module)), Captures())
+                captures.admit_model()
+                swap.run.add(module, Layer(module, captures, functools.partial(_rest, name)))
+                _reach(module, swap, pinned)
+
+
+def _owner(kind: type) -> type:
+    return next(base for base in kind.__mro__ if "forward" in vars(base))
+
+
+def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:
+    if swap is not None:
+        swap.pinned |= pinned
+        swap.install()
+        # accelerate's hooks keep the method that they wrap.
+        for name, value in vars(module).items():
+            if isinstance(value, types.MethodType) and value.__func__ is swap.original:
+                vars(module)[name] = types.MethodType(swap.replacement, value.__self__)
+
+
+def _rest(method: str, fruitless: nn.Module) -> None:
+    """Nothing in it can be fused, so nothing in its children can. A class of such layers gets its method back."""
+    for module in fruitless.modules() if method == "forward" else [fruitless]:
+        swap = swaps.swap_of(type(module), method, lambda: Method(discover))
+        if swap and isinstance(swap.run, Method) and (layer := swap.run.layers.get(id(module))):
+            layer.is_idle = True
+            if not swap.pinned and all(x is None or x.is_idle for x in swap.run.layers.values()):
+                swap.remove()

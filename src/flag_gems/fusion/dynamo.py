@@ -1,0 +1,166 @@
+"""Dynamo as a library: one call in, one guarded graph out. All of Dynamo's private API that fusion uses is here.
+
+Nothing enters Dynamo's cache and no frame hook is set, so a script's own `torch.compile` meets none of this.
+"""
+
+import contextlib
+import itertools
+import logging
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dynamo import convert_frame, guards, trace_rules
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import torch as torch_variables
+
+Arguments = dict[str, Any]
+"""`forward`, `module`, `args` and `kwargs`."""
+Backend = Callable[[fx.GraphModule], Callable[..., Any]]
+
+_SETTINGS = {
+    # Guard on all that a script may change.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # Change nothing that the layer does.
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "nested_graph_breaks": False,
+    "suppress_errors": False,
+    "caching_precompile": False,
+    # One graph serves every layer, and after the second length every length. Constants stay in it.
+    "allow_unspec_int_on_nn_module": True,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "automatic_dynamic_local_pgo": False,
+    "force_parameter_static_shapes": True,
+    "specialize_float": True,
+    "specialize_int": False,
+}
+_numbers = itertools.count()
+
+
+class NotCaptured(Exception):
+    """With the reason."""
+
+
+def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    return forward(module, *args, **kwargs)
+
+
+class Captured:
+    def __init__(self, guarded: Any, scope: dict[str, Any], identities: list[Any]) -> None:
+        self.run = types.FunctionType(guarded.code, scope)
+        self.accepts: Callable[[Arguments], bool] = guarded.guard_manager.check
+        # A guard on an object's address must not pass for the next object that gets it.
+        self._identities = []
+        for each in identities:
+            with contextlib.suppress(TypeError):
+                self._identities.append(weakref.ref(each, self._expire))
+
+    def _expire(self, _: object) -> None:
+        self.accepts = lambda arguments: False
+
+
+class Tracer:
+    """Dynamo learns, among one tracer's captures, which sizes vary."""
+
+    def __init__(self) -> None:
+        self._code = _call.__code__.replace(co_name=f"layer_{next(_numbers)}")
+
+    def capture(self, arguments: Arguments, backend: Backend) -> Captured:
+        """Runs nothing but the tracing. Raises NotCaptured."""
+        if torch._dynamo.config.disable:
+            raise NotCaptured("Dynamo is disabled")
+        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(__import__("builtins"))}
+        frame = types.SimpleNamespace(
+            f_code=self._code,
+            f_globals=scope,
+            f_locals=arguments,
+            f_builtins=scope["__builtins__"],
+            closure=(),
+        )
+        refusals: list[NotCaptured] = []
+
+        def compile_graph(graph: fx.GraphModule, examples: Any) -> Callable[..., Any]:
+            try:
+                _refuse_compiled_parts()
+                return backend(graph)
+            except NotCaptured as refusal:
+                refusals.append(refusal)
+                raise
+
+        try:
+            with convert_frame.compile_lock, _as_eager_code_runs(), _noting_identities() as identities:
+                convert: Any = convert_frame.convert_frame_assert(compile_graph)
+                guarded = convert(frame, None, Hooks(), {}).guarded_code
+        except Exception as error:  # Dynamo wraps, or passes on, whatever the layer's code raises.
+            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            reason = str(refusals[0]) if refusals else f"Dynamo cannot capture it: {cause[:100]}"
+            raise NotCaptured(reason) from error
+        if guarded is None:
+            raise NotCaptured("it computes nothing")
+        return Captured(guarded, scope, identities)
+
+
+def _refuse_compiled_parts() -> None:
+    """Dynamo traces through a function that the script compiled, which would then run eagerly."""
+    if any(
+        "_torchdynamo_" in x.name for x in torch._guards.TracingContext.get().guards_context.dynamo_guards
+    ):
+        raise NotCaptured("a part of it is compiled")
+
+
+@contextlib.contextmanager
+def _noting_identities() -> Iterator[list[Any]]:
+    identities, id_ref = [], guards.CheckFunctionManager.id_ref
+
+    def note(manager: Any, value: Any, *args: Any, **kwargs: Any) -> int:
+        identities.append(value)
+        return id_ref(manager, value, *args, **kwargs)
+
+    with mock.patch.object(guards.CheckFunctionManager, "id_ref", note):
+        yield identities
+
+
+class _Answers(dict[Any, Any]):
+    """Code that asks whether it is being compiled takes the branch that it takes without us."""
+
+    def __getitem__(self, question: Any) -> Any:
+        if question not in (torch.compiler.is_compiling, torch.compiler.is_exporting):
+            return super().__getitem__(question)
+        # Hugging Face's `kernels` asks only to choose a variable that Dynamo can set.
+        asker: Any = InstructionTranslator.current_tx().output.current_tx
+        return asker.f_code.co_name == "set" and asker.f_globals["__name__"].startswith("kernels.")
+
+
+@contextlib.contextmanager
+def _as_eager_code_runs() -> Iterator[None]:
+    config, is_allowed = torch._dynamo.config, trace_rules.is_callable_allowed
+
+    def stays_one_call(value: Any) -> bool:
+        """Tracing an autograd function would fix its backward pass. transformers' own are safe on fake tensors."""
+        is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
+        return (is_function and value.__module__.startswith("transformers.")) or is_allowed(value)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(config.patch({key: x for key, x in _SETTINGS.items() if hasattr(config, key)}))
+        if hasattr(torch.compiler.config, "dynamic_sources"):
+            stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx$"))
+        answers = _Answers(torch_variables.tracing_state_functions())
+        stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", lambda: answers))
+        stack.enter_context(mock.patch.object(trace_rules, "is_callable_allowed", stays_one_call))
+        yield

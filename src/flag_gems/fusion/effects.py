@@ -1,0 +1,132 @@
+"""What a graph does besides computing values, which limits where calls may be moved or merged."""
+
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.amp import autocast_mode
+from torch.utils._pytree import tree_leaves
+
+from flag_gems.fusion.terms import name_of, value_of
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"i{name}"
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
+)
+_SWITCHES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
+_HARMLESS = ("setitem", "_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
+_FRESH_LAYOUTS = ("linear", "matmul", "bmm", "cat", "stack", "contiguous", "scaled_dot_product_attention")
+
+
+def storage_of(value: Any) -> int | None:
+    return (
+        value.untyped_storage()._cdata
+        if isinstance(value, Tensor) and value.layout == torch.strided
+        else None
+    )
+
+
+def written_by(node: fx.Node) -> set[int | None]:
+    """The storages that it may write."""
+    name, schema = name_of(node), getattr(node.target, "_schema", None)
+    if "out" in node.kwargs:
+        written = node.kwargs["out"]
+    elif schema.is_mutable if schema else isinstance(node.target, torch._ops.OpOverloadPacket):
+        written = node.args, node.kwargs
+    elif (
+        name == "setitem" or name in _IN_PLACE_OPERATORS or name.endswith("_") or _gives_its_input(node, name)
+    ):
+        written = node.args[:1]
+    else:
+        return set()
+    return {storage_of(value_of(x)) for x in tree_leaves(written) if isinstance(x, fx.Node)} - {None}
+
+
+def _gives_its_input(node: fx.Node, name: str) -> bool:
+    """As with `inplace=True`, which may be given by position."""
+    if getattr(node.target, "__module__", None) != "torch.nn.functional" or not node.all_input_nodes:
+        return False
+    is_idle_dropout = "dropout" in name and not node.kwargs.get("inplace", node.args[3:] == (True,))
+    return not is_idle_dropout and value_of(node) is value_of(node.all_input_nodes[0])
+
+
+def is_switch(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in _SWITCHES
+
+
+def obstacle(graph: fx.Graph) -> str | None:
+    """Why the graph would not do just what the layer's own code does."""
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return "it has an autograd function, a checkpoint or a kernel of its own"
+        is_call = node.op.startswith("call") and value_of(node) is None and not is_switch(node)
+        if is_call and not any(part in f"{name_of(node)} {node.target}" for part in _HARMLESS):
+            return f"it calls {name_of(node)} for its effect"
+    return None
+
+
+def exposed_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those whose strides later code could depend on."""
+    exposed: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        for user in node.users:
+            name = name_of(user)
+            if name not in _FRESH_LAYOUTS and not user.meta.get("copies_its_inputs"):
+                is_foreign = "." in name and name != "builtins.getattr"
+                if (
+                    user in exposed
+                    or is_foreign
+                    or name in ("output", "view", "view_as", "as_strided", "stride")
+                ):
+                    exposed.add(node)
+    return exposed
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.autocasts: list[Any] = []
+
+
+_entered = _Entered()
+
+
+def _enter_autocast(*options: Any) -> None:
+    _entered.autocasts.append(autocast_mode._enter_autocast(*options))
+
+
+def _exit_autocast(_: None = None) -> None:
+    autocast_mode._exit_autocast(_entered.autocasts.pop())
+
+
+def runnable(graph: fx.Graph) -> Callable[..., Any]:
+    """A graph has no `with`, so this leaves the modes that it entered when a call raises."""
+    switches = [node for node in graph.nodes if is_switch(node)]
+    for node in switches:
+        own = {autocast_mode._enter_autocast: _enter_autocast, autocast_mode._exit_autocast: _exit_autocast}
+        node.target = own.get(node.target, node.target)
+    source = graph.python_code("self")
+    # Not a GraphModule, which would print its source for the exception that ends a recomputation.
+    exec(compile(source.src, "<fused layer>", "exec"), source.globals)
+    forward = source.globals["forward"].__get__(_constants(graph))
+    if not switches:
+        return forward
+
+    def unwinding(*inputs: Any) -> Any:
+        depth, grad = len(_entered.autocasts), torch.is_grad_enabled()
+        try:
+            return forward(*inputs)
+        except BaseException:
+            while len(_entered.autocasts) > depth:
+                _exit_autocast()
+            torch._C._set_grad_enabled(grad)
+            raise
+
+    return unwinding
+
+
+def _constants(graph: fx.Graph) -> Any:
+    names = {node.target.partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")}
+    return types.SimpleNamespace(**{name: getattr(graph.owning_module, name) for name in names})

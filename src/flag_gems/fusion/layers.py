@@ -1,0 +1,117 @@
+"""What happens to one call of a layer: its fused graph runs, or its own code does, with a reason."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+
+from flag_gems.backends import active_backend
+from flag_gems.functional.library import will_be_recomputed
+from flag_gems.functional.tracing import hidden_from_dynamo, obstacle
+from flag_gems.fusion import account, choices
+from flag_gems.fusion.captures import Captures, Fused
+from flag_gems.fusion.transformers import cache
+
+_LEAST_ROUTED_ELEMENTS = 2**18
+"""Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
+
+_frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+rehearsing = False
+"""Whether the call only shows what a large one would do."""
+
+
+class Layer:
+    """One module's method that may be captured."""
+
+    def __init__(self, module: nn.Module, captures: Captures, on_idle: Callable[[nn.Module], None]) -> None:
+        self.captures, self._on_idle = captures, on_idle
+        self.is_idle = self._has_fused = False
+        self._device = active_backend().device
+        numbered = (x for x in module.modules() if type(vars(x).get("layer_idx")) is int)
+        self._numbered = next(map(weakref.ref, numbered), lambda: None)
+
+    def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        found = self._why_not(args, kwargs) or self._graph(original, module, args, kwargs)
+        if isinstance(found, Fused) and found.sites:
+            self._has_fused = True
+            try:
+                results = found.captured.run(original, module, args, kwargs)
+            except cache.Unfit:
+                found = "its cache is not empty"
+            else:
+                account.note(module, found.sites)
+                return results
+            finally:
+                cache.current.cache = None
+        cache.current.cache = None
+        if isinstance(found, str):
+            account.note(module, found)
+        elif not self._has_fused:
+            self._on_idle(module)
+        return original(module, *args, **kwargs)
+
+    def _why_not(self, args: Any, kwargs: Any) -> str | None:
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+            if (x := max(tensors, key=Tensor.is_floating_point, default=None)) is None:
+                return "it is given no tensor"
+        if reason := obstacle((x,)):
+            return reason
+        if choices.is_auto() and not rehearsing:
+            if x.ndim > 2 and x.shape[1] == 1 and not (torch.is_grad_enabled() or will_be_recomputed()):
+                return "decoding would not repay capturing"
+            if x.numel() < _LEAST_ROUTED_ELEMENTS and choices.is_routed():
+                return "too small to repay capturing"
+        if x.device.type != self._device:
+            return f"it is not on {self._device}"
+        return "a function mode is active" if has_function_mode() else None
+
+    def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
+        if (real := cache.find(args, kwargs)) is not None:
+            if not cache.is_empty(real, getattr(self._numbered(), "layer_idx", None)):
+                return "its cache is not empty"
+            cache.current.cache, blank = real, cache.blank(type(real))
+            args = tuple(blank if x is real else x for x in args)
+            kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
+        arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}
+        return self.captures.graph_for(arguments, choices.ops_for(module))
+
+
+def has_function_mode() -> bool:
+    """A default device is the one kind that cannot matter."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    return any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack())
+
+
+class Method:
+    """Stands in for one class's method, and knows the layers that run it."""
+
+    def __init__(self, discover: Callable[[nn.Module], None]) -> None:
+        self._discover = discover
+        self.layers: dict[int, Layer | None] = {}
+        """By the module's id. None for a module that is not captured."""
+
+    def add(self, module: nn.Module, layer: Layer | None) -> None:
+        if id(module) not in self.layers:
+            weakref.finalize(module, self.layers.pop, id(module), None).atexit = False
+        self.layers[id(module)] = layer
+
+    def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # The script's own compiler fuses for itself.
+        if torch.compiler.is_dynamo_compiling() or _frame_hook() or not choices.ops_for(module):
+            return original(module, *args, **kwargs)
+        if id(module) not in self.layers:  # A copy of a patched model, or a subclass that calls `super()`.
+            self.add(module, None)
+            self._discover(module)
+        layer = self.layers[id(module)]
+        if layer is None or layer.is_idle:
+            return original(module, *args, **kwargs)
+        return layer(original, module, args, kwargs)
+
+
+hidden_from_dynamo(Method.__call__, recursively=False)

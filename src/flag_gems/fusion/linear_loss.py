@@ -1,0 +1,86 @@
+"""`F.linear_cross_entropy`, in releases that have it. PyTorch's holds all of the logits unless given `options`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from flag_gems.backends import active_backend
+from flag_gems.functional.loss import linear_cross_entropy
+from flag_gems.functional.tracing import is_autocasting, obstacle
+from flag_gems.fusion import choices, swaps
+
+LEAST_ROUTED_LOGITS = 2**22
+
+
+def install() -> None:
+    if swap := swaps.swap_of(F, "linear_cross_entropy", lambda: _run):
+        swap.install()
+
+
+def _run(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    wanted = "cross_entropy" in choices.selected and choices.fused_loss is not False
+    loss = (
+        _attempt(*args, **kwargs)
+        if wanted and len(args) <= 3 and not torch.compiler.is_dynamo_compiling()
+        else None
+    )
+    return original(*args, **kwargs) if loss is None else loss
+
+
+def _attempt(
+    input: Any = None,
+    linear_weight: Any = None,
+    target: Any = None,
+    *,
+    linear_bias: Any = None,
+    weight: Any = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    **unknown: Any,
+) -> Tensor | None:
+    """None for any call that PyTorch might refuse, so that it gives its own error."""
+    floats = [input, linear_weight, *(x for x in (linear_bias, weight) if x is not None)]
+    tensors = [*floats, target]
+    if options or unknown or not all(isinstance(x, Tensor) for x in tensors):
+        return None
+    if has_torch_function(tensors) or obstacle(tensors) or any(x.device != input.device for x in tensors):
+        return None
+    if (input.ndim, linear_weight.ndim, target.dtype, input.device.type) != (
+        2,
+        2,
+        torch.int64,
+        active_backend().device,
+    ):
+        return None
+    (rows, width), classes, autocasts = input.shape, len(linear_weight), is_autocasting(input)
+    shapes = [x.shape for x in (linear_weight, target, *floats[2:])]
+    if shapes != [(classes, width), (rows,), *[(classes,)] * len(floats[2:])]:
+        return None
+    if not all(x.is_floating_point() and (autocasts or x.dtype == input.dtype) for x in floats):
+        return None
+    if (
+        reduction not in ("none", "mean", "sum")
+        or not 0 <= label_smoothing <= 1
+        or (weight is not None and weight.requires_grad)
+    ):
+        return None
+    if choices.is_routed() and rows * classes < LEAST_ROUTED_LOGITS:
+        return None
+    ignored = -100 if ignore_index is None else ignore_index
+    loss = linear_cross_entropy(
+        input,
+        linear_weight,
+        target,
+        linear_bias,
+        weight=weight,
+        reduction=reduction,
+        ignore_index=ignored,
+        label_smoothing=label_smoothing,
+    )
+    return loss if autocasts else loss.to(input.dtype)

@@ -1,0 +1,12 @@
+"""Each module finds one kind of computation in the canonical form. docs/patterns.md says how to add one."""
+
+from flag_gems.fusion.patterns import attention, gate, norm, rope
+
+PATTERNS = (
+    attention.WRITTEN_OUT,
+    attention.MASKED_SDPA,
+    rope.ROTATION,
+    norm.NORM,
+    gate.GATE,
+    gate.SPELLED_GELU,
+)

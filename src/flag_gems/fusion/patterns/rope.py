@@ -1,0 +1,211 @@
+"""Rotary embeddings: (a, b) -> (a * cos - b * sin, b * cos + a * sin), for pairs of a head's features."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from flag_gems.functional.rope import rope_op
+from flag_gems.fusion.sites import Graph, Match, Pattern
+from flag_gems.fusion.spellings import last_index
+from flag_gems.fusion.terms import Term, either_way, fixed, name_of, narrowest, same_shape, scaled
+
+
+@dataclass(frozen=True)
+class _Style:
+    reads_interleaved: bool
+    """Whether a pair is neighbours, and not a feature of each half."""
+    writes_interleaved: bool
+    backwards: bool = False
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    x: Term
+    cos: Term
+    sin: Term | None
+    """None if `cos` is complex, and holds both."""
+    style: _Style
+    pairs: int
+    writes: tuple[fx.Node, ...] = ()
+
+
+def _pair_of(a: Any, b: Any) -> tuple[Term, bool] | None:
+    """The tensor whose pairs these are the members of, and whether they are interleaved."""
+    match narrowest(a), narrowest(b):
+        case Term("part", (x, *first)), Term("part", (same, *second)) if narrowest(x) == narrowest(same):
+            width = x.width
+            if (first, second) == ([0, width // 2, 1], [width // 2, width, 1]) and width % 2 == 0:
+                return narrowest(x), False
+            if (first, second) == ([0, width - 1, 2], [1, width, 2]):
+                return narrowest(x), True
+    return None
+
+
+def _products(term: Any) -> Iterator[tuple[tuple[float, Any, Any], tuple[float, Any, Any]]]:
+    """Each way to read a sum or a difference as two of sign * tensor * table."""
+
+    def readings(product: Any, sign: float) -> Iterator[tuple[float, Any, Any]]:
+        outer, product = scaled(product)
+        for a, b in either_way(product, "mul"):
+            (first, x), (second, table) = scaled(a), scaled(b)
+            if isinstance(x, Term) and isinstance(table, Term):
+                yield sign * outer * first * second, x, table
+
+    match narrowest(term):
+        case Term("add" | "sub" as op, (left, right)):
+            for one in readings(left, 1):
+                for other in readings(right, 1 if op == "add" else -1):
+                    yield from ((one, other), (other, one))
+
+
+def _by_features(term: Term) -> _Rotation | None:
+    """x * cos + join(-b, a) * sin, with an angle for each feature."""
+    for (one, x, cos), (sign, turned, sin) in _products(term):
+        if one == 1 and turned.op in ("cat", "weave") and len(turned.args) == 2:
+            (of_b, b), (of_a, a) = map(scaled, turned.args)
+            interleaved = turned.op == "weave"
+            if (
+                _pair_of(a, b) == (x, interleaved)
+                and of_a == -of_b
+                and abs(sign * of_a) == 1
+                and cos.width == x.width
+            ):
+                style = _Style(interleaved, interleaved, backwards=sign * of_a < 0)
+                return _Rotation(x, cos, sin, style, x.width // 2)
+    return None
+
+
+def _by_pairs(first: Any, second: Any, interleaved: bool) -> _Rotation | None:
+    """The two members' results, with an angle for each pair."""
+    for (one, a, cos), (sign, b, sin) in _products(first):
+        pair = _pair_of(a, b)
+        turns = one == 1 and abs(sign) == 1 and ((1, b, cos), (-sign, a, sin)) in _products(second)
+        if pair and turns and cos.width == a.width:
+            return _Rotation(pair[0], cos, sin, _Style(pair[1], interleaved, backwards=sign > 0), a.width)
+    return None
+
+
+def _complex(term: Term) -> _Rotation | None:
+    if not (term.op == "reshape" and term.args[0].op == "real"):
+        return None
+    for z, turns in either_way(term.args[0].args[0], "mul"):
+        match z:
+            case Term("complex", (paired,)) if narrowest(paired).op == "reshape":
+                x = narrowest(narrowest(paired).args[0])
+                fits = isinstance(turns, Term) and turns.dtype.is_complex and turns.width == z.width
+                if fits and z.width and same_shape(x.shape[:-1], z.shape[:-1]):
+                    return _Rotation(x, turns, None, _Style(True, True), z.width)
+    return None
+
+
+def _assigned(graph: Graph, term: Term) -> _Rotation | None:
+    """Into the even and the odd features of an empty tensor."""
+    if name_of(term.node) != "empty_like":
+        return None
+    writes = tuple(x for x in term.node.users if name_of(x) == "setitem" and x.args[0] is term.node)
+    indices = [last_index(term, x.args[1]) for x in writes]
+    if indices not in ([slice(start, None, 2), slice(1, None, 2)] for start in (0, None)):
+        return None
+    first, second = (graph.terms.get(x.args[2]) for x in writes)  # type: ignore[arg-type]
+    rotation = _by_pairs(first, second, interleaved=True)
+    return rotation and replace(rotation, writes=writes)
+
+
+def _rotation(graph: Graph, term: Term) -> _Rotation | None:
+    rotation = None
+    match term:
+        case Term("round", (wide,)):
+            rotation = _rotation(graph, wide)
+        case Term("cat" | "weave" as op, (first, second)):
+            rotation = (
+                _by_pairs(first, second, op == "weave")
+                or (op == "cat" and _partial(graph, first, second))
+                or None
+            )
+        case _:
+            rotation = _by_features(term) or _complex(term) or _assigned(graph, term)
+    return rotation if rotation and same_shape(rotation.x.shape, term.shape) else None
+
+
+def _partial(graph: Graph, turned: Term, rest: Term) -> _Rotation | None:
+    match rotation := _rotation(graph, turned), narrowest(rest):
+        case _Rotation(Term("part", (x, 0, stop, 1))), Term("part", (same, start, end, 1)):
+            is_rest = narrowest(x) == narrowest(same) and (start, end) == (stop, x.width)
+            keeps_order = rotation.style.reads_interleaved == rotation.style.writes_interleaved
+            if is_rest and keeps_order and not rotation.writes:
+                return replace(rotation, x=narrowest(x))
+    return None
+
+
+def _heads_dim(rotation: _Rotation) -> int | None:
+    """Counted from the end. All of the heads of a token must turn by the same angles."""
+    x, cos, sin = rotation.x, rotation.cos, rotation.sin or rotation.cos
+    if x.ndim not in (3, 4) or cos.ndim > x.ndim or not same_shape(cos.shape, sin.shape):
+        return None
+    shared = [dim for dim in (-3, -2) if cos.ndim < -dim or fixed(cos.shape[dim]) == 1]
+    return max(shared, key=lambda dim: fixed(x.shape[dim]) != 1, default=None)
+
+
+def _partners(graph: Graph, term: Term, rotation: _Rotation, heads: int) -> Iterator[tuple[Term, _Rotation]]:
+    """Earlier rotations by the same angles, the nearest first."""
+
+    def tokens(x: Term) -> list[Any]:
+        return [size for dim, size in enumerate(x.shape, -x.ndim) if dim != heads]
+
+    node = term.node
+    while (node := node.prev).op != "root":
+        other = graph.terms.get(node)
+        if other and other.node is node and other.dtype == term.dtype and (found := _rotation(graph, other)):
+            alike = replace(found, x=rotation.x, writes=rotation.writes) == rotation
+            if alike and found.x != rotation.x and same_shape(tokens(found.x), tokens(rotation.x)):
+                yield other, found
+
+
+def _find(graph: Graph, term: Term) -> Iterator[Match]:
+    if (k := _rotation(graph, term)) is None:
+        return
+    heads = _heads_dim(k)
+    run = functools.partial(_run, k.style, k.pairs, heads, term.dtype)
+    if heads is None:
+        yield Match(
+            "RoPE", "rope", (k.x,), (term,), run, "its angles differ from head to head", writes=k.writes
+        )
+        return
+    for other, q in _partners(graph, term, k, heads):
+        yield Match("RoPE", "rope", (q.x, k.x, k.cos, k.sin), (other, term), run, writes=q.writes + k.writes)
+        break
+    yield Match("RoPE", "rope", (k.x, None, k.cos, k.sin), (term,), run, writes=k.writes)
+
+
+def _run(
+    style: _Style, pairs: int, heads: int, dtype: torch.dtype, q: Tensor, k: Any, cos: Tensor, sin: Any
+) -> Any:
+    if sin is None:
+        cos, sin = torch.view_as_real(cos.resolve_conj()).unbind(-1)
+    if style.backwards:
+        sin = -sin
+    if k is None:
+        k = q.detach().narrow(heads, 0, 0)
+    if style.reads_interleaved != style.writes_interleaved:
+        members = (pairs, 2) if style.reads_interleaved else (2, pairs)
+        q, k = (x.unflatten(-1, members).mT.flatten(-2) for x in (q, k))
+    tables = [_for_the_kernel(x, heads, pairs, style.writes_interleaved) for x in (cos, sin)]
+    options = (None, style.writes_interleaved, heads == -3, dtype)
+    if q.ndim == 4:
+        return rope_op.attempt(q, k, *tables, *options)
+    results = rope_op.attempt(q[None], k[None], *tables, *options)
+    return results and [x.squeeze(0) for x in results]
+
+
+def _for_the_kernel(table: Tensor, heads: int, pairs: int, interleaved: bool) -> Tensor:
+    table = (table if table.ndim == 4 else table[(None,) * (4 - table.ndim)]).squeeze(heads)
+    if table.shape[-1] == pairs:
+        return table.unsqueeze(-1)
+    return table.unflatten(-1, (pairs, 2)) if interleaved else table
+
+
+ROTATION = Pattern(_find, frozenset(["cat", "concat", "stack", "view_as_complex", "empty_like"]))

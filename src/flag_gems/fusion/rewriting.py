@@ -1,0 +1,182 @@
+"""Replaces the calls that patterns match, where that cannot change what the rest of the graph sees."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from flag_gems.functional.tracing import example
+from flag_gems.fusion import effects, spellings
+from flag_gems.fusion.patterns import PATTERNS
+from flag_gems.fusion.sites import Graph, Match, Site, call_at
+from flag_gems.fusion.terms import Term, fixed, name_of, value_of
+
+_SIZES = (int, torch.Size, torch.SymInt)
+
+
+def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any], list[Site]]:
+    """The function to run, and every site that was found, fused or not."""
+    _read_sizes_from_inputs(graph)
+    rewriter = _Rewriter(graph, ops)
+    # From the end, so that the longest chain is met first.
+    for node in reversed(list(graph.nodes)):
+        if (term := rewriter.view.terms.get(node)) and term.node is node and node not in rewriter.taken:
+            rewriter.try_patterns(term)
+    rewriter.replace()
+    return effects.runnable(graph), rewriter.sites[::-1]
+
+
+def _read_sizes_from_inputs(graph: fx.Graph) -> None:
+    """So that no tensor stays computed for its shape alone."""
+    symbols = {}
+    for node in graph.nodes:
+        if isinstance(value := value_of(node), torch.SymInt):
+            known = symbols.setdefault(value.node.expr, node) if fixed(value) is None else fixed(value)
+            for user in list(node.users) if known is not node else ():
+                user.args, user.kwargs = fx.node.map_arg(
+                    (user.args, user.kwargs), lambda x, node=node, known=known: known if x is node else x
+                )
+    for node in reversed(list(graph.nodes)):
+        if not node.users and isinstance(value_of(node), _SIZES) and name_of(node) in ("size", "getitem"):
+            graph.erase_node(node)
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, ops: frozenset[str]) -> None:
+        self._graph, self.view = graph, Graph(spellings.read(graph), ops)
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        self._writes = {node: written for node in graph.nodes if (written := effects.written_by(node))}
+        self._exposed = effects.exposed_nodes(graph)
+        self._accepted: list[tuple[Match, list[fx.Node], Site]] = []
+        self.taken: set[fx.Node] = set()
+        self.sites: list[Site] = []
+
+    def try_patterns(self, term: Term) -> None:
+        refused = None
+        for match in (
+            x for pattern in PATTERNS for x in pattern.find(self.view, term) if x.op in self.view.ops
+        ):
+            inside = self._inside(match)
+            if self.taken.intersection(inside) - self._kept(match, inside):
+                continue
+            credits = [(name, _path(x.node)) for name, x in ((match.description, term), *match.also)]
+            site = Site(credits, match.obstacle or self._obstacle(match, inside))
+            if site.reason is None:
+                self._accepted.append((match, inside, site))
+                self._note(site, set(inside) - self._kept(match, inside))
+                return
+            refused = site, inside
+        if refused:
+            # Its shorter chains would be refused, or counted, once more.
+            self._note(refused[0], refused[1])
+
+    def _note(self, site: Site, nodes: Iterable[fx.Node]) -> None:
+        self.sites.append(site)
+        self.taken.update(nodes)
+
+    def _inside(self, match: Match) -> list[fx.Node]:
+        """The nodes on a way from an input to an output, in order."""
+        inputs, terms = set(filter(None, match.inputs)), self.view.terms
+        ends = {x.node for x in inputs} | {
+            node for node, x in terms.items() if x.node is node and x in inputs
+        }
+        before, pending = set(), [*(x.node for x in match.outputs), *match.writes]
+        while pending:
+            if (node := pending.pop()) not in before and node not in ends:
+                before.add(node)
+                pending += node.all_input_nodes
+        inside: dict[fx.Node, None] = {}
+        for node in sorted(before, key=self._places.__getitem__):
+            reads = [x for x in node.all_input_nodes if x in inside or x in ends]
+            if reads:
+                inside[node] = None
+        return list(inside)
+
+    def _kept(self, match: Match, inside: Sequence[fx.Node]) -> set[fx.Node]:
+        """Those that stay computed, because something else reads them."""
+        own, kept = {*(x.node for x in match.outputs), *match.writes}, set()
+        for node in reversed(inside):
+            if node not in own and any(user in kept or user not in inside for user in node.users):
+                kept.add(node)
+        return kept
+
+    def _obstacle(self, match: Match, inside: Sequence[fx.Node]) -> str | None:
+        first, last, kept = self._places[inside[0]], self._places[inside[-1]], self._kept(match, inside)
+        for output in match.outputs:
+            readers = (x for x in output.node.users if x not in inside or x in kept)
+            if any(self._places[x] < last for x in readers):
+                return "its first result is read before its last"
+        size = _elements(match.outputs[0].value)
+        if any(self._costs(node) and 2 * _elements(value_of(node)) >= size for node in kept):
+            return "a value inside it is used elsewhere"
+        values = (x.value for x in (*filter(None, match.inputs), *match.outputs))
+        storages = set(map(effects.storage_of, (*values, *map(value_of, inside))))
+        for node, written in self._writes.items():
+            if node not in match.writes and self._places[node] > first and written & storages:
+                return "one of its tensors is changed in place"
+        if any(effects.is_switch(x) and first < place < last for x, place in self._places.items()):
+            return "autocast or gradients are switched inside it"
+        return None
+
+    def _costs(self, node: fx.Node) -> bool:
+        """Views are free, and a cast that others need was not ours to save."""
+        term = self.view.terms.get(node)
+        if term is None or term.op == "widen":
+            return False
+        return all(
+            effects.storage_of(value_of(x)) != effects.storage_of(term.value) for x in node.all_input_nodes
+        )
+
+    def replace(self) -> None:
+        """Later sites go first, so a site's inputs are still the nodes that its terms name."""
+        graph, renamed = self._graph, dict[fx.Node, fx.Node]()
+        for match, inside, site in self._accepted:
+            inputs = [x and renamed.get(x.node, x.node) for x in match.inputs]
+            outputs = [x.node for x in match.outputs]
+            read = dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)
+            arguments = [*inputs, *(x for x in read if x not in inputs)]
+            layouts = [(x.dtype, _order(x.value) if x.node in self._exposed else None) for x in match.outputs]
+            fused = call_at(site, match, _extracted(inside, arguments, outputs), layouts)
+            with graph.inserting_before(inside[-1].next):
+                call = graph.call_function(fused, tuple(arguments))
+                results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
+            kept = self._kept(match, inside)
+            for old, new in zip(outputs, results, strict=True):
+                old.replace_all_uses_with(
+                    new, lambda user, inside=inside, kept=kept: user not in inside or user in kept
+                )
+                renamed[old] = new
+            for node in reversed(inside):
+                if node not in kept:
+                    graph.erase_node(node)
+
+
+def _extracted(inside: Sequence[fx.Node], arguments: Sequence[Any], outputs: Sequence[fx.Node]) -> Any:
+    """The original calls, as a function."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"argument_{place}") for place, node in enumerate(arguments)}
+    for node in inside:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return effects.runnable(graph)
+
+
+def _elements(value: Tensor) -> int:
+    return math.prod(example(value).shape)
+
+
+def _order(value: Tensor) -> list[int]:
+    """Empty if it is contiguous."""
+    spec = example(value)
+    sized = [dim for dim in spec.order if spec.shape[dim] > 1]
+    return [] if sized == sorted(sized) else list(spec.order)
+
+
+def _path(node: fx.Node) -> str:
+    """From the captured module to the one whose code made the call."""
+    sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
+    return ".".join(x for x in re.findall(r"\w+", sources[-1])[2:] if x != "_modules") if sources else ""

@@ -1,0 +1,125 @@
+"""What can be told of a module without running it."""
+
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
+
+
+def holds_layers(module: nn.Module) -> bool:
+    """Such a module is not captured whole: its layers are, and they share one graph."""
+    if hasattr(type(module), "get_output_embeddings"):
+        return True
+    for inner in module.modules():
+        if isinstance(inner, _LISTS):
+            parents = [child for child in inner.children() if child._modules]
+            if len(set(map(type, parents))) < len(parents):
+                return True
+            if any(grandchild._modules for child in parents for grandchild in child.children()):
+                return True
+    return False
+
+
+def signature(module: nn.Module) -> object:
+    """Layers that differ in this get graphs of their own, in which their widths are constants."""
+    return tuple(map(type, module.modules())), tuple(
+        tuple(x.shape) if not nn.parameter.is_lazy(x) else () for x in module.parameters()
+    )
+
+
+def why_not_capturable(module: nn.Module) -> str | None:
+    """Its children are then tried, each by itself, and the hooks run as ever."""
+    for name, inner in module.named_modules():
+        if name and has_hooks(inner):
+            return f"its {name} has hooks"
+        if name and (vars(inner).get("_compiled_call_impl") or hasattr(inner, "_torchdynamo_orig_callable")):
+            return f"its {name} is compiled"
+    return None
+
+
+def stock_methods(module: nn.Module) -> list[tuple[type, Any]]:
+    bases = {base for inner in module.modules() for base in type(inner).__mro__ if is_stock(base)}
+    return [
+        (base, vars(base)["forward"]) for base in bases if "forward" in vars(base) and base is not nn.Module
+    ]
+
+
+def mentions(module: nn.Module, names: frozenset[str]) -> bool:
+    """Whether code that it can reach has one of these names. Most that has none computes none."""
+    for inner in module.modules():
+        called = (x for x in vars(inner).values() if callable(x) and not isinstance(x, type))
+        if not all(_names_in(x).isdisjoint(names) for x in (type(inner), *map(_definition, called))):
+            return True
+    return False
+
+
+def _definition(value: Any) -> Any:
+    """A function or a class, which holds no module."""
+    value = getattr(value, "func", value)
+    value = getattr(value, "__func__", value)
+    return value if inspect.isroutine(value) else type(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(definition: Any) -> frozenset[str]:
+    names: set[str] = set()
+    seen, pending = set(), [definition]
+    if isinstance(definition, type):
+        entries = ("forward", "_apply_gate") if issubclass(definition, nn.Module) else ("__call__",)
+        pending = [vars(base).get(name) for base in definition.__mro__ for name in entries]
+    while pending:
+        function = pending.pop()
+        function = getattr(function, "__func__", function)
+        names.add(getattr(function, "__name__", ""))
+        if (
+            not inspect.isfunction(function)
+            or function in seen
+            or function.__module__ == "torch.nn.functional"
+        ):
+            continue
+        seen.add(function)
+        own = {name for code in _codes(function.__code__) for name in code.co_names}
+        names |= own
+        libraries = [
+            x for name in own if inspect.ismodule(x := function.__globals__.get(name)) and not _is_torch(x)
+        ]
+        found = [
+            vars(home).get(name)
+            for home in (*libraries, *getattr(definition, "__mro__", ())[:-2])
+            for name in own
+        ]
+        found += [function.__globals__.get(name) for name in own]
+        found += [getattr(function, "__wrapped__", None), *_closed_over(function)]
+        pending += [x for x in found if inspect.isroutine(x)]
+    return frozenset(names)
+
+
+def _is_torch(module: types.ModuleType) -> bool:
+    return module.__name__.partition(".")[0] == "torch"
+
+
+def _closed_over(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        if cell != types.CellType():
+            yield cell.cell_contents
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)

@@ -1,0 +1,1 @@
+"""What is particular to transformers, which is never imported from here."""

@@ -1,0 +1,99 @@
+"""Keeps a key-value cache out of a captured graph, which would otherwise be tied to one layer's place in it.
+
+Dynamo and the guards see a blank cache whose `update` is one call. Whatever runs gets the real one.
+"""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+_HOME = "transformers.cache_utils"
+_APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+class Unfit(Exception):
+    """Raised by a graph before it has done anything."""
+
+
+class _Current(threading.local):
+    cache: Any = None
+
+
+current = _Current()
+
+
+def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if module := sys.modules.get(_HOME):
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, module.Cache):
+                return value
+    return None
+
+
+def is_empty(cache: Any, index: Any) -> bool:
+    """Then `update` gives copies of its arguments."""
+    if (
+        type(cache) is not sys.modules[_HOME].DynamicCache
+        or type(index) is not int
+        or "update" in vars(cache)
+    ):
+        return False
+    if index >= len(cache.layers):
+        return _appends(cache.layer_class_to_replicate)
+    return _appends(type(layer := cache.layers[index])) and layer.get_seq_length() == 0
+
+
+def _appends(kind: Any) -> bool:
+    return kind is not None and kind.__module__ == _HOME and kind.__name__ in _APPENDING
+
+
+def _appended(keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, ...]:
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in (keys, values))
+
+
+@functools.cache
+def blank(kind: type) -> Any:
+    torch.compiler.allow_in_graph(_appended)
+
+    class Blank(kind):  # type: ignore[misc]
+        def update(
+            self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        ) -> Any:
+            return _appended(key_states, value_states, layer_idx)
+
+        def __getattr__(self, name: str) -> Any:
+            torch._dynamo.graph_break()
+            raise AttributeError(name)
+
+    return object.__new__(Blank)
+
+
+def _require_empty(*indices: int) -> None:
+    if len(set(indices)) < len(indices) or not all(is_empty(current.cache, index) for index in indices):
+        raise Unfit
+
+
+def _update(keys: Tensor, values: Tensor, index: int) -> Any:
+    return current.cache.update(keys, values, index)
+
+
+def bind(graph: fx.Graph) -> bool:
+    """Makes the graph update the real cache. False if it cannot know from its start which layers it will."""
+    updates = [node for node in graph.nodes if node.target is _appended]
+    indices = tuple(node.args[2] for node in updates)
+    if not all(isinstance(x, int) or (isinstance(x, fx.Node) and x.op == "placeholder") for x in indices):
+        return False
+    for node in updates:
+        node.target, node.meta["copies_its_inputs"] = _update, True
+    if updates:
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        for index in indices:
+            if isinstance(index, fx.Node):
+                first.prepend(index)
+        with graph.inserting_before(first):
+            graph.call_function(_require_empty, indices)
+    return True

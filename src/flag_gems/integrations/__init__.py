@@ -1,1 +1,0 @@
-"""Replaces layers of other libraries that ATen only sees as many small ops."""
