@@ -53,24 +53,27 @@ def test_a_patch_outlives_disable_and_deepcopy_and_is_not_saved(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["granite", "cohere", "olmo2", "glm", "t5"])
-def test_a_family_that_we_never_saw_is_right_or_left_alone(family):
+def test_any_family_is_patched(family):
     model, ids = tiny(family, layers=1), tokens()
     wanted = step(model, ids)
     report = flag_gems.patch(model)
     torch.testing.assert_close(step(model, ids), wanted, rtol=1e-4, atol=2e-5)
     assert flag_gems.stats()["cross_entropy_in_place"].triton == 1
-    if family in ("cohere", "glm"):  # Both rotate neighbours, not halves.
-        assert report.left["model.layers.0.self_attn"] == "its rotation is not one that we know"
+    if family != "t5":
+        assert report.changed["model.layers.0.self_attn"] == "RoPE"
 
 
 def test_reasons_name_what_is_in_the_way():
     model = tiny(layers=1, hidden_act="relu")
     model.model.layers[0].post_attention_layernorm.register_forward_hook(lambda *_: None)
     model.lm_head = nn.Sequential(model.lm_head)
-    left = flag_gems.patch(model).left
-    assert left["model.layers.0.mlp"] == "its act_fn is not SiLU or GELU"
-    assert left["model.layers.0"] == "its post_attention_layernorm has hooks"
-    assert left[""] == "its output layer is not a plain nn.Linear"
+    report = flag_gems.patch(model)
+    foreseen = report.changed, report.left
+    step(model, tokens())
+    assert (report.changed, report.left) == foreseen
+    assert "model.layers.0.mlp" not in report.changed
+    assert report.left["model.layers.0"] == "its post_attention_layernorm has hooks"
+    assert report.left[""] == "its output layer is not a plain nn.Linear"
 
 
 def test_bad_arguments_are_named():
@@ -117,7 +120,15 @@ def test_a_layer_is_known_by_what_it_computes_and_not_by_its_name_or_its_values(
             "plain": Gated(nn.GELU("tanh")),
         }
     )
-    assert flag_gems.patch(layers).changed == {"plain": "gated activation"}
+    x = Tensors()(3, 8, scale=1e3)
+    wanted = [layer(x) for layer in layers.to(DEVICE).values()]
+    assert flag_gems.patch(layers).changed == {
+        "norm": "RMSNorm",
+        "clamped": "gated activation",
+        "plain": "gated activation",
+    }
+    torch.testing.assert_close([layer(x) for layer in layers.values()], wanted)
+    assert [flag_gems.stats()[op].triton for op in ("rms_norm", "gated", "clamped_gated")] == [1, 1, 1]
 
 
 class SometimesScaled(nn.Module):
@@ -131,9 +142,9 @@ class SometimesScaled(nn.Module):
 
 
 @pytest.mark.parametrize("scale", [None, 2.0])
-def test_a_branch_that_the_trace_did_not_take_is_still_right(scale):
+def test_a_branch_that_the_rehearsal_did_not_take_is_right(scale):
     layer, x = SometimesScaled().to(DEVICE), Tensors()(3, 8)
     wanted = layer(x, scale)
-    assert flag_gems.patch(layer).changed == {"": "residual add with its norm"}
+    assert flag_gems.patch(layer).changed == {"": "residual add with its norm", "norm": "LayerNorm"}
     torch.testing.assert_close(layer(x, scale), wanted)
-    assert flag_gems.stats()["skip_layer_norm"].triton == (scale is None)
+    assert flag_gems.stats()["skip_layer_norm"].triton == 1

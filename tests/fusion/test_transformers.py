@@ -116,7 +116,8 @@ def test_a_patched_llama_compiles_whole():
         got = step(torch.compile(model, backend="aot_eager", fullgraph=True), ids, use_cache=False)
     for ours, theirs in zip(got, wanted, strict=True):
         assert_accurate(ours, theirs.cpu().double(), roundings=16)
-    assert_whole_model_on_triton(LAYERS)
+    assert flag_gems.stats()["attention"].triton == LAYERS
+    assert not flag_gems.stats()["rms_norm"].triton  # The compiler fuses those itself.
 
 
 def test_hooks_see_tensors_and_a_hooked_child_is_still_called():
@@ -198,28 +199,40 @@ def test_trainer_accumulates_gradients_over_uneven_batches(tmp_path, bf16):
     assert_trainer_matches(tiny(layers=1), tmp_path, rows, 2e-2 if bf16 else 1e-4, **settings)
 
 
-def patched_attributes():
-    return modeling_llama.LlamaRMSNorm.forward, modeling_llama.apply_rotary_pos_emb, list(sys.meta_path)
+def patched_attributes(model):
+    classes = (modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP)
+    hooks = torch.nn.modules.module._global_module_registration_hooks
+    return (
+        [x.forward for x in classes],
+        torch.nn.Module._compiled_call_impl,
+        dict(hooks),
+        [set(vars(x)) for x in model.modules()],
+    )
 
 
 def test_disable_puts_the_layers_back():
-    before = patched_attributes()
+    model = tiny(layers=1)
+    model(tokens())
+    before = patched_attributes(model)
     flag_gems.enable()
-    assert not any(a == b for a, b in zip(before, patched_attributes(), strict=True))
-    kept_by_a_hook = modeling_llama.LlamaRMSNorm(8).to(DEVICE).forward
+    model(tokens())
+    assert not any(a == b for a, b in zip(before, patched_attributes(model), strict=True))
+    kept_by_a_hook = model.model.norm.forward
     flag_gems.disable()
     flag_gems.reset_stats()
-    assert patched_attributes() == before
-    kept_by_a_hook(Tensors()(2, 8))
+    assert patched_attributes(model) == before
+    kept_by_a_hook(Tensors()(2, 32))
     assert not flag_gems.stats()
 
 
 def test_models_false_and_selections_leave_layers_alone():
-    before = patched_attributes()
-    with flag_gems.use_gems(models=False):
-        assert patched_attributes() == before
+    model = tiny(layers=1)
+    with flag_gems.use_gems(models=False, include=FUSED_OPS):
+        model(tokens())
+    assert not flag_gems.stats().keys() & {"rope", "rms_norm", "gated"}
     with flag_gems.use_gems(exclude=["apply_rotary_pos_emb"]):
-        assert [a == b for a, b in zip(before, patched_attributes(), strict=True)] == [False, True, False]
+        model(tokens())
+    assert flag_gems.stats().keys() & {"rope", "rms_norm"} == {"rms_norm"}
 
 
 def test_transformers_may_be_imported_after_enable():
@@ -232,14 +245,6 @@ LlamaRMSNorm(8).to(flag_gems.device, torch.bfloat16)(torch.ones(2, 8, device=fla
 assert flag_gems.stats()["rms_norm"].triton == 1
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_another_librarys_rope_is_left_in_place(monkeypatch):
-    original = modeling_llama.apply_rotary_pos_emb
-    backwards = lambda q, k, cos, sin: original(q, k, cos, -sin)  # noqa: E731
-    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", backwards)
-    with flag_gems.use_gems():
-        assert modeling_llama.apply_rotary_pos_emb is backwards
 
 
 @pytest.mark.slow

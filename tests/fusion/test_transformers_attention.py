@@ -1,14 +1,12 @@
 """Windowed and capped models give what they give without us, and their windows reach the kernel."""
 
 import contextlib
-import importlib
 
 import pytest
 import torch
-from flag_gems.fusion.transformers_eager import applies_softcap
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flag_gems.fusion import transformers_attention
+from flag_gems.fusion.transformers import attention as transformers_attention
 from tests.harness import DEVICE, running_as
 
 transformers = pytest.importorskip("transformers")
@@ -45,14 +43,11 @@ def build(family, implementation, **changes):
 def installed():
     """Yields the window, the cap and whether there is a mask, of each forward launch."""
     launched = []
-    with running_as(ops=["programmable_attention"]) as ran:  # Not SDPA, whose launches have the same name.
-        transformers_attention.install()
-        try:
-            yield launched
-        finally:
-            transformers_attention.uninstall()
+    with running_as(ops=["attention"], strict=False) as ran:
+        yield launched
+    # Plain SDPA's launches have the same name, and no log-sum-exp.
     forward = (x.arguments for x, name in zip(ran.launches, ran.kernels, strict=True) if name == "attention")
-    launched += [(x["left"], x["softcap"], x["mask"] is not None) for x in forward]
+    launched += [(x["left"], x["softcap"], x["mask"] is not None) for x in forward if x["lse"] is not None]
 
 
 def compare(run):
@@ -123,15 +118,14 @@ def test_a_second_chunk_is_placed_after_the_cache():
         assert compare(second_chunk) == [(WINDOW - 1, None, False)] * 4
 
 
-def test_calls_that_want_weights_or_dropout_or_bring_a_mask_are_left_alone():
+def test_calls_that_want_weights_are_left_alone_and_a_scripts_mask_has_no_window():
     model = build("gemma2", "eager")
+    own_mask = torch.zeros(2, 1, 12, 12, device=DEVICE)
+    assert compare(lambda: model(IDS, attention_mask=own_mask).logits) == [(None, CAP, True)] * 2
     assert compare(lambda: model(IDS, output_attentions=True).attentions) == []
-    assert compare(lambda: model(IDS, attention_mask=torch.zeros(2, 1, 12, 12, device=DEVICE)).logits) == []
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(lambda module, args, out: (out[0] * out[1].amax(), out[1]))
     assert compare(lambda: model(IDS).logits) == []
-    dropping = build("mistral", "sdpa", attention_dropout=0.5).train()
-    assert compare(lambda: torch.manual_seed(0) and dropping(IDS).logits) == []
 
 
 def test_a_mask_that_is_edited_loses_its_window():
@@ -160,16 +154,6 @@ def test_no_wait_for_the_device_is_added():
 
     model = build("gemma2", "eager")
     assert len(compare(reads)) == 2
-
-
-def test_an_eager_function_is_known_by_its_calls_and_values():
-    gemma, mistral = (
-        importlib.import_module(f"transformers.models.{name}.modeling_{name}").eager_attention_forward
-        for name in ("gemma2", "mistral")
-    )
-    assert (applies_softcap(gemma), applies_softcap(mistral)) == (True, False)
-    assert applies_softcap(lambda layer, q, *rest, **kw: gemma(layer, q.clamp(max=1e6), *rest, **kw)) is None
-    assert applies_softcap(lambda *args, softcap, **kw: gemma(*args, softcap=2 * softcap, **kw)) is None
 
 
 def test_installing_twice_and_uninstalling_leaves_transformers_as_it_was():

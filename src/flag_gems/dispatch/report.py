@@ -17,7 +17,7 @@ from flag_gems.runtime.stats import counter, stats
 
 
 def report(file: IO[str] | None = None) -> None:
-    """Prints what was fused in the model, how many calls of each op ran on Triton, and why the others did not."""
+    """Prints what was fused, how many calls of each op ran on Triton, and why the others did not."""
     backend = active_backend()
     table = Table("op", box=None)
     table.add_column("Triton", justify="right")

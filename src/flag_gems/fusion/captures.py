@@ -44,10 +44,14 @@ class Captures:
 
     def admit_model(self) -> None:
         self._allowed = self.made + _MOST_CAPTURES
+        self._tracer = None  # What varied in another model may be a width in this one.
+        self.forget_failures()
+
+    def forget_failures(self) -> None:
         self._failures.clear()
 
     def graph_for(self, arguments: "Arguments", ops: frozenset[str]) -> Fused | str:
-        """Or why there is none. The oldest that fits is taken, so a recomputation finds its forward pass's."""
+        """Or why there is none. The oldest that fits is taken, so recomputation finds the same one."""
         with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
             for fused in self._graphs:
                 if fused.ops == ops and fused.accepts(arguments):
@@ -78,11 +82,11 @@ class Captures:
             return f"this release of Dynamo cannot be used: {error}"
         sites: list[Site] = []
 
-        def backend(traced: fx.GraphModule) -> Callable[..., Any]:
+        def backend(traced: fx.GraphModule) -> Callable[..., Any] | str:
             if reason := effects.obstacle(traced.graph):
-                raise dynamo.NotCaptured(reason)
+                return reason
             if not cache.bind(traced.graph):
-                raise dynamo.NotCaptured("it computes its place in the cache")
+                return "it uses its cache in a way that we cannot follow"
             run, sites[:] = rewriting.rewritten(traced.graph, ops)
             return run
 

@@ -7,7 +7,7 @@ from flag_gems.runtime import calls
 
 OPS = frozenset(
     {"attention", "clamped_gated", "cross_entropy", "gated", "gated_gemm", "gelu"}
-    | {"layer_norm", "rms_norm", "rope", "skip_layer_norm"}
+    | {"native_layer_norm", "rms_norm", "rope", "skip_layer_norm"}
 )
 MARK = "_flag_gems_patch"
 """An attribute of the layers that `patch(model)` chose. It holds that call's `fused_loss`."""

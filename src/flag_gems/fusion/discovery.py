@@ -18,7 +18,7 @@ from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.transformers import attention, loss_fusion
 
 _METHODS = ("forward", "_apply_gate")
-"""The second is where transformers' experts keep their gate, in a `forward` that may not be capturable."""
+"""transformers' experts keep their gate in the second, and may be otherwise uncapturable."""
 _FIRST_CALL = "_compiled_call_impl"
 """`nn.Module.__call__` runs this if it is not None. We set it on the class, and to None on each module seen."""
 
@@ -86,7 +86,7 @@ def discover(model: nn.Module, pinned: bool = False) -> None:
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings") and "cross_entropy" in choices.ops_for(module):
             _reach(module, loss_fusion.install(type(module)), pinned)
-        if isinstance(module, torch.jit.ScriptModule) or structure.is_stock(_owner(type(module))):
+        if not structure.has_own_code(module):
             continue
         if structure.holds_layers(module) or not structure.mentions(module, hints):
             continue
@@ -94,13 +94,10 @@ def discover(model: nn.Module, pinned: bool = False) -> None:
             swap = swaps.swap_of(type(module), name, lambda: Method(discover))
             if swap and isinstance(swap.run, Method):
                 captures = _captures.setdefault((swap.original, structure.signature(module)), Captures())
-                captures.admit_model()
+                if not swap.run.layers.get(id(module)):
+                    captures.admit_model()
                 swap.run.add(module, Layer(module, captures, functools.partial(_rest, name)))
                 _reach(module, swap, pinned)
-
-
-def _owner(kind: type) -> type:
-    return next(base for base in kind.__mro__ if "forward" in vars(base))
 
 
 def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:
@@ -113,11 +110,21 @@ def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:
                 vars(module)[name] = types.MethodType(swap.replacement, value.__self__)
 
 
+def method_of(module: nn.Module, name: str) -> tuple[Any, Layer | None]:
+    """The swap, and the module's layer in it if it has one."""
+    swap = (
+        swaps.swap_of(type(module), name, lambda: Method(discover))
+        if structure.has_own_code(module)
+        else None
+    )
+    return swap, swap.run.layers.get(id(module)) if swap and isinstance(swap.run, Method) else None
+
+
 def _rest(method: str, fruitless: nn.Module) -> None:
-    """Nothing in it can be fused, so nothing in its children can. A class of such layers gets its method back."""
+    """Nothing in it or its children can be fused. A class of such layers gets its method back."""
     for module in fruitless.modules() if method == "forward" else [fruitless]:
-        swap = swaps.swap_of(type(module), method, lambda: Method(discover))
-        if swap and isinstance(swap.run, Method) and (layer := swap.run.layers.get(id(module))):
+        swap, layer = method_of(module, method)
+        if layer:
             layer.is_idle = True
             if not swap.pinned and all(x is None or x.is_idle for x in swap.run.layers.values()):
                 swap.remove()

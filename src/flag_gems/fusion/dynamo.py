@@ -1,4 +1,4 @@
-"""Dynamo as a library: one call in, one guarded graph out. All of Dynamo's private API that fusion uses is here.
+"""Dynamo as a library: one call in, one guarded graph out. Fusion's uses of its private API are all here.
 
 Nothing enters Dynamo's cache and no frame hook is set, so a script's own `torch.compile` meets none of this.
 """
@@ -10,7 +10,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -18,12 +18,14 @@ import torch._dynamo
 from torch import fx
 from torch._dynamo import convert_frame, guards, trace_rules
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import torch as torch_variables
 
 Arguments = dict[str, Any]
 """`forward`, `module`, `args` and `kwargs`."""
-Backend = Callable[[fx.GraphModule], Callable[..., Any]]
+Backend = Callable[[fx.GraphModule], Callable[..., Any] | str]
+"""Gives what to run in place of a graph, or why the layer's own code must."""
 
 _SETTINGS = {
     # Guard on all that a script may change.
@@ -46,6 +48,8 @@ _SETTINGS = {
     "specialize_float": True,
     "specialize_int": False,
 }
+_MOST_NODES = 1000
+"""A loop over tokens would be traced token by token. A decoder layer with adapters has some 300."""
 _numbers = itertools.count()
 
 
@@ -89,47 +93,52 @@ class Tracer:
             f_builtins=scope["__builtins__"],
             closure=(),
         )
-        refusals: list[NotCaptured] = []
+        refusals: list[str] = []
+
+        def refuse(reason: str) -> NoReturn:
+            refusals.append(reason)
+            raise NotCaptured(reason)
 
         def compile_graph(graph: fx.GraphModule, examples: Any) -> Callable[..., Any]:
-            try:
-                _refuse_compiled_parts()
-                return backend(graph)
-            except NotCaptured as refusal:
-                refusals.append(refusal)
-                raise
+            # Dynamo traces through a function that the script compiled, which would then run eagerly.
+            watched = torch._guards.TracingContext.get().guards_context.dynamo_guards
+            if any("._torchdynamo_" in guard.name for guard in watched):
+                refuse("a part of it is compiled")
+            return refuse(run) if isinstance(run := backend(graph), str) else run
 
+        def count(tracer: Any, *args: Any, **kwargs: Any) -> None:
+            if len(tracer.graph.nodes) > _MOST_NODES:
+                refuse(f"it makes over {_MOST_NODES} calls")
+
+        identities: list[Any] = []
         try:
-            with convert_frame.compile_lock, _as_eager_code_runs(), _noting_identities() as identities:
+            with (
+                convert_frame.compile_lock,
+                _as_eager_code_runs(),
+                _before(SubgraphTracer, "create_node", count),
+                _before(
+                    guards.CheckFunctionManager, "id_ref", lambda _, x, *args, **kwargs: identities.append(x)
+                ),
+            ):
                 convert: Any = convert_frame.convert_frame_assert(compile_graph)
                 guarded = convert(frame, None, Hooks(), {}).guarded_code
         except Exception as error:  # Dynamo wraps, or passes on, whatever the layer's code raises.
             cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            reason = str(refusals[0]) if refusals else f"Dynamo cannot capture it: {cause[:100]}"
-            raise NotCaptured(reason) from error
+            raise NotCaptured(
+                refusals[0] if refusals else f"Dynamo cannot capture it: {cause[:100]}"
+            ) from error
         if guarded is None:
             raise NotCaptured("it computes nothing")
-        return Captured(guarded, scope, identities)
+        captured = Captured(guarded, scope, identities)
+        identities.clear()
+        return captured
 
 
-def _refuse_compiled_parts() -> None:
-    """Dynamo traces through a function that the script compiled, which would then run eagerly."""
-    if any(
-        "_torchdynamo_" in x.name for x in torch._guards.TracingContext.get().guards_context.dynamo_guards
-    ):
-        raise NotCaptured("a part of it is compiled")
-
-
-@contextlib.contextmanager
-def _noting_identities() -> Iterator[list[Any]]:
-    identities, id_ref = [], guards.CheckFunctionManager.id_ref
-
-    def note(manager: Any, value: Any, *args: Any, **kwargs: Any) -> int:
-        identities.append(value)
-        return id_ref(manager, value, *args, **kwargs)
-
-    with mock.patch.object(guards.CheckFunctionManager, "id_ref", note):
-        yield identities
+def _before(owner: type, name: str, observe: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+    method = getattr(owner, name)
+    return mock.patch.object(
+        owner, name, lambda *args, **kwargs: observe(*args, **kwargs) or method(*args, **kwargs)
+    )
 
 
 class _Answers(dict[Any, Any]):
@@ -138,9 +147,9 @@ class _Answers(dict[Any, Any]):
     def __getitem__(self, question: Any) -> Any:
         if question not in (torch.compiler.is_compiling, torch.compiler.is_exporting):
             return super().__getitem__(question)
-        # Hugging Face's `kernels` asks only to choose a variable that Dynamo can set.
+        # Hugging Face's `kernels` asks only to reach the same function in a way that Dynamo can follow.
         asker: Any = InstructionTranslator.current_tx().output.current_tx
-        return asker.f_code.co_name == "set" and asker.f_globals["__name__"].startswith("kernels.")
+        return asker.f_code.co_name != "get" and asker.f_globals["__name__"].startswith("kernels.")
 
 
 @contextlib.contextmanager
@@ -148,7 +157,7 @@ def _as_eager_code_runs() -> Iterator[None]:
     config, is_allowed = torch._dynamo.config, trace_rules.is_callable_allowed
 
     def stays_one_call(value: Any) -> bool:
-        """Tracing an autograd function would fix its backward pass. transformers' own are safe on fake tensors."""
+        """Tracing an autograd function fixes its backward pass. transformers' are safe on fake tensors."""
         is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
         return (is_function and value.__module__.startswith("transformers.")) or is_allowed(value)
 

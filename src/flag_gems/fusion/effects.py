@@ -31,10 +31,10 @@ def storage_of(value: Any) -> int | None:
 
 def written_by(node: fx.Node) -> set[int | None]:
     """The storages that it may write."""
-    name, schema = name_of(node), getattr(node.target, "_schema", None)
+    name = name_of(node)
     if "out" in node.kwargs:
         written = node.kwargs["out"]
-    elif schema.is_mutable if schema else isinstance(node.target, torch._ops.OpOverloadPacket):
+    elif name.startswith("torch._ops.") and any(x.is_mutable for x in _schemas(node.target)):
         written = node.args, node.kwargs
     elif (
         name == "setitem" or name in _IN_PLACE_OPERATORS or name.endswith("_") or _gives_its_input(node, name)
@@ -43,6 +43,10 @@ def written_by(node: fx.Node) -> set[int | None]:
     else:
         return set()
     return {storage_of(value_of(x)) for x in tree_leaves(written) if isinstance(x, fx.Node)} - {None}
+
+
+def _schemas(op: Any) -> list[Any]:
+    return [op._schema] if isinstance(op, torch._ops.OpOverload) else list(op._schemas.values())
 
 
 def _gives_its_input(node: fx.Node, name: str) -> bool:

@@ -11,7 +11,7 @@ from torch.overrides import _get_current_function_mode_stack
 from flag_gems.backends import active_backend
 from flag_gems.functional.library import will_be_recomputed
 from flag_gems.functional.tracing import hidden_from_dynamo, obstacle
-from flag_gems.fusion import account, choices
+from flag_gems.fusion import account, choices, structure
 from flag_gems.fusion.captures import Captures, Fused
 from flag_gems.fusion.transformers import cache
 
@@ -30,10 +30,12 @@ class Layer:
         self.captures, self._on_idle = captures, on_idle
         self.is_idle = self._has_fused = False
         self._device = active_backend().device
+        self._parts = [weakref.ref(x) for x in module.modules() if x is not module]
         numbered = (x for x in module.modules() if type(vars(x).get("layer_idx")) is int)
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        made = self.captures.made
         found = self._why_not(args, kwargs) or self._graph(original, module, args, kwargs)
         if isinstance(found, Fused) and found.sites:
             self._has_fused = True
@@ -51,7 +53,18 @@ class Layer:
             account.note(module, found)
         elif not self._has_fused:
             self._on_idle(module)
-        return original(module, *args, **kwargs)
+        try:
+            return original(module, *args, **kwargs)
+        except Exception:
+            if self.captures.made > made:  # The call was at fault, and not the layer.
+                self.captures.forget_failures()
+            raise
+
+    def rehearse(self, original: Callable[..., Any], module: nn.Module, x: Tensor) -> bool:
+        """Notes what a call would run, and runs nothing."""
+        if is_captured := isinstance(found := self._graph(original, module, (x,), {}), Fused):
+            account.note(module, found.sites)  # type: ignore[union-attr]
+        return is_captured
 
     def _why_not(self, args: Any, kwargs: Any) -> str | None:
         x = args[0] if args else next(iter(kwargs.values()), None)
@@ -68,6 +81,11 @@ class Layer:
                 return "too small to repay capturing"
         if x.device.type != self._device:
             return f"it is not on {self._device}"
+        # Dynamo keeps no guard on these.
+        if self._parts and structure.has_global_hooks():
+            return "there are global hooks"
+        if any(structure.is_compiled(part()) for part in self._parts):
+            return "a part of it is compiled"
         return "a function mode is active" if has_function_mode() else None
 
     def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
@@ -103,7 +121,7 @@ class Method:
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # The script's own compiler fuses for itself.
-        if torch.compiler.is_dynamo_compiling() or _frame_hook() or not choices.ops_for(module):
+        if _frame_hook() or not choices.ops_for(module):
             return original(module, *args, **kwargs)
         if id(module) not in self.layers:  # A copy of a patched model, or a subclass that calls `super()`.
             self.add(module, None)

@@ -1,4 +1,4 @@
-"""`F.linear_cross_entropy`, in releases that have it. PyTorch's holds all of the logits unless given `options`."""
+"""`F.linear_cross_entropy`, where it exists. PyTorch's holds all of the logits unless given `options`."""
 
 from collections.abc import Callable
 from typing import Any

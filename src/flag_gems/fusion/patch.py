@@ -11,7 +11,7 @@ from flag_gems.fusion.transformers import loss_fusion
 
 
 class Patched:
-    """By each layer's name in `named_modules()`. A model that has not yet run is rehearsed on fake tensors."""
+    """By each layer's name in `named_modules()`. A model that has not run is rehearsed on fake tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

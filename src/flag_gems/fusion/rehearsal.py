@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,12 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import layers, structure
+from flag_gems.fusion import discovery, layers, structure
 from flag_gems.runtime import stats
 
 _TOKENS = (2, 8)
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")
+"""Their code is run. Any other is only traced, so it never meets a fake tensor."""
 
 
 @contextlib.contextmanager
@@ -30,6 +33,7 @@ def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
         for hooks in (getattr(module, name) for name in structure.HOOKS):
             copies[id(hooks)] = type(hooks).fromkeys(hooks, lambda *args, **kwargs: None)
     twin = copy.deepcopy(model, copies)
+    discovery.discover(twin, pinned=True)
     with mode, stats.uncounted(), torch.enable_grad(), mock.patch.object(layers, "rehearsing", True):
         _run_outermost(twin)
     yield twin
@@ -40,11 +44,22 @@ def _run_outermost(module: nn.Module) -> None:
     first = next((x for x in module.modules() if any(p is not None for p in x._parameters.values())), None)
     if first is not None:
         weight = next(first.parameters())
-        with contextlib.suppress(Exception):  # It takes something else.
-            if isinstance(first, nn.Embedding):
-                module(weight.new_zeros(_TOKENS, dtype=torch.long))
-            else:
-                module(weight.new_zeros(*_TOKENS, weight.shape[-1]))
+        x = (
+            weight.new_zeros(_TOKENS, dtype=torch.long)
+            if isinstance(first, nn.Embedding)
+            else weight.new_zeros(*_TOKENS, *weight.shape[-1:])
+        )
+        swap, layer = discovery.method_of(module, "forward")
+        if all(map(_is_of_a_library, module.modules())):
+            with contextlib.suppress(Exception):  # It takes something else.
+                module(x)
+                return
+        elif layer and layer.rehearse(swap.original, module, x):
             return
     for child in module.children():
         _run_outermost(child)
+
+
+def _is_of_a_library(module: nn.Module) -> bool:
+    home = getattr(inspect.unwrap(type(module).forward), "__globals__", {}).get("__name__", "")
+    return home.startswith(_LIBRARIES) and "forward" not in vars(module)

@@ -15,12 +15,14 @@ from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Match, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, value_of
 
+_MAY_BE_IDLE = ("to", "type_as", "float", "dropout")
 _SIZES = (int, torch.Size, torch.SymInt)
 
 
 def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any], list[Site]]:
     """The function to run, and every site that was found, fused or not."""
     _read_sizes_from_inputs(graph)
+    _drop_idle_calls(graph)
     rewriter = _Rewriter(graph, ops)
     # From the end, so that the longest chain is met first.
     for node in reversed(list(graph.nodes)):
@@ -42,6 +44,23 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
                 )
     for node in reversed(list(graph.nodes)):
         if not node.users and isinstance(value_of(node), _SIZES) and name_of(node) in ("size", "getitem"):
+            graph.erase_node(node)
+
+
+def _drop_idle_calls(graph: fx.Graph) -> None:
+    """Casts and dropout that return their input itself."""
+    for node in list(graph.nodes):
+        is_idle = (
+            name_of(node) in _MAY_BE_IDLE
+            and node.args
+            and value_of(node) is value_of(node.all_input_nodes[0])
+        )
+        if (
+            is_idle
+            and isinstance(value_of(node), Tensor)
+            and not (effects.written_by(node) or "memory_format" in node.kwargs)
+        ):
+            node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
 
 
@@ -91,8 +110,7 @@ class _Rewriter:
                 pending += node.all_input_nodes
         inside: dict[fx.Node, None] = {}
         for node in sorted(before, key=self._places.__getitem__):
-            reads = [x for x in node.all_input_nodes if x in inside or x in ends]
-            if reads:
+            if any(x in inside or x in ends for x in node.all_input_nodes):
                 inside[node] = None
         return list(inside)
 
@@ -106,10 +124,11 @@ class _Rewriter:
 
     def _obstacle(self, match: Match, inside: Sequence[fx.Node]) -> str | None:
         first, last, kept = self._places[inside[0]], self._places[inside[-1]], self._kept(match, inside)
+        ready = max(self._places[x] for x in _read_by(inside))
         for output in match.outputs:
             readers = (x for x in output.node.users if x not in inside or x in kept)
-            if any(self._places[x] < last for x in readers):
-                return "its first result is read before its last"
+            if any(self._places[x] <= ready for x in readers):
+                return "its first result is read before its last input is made"
         size = _elements(match.outputs[0].value)
         if any(self._costs(node) and 2 * _elements(value_of(node)) >= size for node in kept):
             return "a value inside it is used elsewhere"
@@ -132,16 +151,14 @@ class _Rewriter:
         )
 
     def replace(self) -> None:
-        """Later sites go first, so a site's inputs are still the nodes that its terms name."""
         graph, renamed = self._graph, dict[fx.Node, fx.Node]()
         for match, inside, site in self._accepted:
             inputs = [x and renamed.get(x.node, x.node) for x in match.inputs]
             outputs = [x.node for x in match.outputs]
-            read = dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)
-            arguments = [*inputs, *(x for x in read if x not in inputs)]
+            arguments = [*inputs, *(x for x in _read_by(inside) if x not in inputs)]
             layouts = [(x.dtype, _order(x.value) if x.node in self._exposed else None) for x in match.outputs]
             fused = call_at(site, match, _extracted(inside, arguments, outputs), layouts)
-            with graph.inserting_before(inside[-1].next):
+            with graph.inserting_before(max(inside[0], max(filter(None, arguments)).next)):
                 call = graph.call_function(fused, tuple(arguments))
                 results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
             kept = self._kept(match, inside)
@@ -153,6 +170,10 @@ class _Rewriter:
             for node in reversed(inside):
                 if node not in kept:
                     graph.erase_node(node)
+
+
+def _read_by(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    return list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in nodes))
 
 
 def _extracted(inside: Sequence[fx.Node], arguments: Sequence[Any], outputs: Sequence[fx.Node]) -> Any:
@@ -178,5 +199,6 @@ def _order(value: Tensor) -> list[int]:
 
 def _path(node: fx.Node) -> str:
     """From the captured module to the one whose code made the call."""
-    sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
-    return ".".join(x for x in re.findall(r"\w+", sources[-1])[2:] if x != "_modules") if sources else ""
+    sources = (re.findall(r"\w+", source) for source, _ in node.meta.get("nn_module_stack", {}).values())
+    own = [names[2:] for names in sources if names[:2] == ["L", "module"]]
+    return ".".join(name for name in own[-1] if name != "_modules") if own else ""

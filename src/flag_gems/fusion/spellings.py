@@ -1,5 +1,6 @@
 """Reads a captured graph into its canonical form. Each rule takes a call's result and then its arguments."""
 
+import collections
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flag_gems.fusion.effects import storage_of, written_by
 from flag_gems.fusion.terms import Term, fixed, is_number, name_of, narrowest, same_shape, value_of
 
 Rule = Callable[..., Any]
@@ -20,6 +22,7 @@ def read(graph: fx.Graph) -> dict[fx.Node, Term]:
     """The term of each node that gives a tensor."""
     terms: dict[fx.Node, Any] = {}
     keys: dict[object, int] = {}
+    writes: collections.Counter[int | None] = collections.Counter()
 
     def operand(node: fx.Node) -> Any:
         number = fixed(value_of(node))
@@ -27,17 +30,18 @@ def read(graph: fx.Graph) -> dict[fx.Node, Term]:
 
     for node in graph.nodes:
         value, found = value_of(node), None
+        writes.update(written_by(node))
         if rule := _RULES.get(name_of(node)):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
-            with contextlib.suppress(TypeError):  # An argument that the rule does not know.
+            with contextlib.suppress(TypeError, AttributeError):  # Arguments that the rule does not know.
                 found = rule(value, *args, **kwargs)
         if isinstance(found, Term | list):
             terms[node] = found
         elif isinstance(value, Tensor):
             op, *operands = found or ("other",)
-            key = keys.setdefault(
-                (op, *operands, value.dtype, str(value.shape)) if found else node, len(keys)
-            )
+            seen = [writes[storage_of(x.value)] for x in operands if isinstance(x, Term)]
+            computed = (op, *operands, *seen, value.dtype, str(value.shape))
+            key = keys.setdefault(computed if found else node, len(keys))
             terms[node] = Term(op, tuple(operands), node, value, key)
     return {node: term for node, term in terms.items() if isinstance(term, Term)}
 
@@ -54,7 +58,7 @@ def _is_last(x: Term, dim: Any) -> bool:
     return dim in (-1, x.ndim - 1, (-1,), [-1], (x.ndim - 1,), [x.ndim - 1])
 
 
-for _name in ("neg", "square", "sqrt", "rsqrt", "sigmoid", "tanh", "erf"):
+for _name in ("neg", "square", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "cos", "sin"):
     _RULES[_name] = lambda out, x, *, _op=_name: (_op, x)
 _RULES["add"] = lambda out, a, b: ("add", a, b)
 _RULES["sub"] = _RULES["subtract"] = lambda out, a, b: ("sub", a, b)
@@ -68,6 +72,8 @@ _RULES["masked_fill"] = lambda out, x, mask, value: ("where", mask, value, x)
 _RULES["matmul"] = _RULES["bmm"] = lambda out, a, b: ("matmul", a, b)
 _RULES["linear"] = lambda out, input, weight, bias=None: ("linear", input, weight, bias)
 _RULES["view_as_complex"] = lambda out, x: ("complex", x)
+_RULES["complex"] = lambda out, real, imag: ("complex", real, imag)
+_RULES["mT"] = lambda out, x: ("transpose", x)
 _RULES["view_as_real"] = lambda out, x: ("real", x)
 _RULES["expand"] = _RULES["expand_as"] = lambda out, x, *sizes: ("expand", x)
 _RULES["contiguous"] = lambda out, x: x
@@ -206,7 +212,6 @@ def _reshape(out: Tensor, x: Term, *args: Any, **kwargs: Any) -> Any:
         return None
     if same_shape(out.shape, x.shape):
         return x
-    x = x.args[0] if x.op == "reshape" else x
     if x.op == "stack" and same_shape(out.shape[:-1], x.shape[:-2]):
         return "weave", *x.args
     return "reshape", x
@@ -287,7 +292,9 @@ def _index(out: Any, x: Any, index: Any) -> Any:
     if all(each is None or each is ... or each == slice(None) for each in index):
         return _reshape(out, x)
     last = last_index(x, index)
-    return _selected(x, -1, last) if is_number(last) else last and _part(x, last)
+    found = _selected(x, -1, last) if is_number(last) else last and _part(x, last)
+    is_constant = not any(isinstance(each, Term | list) for each in index)
+    return found or (("indexed", x, repr(index)) if is_constant else None)
 
 
 def last_index(x: Term, index: Any) -> Any:

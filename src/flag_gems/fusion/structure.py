@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from flag_gems.fusion import swaps
+
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -16,8 +19,25 @@ def is_stock(kind: type) -> bool:
     return kind.__module__.startswith("torch.")
 
 
+def has_own_code(module: nn.Module) -> bool:
+    """PyTorch's layers are one op each, and the package `kernels` tells its wrappers by their `forward`."""
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    return inspect.isfunction(forward) and not forward.__globals__.get("__name__", "").startswith(
+        ("torch.", "kernels.")
+    )
+
+
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
+    return has_global_hooks() or any(getattr(module, name) for name in HOOKS)
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def is_compiled(module: nn.Module | None) -> bool:
+    """By `module.compile()`."""
+    return module is not None and module.__dict__.get("_compiled_call_impl") is not None
 
 
 def holds_layers(module: nn.Module) -> bool:
@@ -36,9 +56,17 @@ def holds_layers(module: nn.Module) -> bool:
 
 def signature(module: nn.Module) -> object:
     """Layers that differ in this get graphs of their own, in which their widths are constants."""
-    return tuple(map(type, module.modules())), tuple(
-        tuple(x.shape) if not nn.parameter.is_lazy(x) else () for x in module.parameters()
-    )
+    flags = [
+        x
+        for inner in module.modules()
+        for name, x in vars(inner).items()
+        if type(x) is bool and name != "training"
+    ]
+    shapes = [tuple(x.shape) for x in module.parameters() if not nn.parameter.is_lazy(x)]
+    called = [
+        getattr(swaps.original(x), "__code__", x) for inner in module.modules() for x in _called_by(inner)
+    ]
+    return *map(type, module.modules()), *flags, *shapes, *called
 
 
 def why_not_capturable(module: nn.Module) -> str | None:
@@ -46,8 +74,10 @@ def why_not_capturable(module: nn.Module) -> str | None:
     for name, inner in module.named_modules():
         if name and has_hooks(inner):
             return f"its {name} has hooks"
-        if name and (vars(inner).get("_compiled_call_impl") or hasattr(inner, "_torchdynamo_orig_callable")):
+        if name and (is_compiled(inner) or hasattr(inner, "_torchdynamo_orig_callable")):
             return f"its {name} is compiled"
+        if hasattr(vars(inner).get("forward"), "is_lent"):
+            return f"its {name} is fused with the loss"
     return None
 
 
@@ -60,11 +90,13 @@ def stock_methods(module: nn.Module) -> list[tuple[type, Any]]:
 
 def mentions(module: nn.Module, names: frozenset[str]) -> bool:
     """Whether code that it can reach has one of these names. Most that has none computes none."""
-    for inner in module.modules():
-        called = (x for x in vars(inner).values() if callable(x) and not isinstance(x, type))
-        if not all(_names_in(x).isdisjoint(names) for x in (type(inner), *map(_definition, called))):
-            return True
-    return False
+    definitions = (x for inner in module.modules() for x in (type(inner), *_called_by(inner)))
+    return not all(_names_in(x).isdisjoint(names) for x in definitions)
+
+
+def _called_by(module: nn.Module) -> list[Any]:
+    """The functions and callable objects among its attributes, such as an activation."""
+    return [_definition(x) for x in vars(module).values() if callable(x) and not isinstance(x, type)]
 
 
 def _definition(value: Any) -> Any:
@@ -104,6 +136,7 @@ def _names_in(definition: Any) -> frozenset[str]:
         ]
         found += [function.__globals__.get(name) for name in own]
         found += [getattr(function, "__wrapped__", None), *_closed_over(function)]
+        found += [x for table in found if type(table) is dict for x in table.values()]
         pending += [x for x in found if inspect.isroutine(x)]
     return frozenset(names)
 

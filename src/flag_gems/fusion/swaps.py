@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from flag_gems.functional.tracing import hidden_from_dynamo
 
 Run = Callable[..., Any]
@@ -44,8 +46,15 @@ _swaps: weakref.WeakKeyDictionary[Any, dict[Any, Swap]] = weakref.WeakKeyDiction
 
 
 def _replacement(function: Any, run: Run) -> Any:
-    def replacement(*args: Any, **kwargs: Any) -> Any:
+    def ours(*args: Any, **kwargs: Any) -> Any:
         return run(function, *args, **kwargs)
+
+    # Dynamo traces a `run` that is a function, and goes round any other.
+    is_traceable, is_tracing = inspect.isfunction(run), torch.compiler.is_dynamo_compiling
+    hidden_from_dynamo(ours, recursively=False)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return (function if is_tracing() and not is_traceable else ours)(*args, **kwargs)
 
     # TorchScript reads the original's source, and looks its names up in the replacement's globals.
     twin = types.FunctionType(replacement.__code__, function.__globals__, closure=replacement.__closure__)

@@ -2,7 +2,8 @@
 
 The graph is not changed. A node's `Term` is one of these, or else has the op "other".
 
-    add, sub, mul, div (a, b)     neg, square, cube, sqrt, rsqrt, sigmoid, tanh, erf, silu, gelu, gelu_tanh (x)
+    add, sub, mul, div (a, b)     neg, square, cube, sqrt, rsqrt (x)
+    sigmoid, tanh, erf, cos, sin, silu, gelu, gelu_tanh (x)
     widen, round (x)              a cast between floats that is exact, or is not
     clamp (x, low, high)          where (condition, a, b), of which masked_fill is one
     mean, variance, softmax, max (x)     along the last dimension, which they keep
@@ -15,6 +16,7 @@ A cast to the same dtype, `contiguous` and dropout that drops nothing are their 
 """
 
 import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,6 +74,8 @@ def name_of(node: fx.Node) -> str:
     if node.op != "call_function":
         return node.op
     home, name = getattr(node.target, "__module__", None) or "torch", getattr(node.target, "__name__", "")
+    if home == "torch._ops.aten":
+        return name.partition(".")[0]
     # A patch may copy a function's names, but not its globals.
     home = node.target.__globals__["__name__"] if inspect.isfunction(node.target) else home
     return name if home in _HOMES else f"{home}.{name}"
@@ -119,22 +123,23 @@ def either_way(x: Any, op: str) -> Iterator[tuple[Any, Any]]:
         yield from (x.args, x.args[::-1])
 
 
-def factors(x: Any) -> tuple[float, list[Any]]:
-    """A product as a number and its other factors, before their exact casts."""
-    match x := narrowest(x):
+def factorings(x: Any, depth: int = 4) -> Iterator[tuple[float, list[Any]]]:
+    """Each way to read a product as a number and other factors, before exact casts. The finest is last."""
+    x = narrowest(x)
+    yield (x, []) if is_number(x) else (1, [x])
+    match x if depth else None:
         case Term("mul", (a, b)):
-            (first, of_a), (second, of_b) = factors(a), factors(b)
-            return first * second, of_a + of_b
+            pairs = itertools.product(factorings(a, depth - 1), factorings(b, depth - 1))
+            yield from ((first * second, of_a + of_b) for (first, of_a), (second, of_b) in pairs)
         case Term("div", (a, b)) if is_number(b) and b:
-            number, others = factors(a)
-            return number / b, others
+            yield from ((number / b, others) for number, others in factorings(a, depth - 1))
         case Term("div", (a, b)) if isinstance(root := narrowest(b), Term) and root.op == "sqrt":
-            number, others = factors(a)
-            return number, [*others, Term("rsqrt", root.args, root.node, root.value, ("over", root.key))]
-        case Term("neg", (a,)):
-            number, others = factors(a)
-            return -number, others
-    return (x, []) if is_number(x) else (1, [x])
+            inverse = Term("rsqrt", root.args, root.node, root.value, ("over", root.key))
+            yield from ((number, [*others, inverse]) for number, others in factorings(a, depth - 1))
+
+
+def factors(x: Any) -> tuple[float, list[Any]]:
+    return list(factorings(x))[-1]
 
 
 def scaled(x: Any) -> tuple[float, Any]:

@@ -1,4 +1,4 @@
-"""An MLP's gate and up projections as one product with the gate in its epilogue, where no gradient is needed."""
+"""An MLP's two projections as one product with the gate in its epilogue, where no gradient is needed."""
 
 import functools
 from dataclasses import replace

@@ -13,7 +13,7 @@ from torch import Tensor
 from flag_gems.functional.layer_norm import skip_layer_norm_op
 from flag_gems.functional.norm import default_eps, rms_norm_op
 from flag_gems.fusion.sites import Graph, Match, Pattern
-from flag_gems.fusion.terms import Term, either_way, factors, is_number, narrowest, plus_number, same_shape
+from flag_gems.fusion.terms import Term, either_way, factorings, is_number, narrowest, plus_number, same_shape
 
 _RESIDUAL = "residual add with its norm"
 
@@ -66,10 +66,8 @@ def _norm(term: Any) -> _Norm | None:
     for rest, bias in either_way(term, "add"):
         if _is_row(bias, term) and (norm := _norm(rest)) and norm.centred and not norm.bias:
             return replace(norm, bias=narrowest(bias))
-    number, parts = factors(term)
-    if number != 1 or len(parts) not in (2, 3):
-        return None
-    for first, second, *weight in itertools.permutations(parts):
+    products = (parts for number, parts in factorings(term) if number == 1 and len(parts) in (2, 3))
+    for first, second, *weight in itertools.chain.from_iterable(map(itertools.permutations, products)):
         if (norm := _unit(first, second)) and all(_is_row(x, norm.x) for x in weight):
             return replace(norm, weight=weight[0] if weight else None)
         if not weight and isinstance(first, Term) and _is_row(second, first):
@@ -87,7 +85,7 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         return
     x, parameters = norm.x, (norm.weight, norm.bias)
     if norm.centred:
-        name, op, fused_op = "LayerNorm", "layer_norm", "skip_layer_norm"
+        name, op, fused_op = "LayerNorm", "native_layer_norm", "skip_layer_norm"
         run = functools.partial(_layer_norm, float(norm.eps), term.dtype != x.dtype)
     else:
         name, op, fused_op = "RMSNorm", "rms_norm", "rms_norm"

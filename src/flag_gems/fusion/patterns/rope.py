@@ -110,6 +110,8 @@ def _assigned(graph: Graph, term: Term) -> _Rotation | None:
     indices = [last_index(term, x.args[1]) for x in writes]
     if indices not in ([slice(start, None, 2), slice(1, None, 2)] for start in (0, None)):
         return None
+    if any(reader < writes[-1] for reader in term.node.users if reader not in writes):
+        return None
     first, second = (graph.terms.get(x.args[2]) for x in writes)  # type: ignore[arg-type]
     rotation = _by_pairs(first, second, interleaved=True)
     return rotation and replace(rotation, writes=writes)

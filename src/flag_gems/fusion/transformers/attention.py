@@ -105,7 +105,7 @@ def attend_in_window(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, cap: float | None, scale: float) -> Any:
     """What the products and the softmax give, under a boolean or an additive mask."""
     band = _band_of(mask, q, k)
-    # transformers' additive mask spreads a row of padding over every key, inside the window or not. Its lowest
+    # transformers' additive mask spreads a row of padding over every key, in the window or not. Its lowest
     # value swallows the scores, so that row is the mean of v; but not in fp16, and not in its gradients.
     spreads = band is not None and not band.sees_itself and sinks is None and mask.is_floating_point()
     if spreads and (

@@ -6,6 +6,7 @@ Dynamo and the guards see a blank cache whose `update` is one call. Whatever run
 import functools
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,15 +56,23 @@ def _appended(keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, ...]:
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in (keys, values))
 
 
+def _asked_length(marker: Tensor, index: int) -> Tensor:
+    return marker
+
+
 @functools.cache
 def blank(kind: type) -> Any:
-    torch.compiler.allow_in_graph(_appended)
+    torch.compiler.allow_in_graph([_appended, _asked_length])
 
     class Blank(kind):  # type: ignore[misc]
         def update(
             self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
         ) -> Any:
             return _appended(key_states, value_states, layer_idx)
+
+        def get_seq_length(self, layer_idx: int = 0) -> int:
+            _asked_length(torch.empty(0, device="meta"), layer_idx)
+            return 0
 
         def __getattr__(self, name: str) -> Any:
             torch._dynamo.graph_break()
@@ -72,8 +81,8 @@ def blank(kind: type) -> Any:
     return object.__new__(Blank)
 
 
-def _require_empty(*indices: int) -> None:
-    if len(set(indices)) < len(indices) or not all(is_empty(current.cache, index) for index in indices):
+def _require_empty(updated: Sequence[int], asked: Sequence[int]) -> None:
+    if len(set(updated)) < len(updated) or not all(is_empty(current.cache, x) for x in (*updated, *asked)):
         raise Unfit
 
 
@@ -82,18 +91,16 @@ def _update(keys: Tensor, values: Tensor, index: int) -> Any:
 
 
 def bind(graph: fx.Graph) -> bool:
-    """Makes the graph update the real cache. False if it cannot know from its start which layers it will."""
-    updates = [node for node in graph.nodes if node.target is _appended]
-    indices = tuple(node.args[2] for node in updates)
-    if not all(isinstance(x, int) or (isinstance(x, fx.Node) and x.op == "placeholder") for x in indices):
+    """Makes the graph use the real cache. False if it cannot check first that the blank told the truth."""
+    updates, asks = ([node for node in graph.nodes if node.target is x] for x in (_appended, _asked_length))
+    indices = [[node.args[-1] for node in nodes] for nodes in (updates, asks)]
+    inputs = [x for each in indices for x in each if isinstance(x, fx.Node)]
+    if any(x.op != "placeholder" for x in inputs) or (updates and asks and asks[-1] > updates[0]):
         return False
     for node in updates:
         node.target, node.meta["copies_its_inputs"] = _update, True
-    if updates:
+    if updates or asks:
         first = next(node for node in graph.nodes if node.op != "placeholder")
-        for index in indices:
-            if isinstance(index, fx.Node):
-                first.prepend(index)
         with graph.inserting_before(first):
-            graph.call_function(_require_empty, indices)
+            graph.call_function(_require_empty, tuple(indices))
     return True

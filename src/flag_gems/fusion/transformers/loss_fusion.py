@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -71,8 +72,11 @@ def why_not_fusable(forward: Callable[..., Any], model: Any) -> str | None:
 
 
 def _why_unknown(forward: Callable[..., Any], model: Any, path: tuple[tuple[str, Any], ...]) -> str | None:
-    if not is_stock(nn.Linear.forward, nn.Linear.__module__, "forward"):
-        return "nn.Linear.forward is patched"
+    if (
+        not is_stock(nn.Linear.forward, nn.Linear.__module__, "forward")
+        or F.linear is not torch._C._nn.linear
+    ):
+        return "nn.Linear.forward or F.linear is patched"
     methods = [forward, *(swaps.original(kind.forward) for _, kind in path[:-1])]
     if not all(map(inspect.isfunction, methods)):
         return "its logits go to code that we do not know"
@@ -104,7 +108,7 @@ class _TracedHead:
 def _lend(model: nn.Module, head: nn.Module, forward: Callable[[Tensor], Any]) -> Callable[[], object]:
     """Gives the output layer another `forward`, and returns what undoes that."""
     if not torch.compiler.is_compiling():
-        head.forward = forward
+        head.forward, vars(forward)["is_lent"] = forward, True
         return lambda: vars(head).pop("forward", None)
     # Dynamo in torch 2.11 cannot remove an attribute again, so a trace replaces the whole layer.
     siblings: dict[str, Any] = [("", model), *_path_to(model, head)][-2][1]._modules
