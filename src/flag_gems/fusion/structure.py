@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from flag_gems.fusion import swaps
 
@@ -21,6 +21,8 @@ def is_stock(kind: type) -> bool:
 
 def has_own_code(module: nn.Module) -> bool:
     """PyTorch's layers are one op each, and the package `kernels` tells its wrappers by their `forward`."""
+    if isinstance(module, fx.GraphModule):  # What a compiler or an exporter made is not ours to change.
+        return False
     forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     return inspect.isfunction(forward) and not forward.__globals__.get("__name__", "").startswith(
         ("torch.", "kernels.")
