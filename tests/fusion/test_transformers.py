@@ -200,7 +200,7 @@ def test_trainer_accumulates_gradients_over_uneven_batches(tmp_path, bf16):
 
 
 def patched_attributes(model):
-    classes = (modeling_llama.LlamaRMSNorm, modeling_llama.LlamaMLP)
+    classes = (modeling_llama.LlamaRMSNorm,)
     hooks = torch.nn.modules.module._global_module_registration_hooks
     return (
         [x.forward for x in classes],

@@ -1,5 +1,6 @@
 """`enable(tune=True)` on the stand-in. Its kernels compute nothing, and its clock is made up."""
 
+import io
 import types
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.dispatch.cpp import extension
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.tuning_table import read_table
@@ -189,3 +191,18 @@ def test_too_little_memory_means_pytorch_for_now(clock):
 def test_a_bad_budget_is_named(budget):
     with pytest.raises(ValueError, match="seconds above 0"):
         flag_gems.enable(tune=budget)
+
+
+def test_an_op_that_only_falls_back_steps_aside_until_it_is_measured():
+    flag_gems.enable()
+    for _ in range(4):
+        assert not multiply()
+        step()
+    flag_gems.report(text := io.StringIO())
+    if not extension.should_dispatch():  # From C++ a fallback costs nothing.
+        assert flag_gems.stats()["mm"].native == 2 and "stepped aside" in text.getvalue()
+    flag_gems.tune()
+    assert multiply()
+    for _ in range(4):
+        step()
+    assert multiply()

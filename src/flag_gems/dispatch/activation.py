@@ -104,6 +104,12 @@ def all_registered_keys() -> list[str]:
     return sorted({route.overload for route in patch_set.current.routes if route.overload})
 
 
+def register_afresh() -> None:
+    """Ops that stepped aside come back, since new verdicts may give them calls."""
+    with patch_set.lock:
+        patch_set.apply(patch_set.current)
+
+
 @contextlib.contextmanager
 def stock_aten() -> Iterator[None]:
     """Meanwhile every thread has PyTorch's own kernels."""

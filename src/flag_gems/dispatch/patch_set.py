@@ -13,7 +13,7 @@ import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, device_numbers, recomputation, recording, sparse
+from flag_gems.dispatch import between_steps, device_numbers, recomputation, recording, sparse, stepping_aside
 from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
@@ -53,6 +53,9 @@ lock = threading.RLock()
 _overrides: dict[tuple[Route, bool], Override | layer.NativeOverride] = {}
 """By route, and by whether it was made for the C++ layer."""
 _lent: set[Override] = set()
+aside: frozenset[str] = frozenset()
+"""Ops that are enabled, but not registered until the patches or the verdicts change."""
+_steps = 0
 
 
 def in_aten(routes: frozenset[Route], from_python: bool = True) -> frozenset[Route]:
@@ -86,8 +89,8 @@ def release_own_overrides(keep: frozenset[Route] = frozenset(), cpp: bool = Fals
 
 def apply(wanted: PatchSet) -> None:
     """Each change is noted before it is made, so after an interrupt at any point the next call finishes."""
-    global current
-    current, calls.settings = wanted, wanted.settings
+    global current, aside, _steps
+    current, calls.settings, aside, _steps = wanted, wanted.settings, frozenset(), 0
 
     own = in_aten(wanted.routes, from_python=not wanted.cpp) if wanted.lent is None else frozenset()
     release_own_overrides(own, wanted.cpp)
@@ -109,10 +112,20 @@ def apply(wanted: PatchSet) -> None:
     model_ops = [route.op for route in wanted.routes if not route.overload]
     discovery.select(model_ops, wanted.fused_loss)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
-    between_steps.call_after_steps(wanted.after_step)
+    may_step_aside = own and wanted.settings.routed and not wanted.cpp and active_backend().needs_evidence
+    between_steps.call_after_steps(wanted.after_step or (_step_aside if may_step_aside else None))
     recording.record_to(wanted.recording)
     config = torch.compiler.config
     config.cache_key_tag = re.sub("<flag_gems [^>]*>", "", config.cache_key_tag) + wanted.compile_tag
+
+
+def _step_aside() -> None:
+    global aside, _steps
+    _steps += 1
+    if _steps == stepping_aside.STEPS_SEEN_FIRST and not stepping_aside.other_threads_use_torch():
+        with lock:
+            aside = stepping_aside.idle_ops(current.settings.patched)
+            release_own_overrides(frozenset(route for route, _ in _overrides if route.op not in aside))
 
 
 def _as_it_is_now(stock: bool) -> Callable[[], AbstractContextManager[None]]:

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from flag_gems.backends import Target, active_backend, device_module, device_target
+from flag_gems.dispatch import patch_set
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
 from flag_gems.runtime import tuning
@@ -41,6 +42,11 @@ def report(file: IO[str] | None = None) -> None:
         names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)
         console.print(f"Packs, best first: {', '.join(names)}.", soft_wrap=True)
     console.print(table if table.rows else "No calls yet.")
+    if patch_set.aside:
+        idle = ", ".join(sorted(patch_set.aside))
+        console.print(
+            f"These only passed calls on, so they stepped aside and count no more: {idle}.", soft_wrap=True
+        )
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())
         console.print(_tuning_note(target), soft_wrap=True)

@@ -18,9 +18,9 @@ from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.transformers import attention, loss_fusion
 
 _METHODS = ("forward", "_apply_gate")
-"""transformers' experts keep their gate in the second, and may be otherwise uncapturable."""
+"""transformers' experts keep their gate in the second, and may not be capturable whole."""
 _FIRST_CALL = "_compiled_call_impl"
-"""`nn.Module.__call__` runs this if it is not None. We set it on the class, and to None on each module seen."""
+"""`nn.Module.__call__` runs this unless it is None. We set it on the class, and to None on each module."""
 
 _seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _captures: dict[object, Captures] = {}
@@ -80,24 +80,35 @@ def _see(model: nn.Module) -> None:
 
 
 def discover(model: nn.Module, pinned: bool = False) -> None:
+    """Down to the outermost layers. Their children are looked at only if they cannot be captured whole."""
+    if loss_fusion.takes_labels(type(model)) and "cross_entropy" in choices.ops_for(model):
+        _reach(model, loss_fusion.install(type(model)), pinned)
+    is_layer = structure.has_own_code(model) and not structure.holds_layers(model)
+    if is_layer and not structure.mentions(model, _hints()):
+        return
+    for name in _METHODS if is_layer else ():
+        swap, layer = method_of(model, name)
+        if swap and isinstance(swap.run, Method):
+            captures = _captures.setdefault((swap.original, structure.signature(model)), Captures())
+            if layer is None:
+                captures.admit_model()
+            swap.run.add(model, Layer(model, captures, functools.partial(_rest, name), _discover_children))
+            _reach(model, swap, pinned)
+    # A script may call any part of a patched model, and there is no first call to tell us.
+    if pinned or not is_layer:
+        _discover_children(model, pinned)
+
+
+def _discover_children(module: nn.Module, pinned: bool = False) -> None:
+    for child in module.children():
+        discover(child, pinned)
+
+
+@functools.cache
+def _hints() -> frozenset[str]:
     from flag_gems.fusion.patterns import PATTERNS
 
-    hints = frozenset().union(*(pattern.hints for pattern in PATTERNS))
-    for module in model.modules():
-        if hasattr(type(module), "get_output_embeddings") and "cross_entropy" in choices.ops_for(module):
-            _reach(module, loss_fusion.install(type(module)), pinned)
-        if not structure.has_own_code(module):
-            continue
-        if structure.holds_layers(module) or not structure.mentions(module, hints):
-            continue
-        for name in _METHODS:
-            swap = swaps.swap_of(type(module), name, lambda: Method(discover))
-            if swap and isinstance(swap.run, Method):
-                captures = _captures.setdefault((swap.original, structure.signature(module)), Captures())
-                if not swap.run.layers.get(id(module)):
-                    captures.admit_model()
-                swap.run.add(module, Layer(module, captures, functools.partial(_rest, name)))
-                _reach(module, swap, pinned)
+    return frozenset().union(*(pattern.hints for pattern in PATTERNS))
 
 
 def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:

@@ -1,5 +1,6 @@
 """What happens to one call of a layer: its fused graph runs, or its own code does, with a reason."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +16,35 @@ from flag_gems.fusion import account, choices, structure
 from flag_gems.fusion.captures import Captures, Fused
 from flag_gems.fusion.transformers import cache
 
+Visit = Callable[[nn.Module], None]
+
 _LEAST_ROUTED_ELEMENTS = 2**18
 """Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
 
+_FULL_CACHE = "its cache is not an empty one of keys and values"
+
+_is_traced = torch.compiler.is_dynamo_compiling
 _frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 rehearsing = False
 """Whether the call only shows what a large one would do."""
 
 
+class _Thread(threading.local):
+    in_small_layer = False
+    """Its children are small too, and need not be asked."""
+
+
+_thread = _Thread()
+
+
 class Layer:
     """One module's method that may be captured."""
 
-    def __init__(self, module: nn.Module, captures: Captures, on_idle: Callable[[nn.Module], None]) -> None:
+    def __init__(
+        self, module: nn.Module, captures: Captures, on_idle: Visit, on_first_fallback: Visit
+    ) -> None:
         self.captures, self._on_idle = captures, on_idle
+        self._on_first_fallback: Visit | None = on_first_fallback
         self.is_idle = self._has_fused = False
         self._device = active_backend().device
         self._parts = [weakref.ref(x) for x in module.modules() if x is not module]
@@ -35,22 +52,31 @@ class Layer:
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        made = self.captures.made
-        found = self._why_not(args, kwargs) or self._graph(original, module, args, kwargs)
-        if isinstance(found, Fused) and found.sites:
-            self._has_fused = True
+        x = _input(args, kwargs)
+        if x is not None and (reason := _why_it_would_not_pay(x)):
+            account.note(module, reason)
+            _thread.in_small_layer = _is_inference()  # A child may be recomputed by itself.
             try:
+                return original(module, *args, **kwargs)
+            finally:
+                _thread.in_small_layer = False
+        made = self.captures.made
+        try:
+            found = self._why_not(x) or self._graph(original, module, args, kwargs)
+            if isinstance(found, Fused) and found.sites:
+                self._has_fused = True
                 results = found.captured.run(original, module, args, kwargs)
-            except cache.Unfit:
-                found = "its cache is not empty"
-            else:
                 account.note(module, found.sites)
                 return results
-            finally:
-                cache.current.cache = None
-        cache.current.cache = None
+        except cache.Unfit:
+            found = _FULL_CACHE
+        finally:
+            cache.current.cache = None
         if isinstance(found, str):
             account.note(module, found)
+            if visit := self._on_first_fallback:
+                self._on_first_fallback = None
+                visit(module)
         elif not self._has_fused:
             self._on_idle(module)
         try:
@@ -66,19 +92,11 @@ class Layer:
             account.note(module, found.sites)  # type: ignore[union-attr]
         return is_captured
 
-    def _why_not(self, args: Any, kwargs: Any) -> str | None:
-        x = args[0] if args else next(iter(kwargs.values()), None)
-        if not isinstance(x, Tensor) or not x.is_floating_point():
-            tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-            if (x := max(tensors, key=Tensor.is_floating_point, default=None)) is None:
-                return "it is given no tensor"
+    def _why_not(self, x: Tensor | None) -> str | None:
+        if x is None:
+            return "it is given no tensor"
         if reason := obstacle((x,)):
             return reason
-        if choices.is_auto() and not rehearsing:
-            if x.ndim > 2 and x.shape[1] == 1 and not (torch.is_grad_enabled() or will_be_recomputed()):
-                return "decoding would not repay capturing"
-            if x.numel() < _LEAST_ROUTED_ELEMENTS and choices.is_routed():
-                return "too small to repay capturing"
         if x.device.type != self._device:
             return f"it is not on {self._device}"
         # Dynamo keeps no guard on these.
@@ -91,12 +109,34 @@ class Layer:
     def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
         if (real := cache.find(args, kwargs)) is not None:
             if not cache.is_empty(real, getattr(self._numbered(), "layer_idx", None)):
-                return "its cache is not empty"
+                return _FULL_CACHE
             cache.current.cache, blank = real, cache.blank(type(real))
             args = tuple(blank if x is real else x for x in args)
             kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
         arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}
         return self.captures.graph_for(arguments, choices.ops_for(module))
+
+
+def _input(args: Any, kwargs: Any) -> Tensor | None:
+    """The first tensor, of floats if there is one."""
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        return args[0]
+    tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+    return max(tensors, key=Tensor.is_floating_point, default=None)
+
+
+def _is_inference() -> bool:
+    return not (torch.is_grad_enabled() or will_be_recomputed())
+
+
+def _why_it_would_not_pay(x: Tensor) -> str | None:
+    if rehearsing or x.is_nested or not choices.is_auto():
+        return None
+    if x.ndim > 2 and x.shape[1] == 1 and _is_inference():
+        return "decoding would not repay capturing"
+    if choices.is_routed() and x.is_floating_point() and x.numel() < _LEAST_ROUTED_ELEMENTS:
+        return "too small to repay capturing"
+    return None
 
 
 def has_function_mode() -> bool:
@@ -109,7 +149,7 @@ def has_function_mode() -> bool:
 class Method:
     """Stands in for one class's method, and knows the layers that run it."""
 
-    def __init__(self, discover: Callable[[nn.Module], None]) -> None:
+    def __init__(self, discover: Visit) -> None:
         self._discover = discover
         self.layers: dict[int, Layer | None] = {}
         """By the module's id. None for a module that is not captured."""
@@ -119,9 +159,13 @@ class Method:
             weakref.finalize(module, self.layers.pop, id(module), None).atexit = False
         self.layers[id(module)] = layer
 
-    def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    @staticmethod
+    def is_bypassed() -> bool:
         # The script's own compiler fuses for itself.
-        if _frame_hook() or not choices.ops_for(module):
+        return _is_traced() or _thread.in_small_layer or _frame_hook() is not None
+
+    def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not choices.ops_for(module):
             return original(module, *args, **kwargs)
         if id(module) not in self.layers:  # A copy of a patched model, or a subclass that calls `super()`.
             self.add(module, None)
@@ -132,4 +176,4 @@ class Method:
         return layer(original, module, args, kwargs)
 
 
-hidden_from_dynamo(Method.__call__, recursively=False)
+hidden_from_dynamo(Method.is_bypassed, recursively=False)

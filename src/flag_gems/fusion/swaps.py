@@ -11,12 +11,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from flag_gems.functional.tracing import hidden_from_dynamo
 
 Run = Callable[..., Any]
-"""Takes the original function and then its arguments."""
+"""Takes the original function and then its arguments. If it has an `is_bypassed()`, that is asked first."""
 
 
 class Swap:
@@ -46,16 +44,16 @@ _swaps: weakref.WeakKeyDictionary[Any, dict[Any, Swap]] = weakref.WeakKeyDiction
 
 
 def _replacement(function: Any, run: Run) -> Any:
-    def ours(*args: Any, **kwargs: Any) -> Any:
+    # Dynamo can follow only functions into a closure, so the replacement holds nothing else.
+    def ours(args: Any, kwargs: Any) -> Any:
         return run(function, *args, **kwargs)
 
-    # Dynamo traces a `run` that is a function, and goes round any other.
-    is_traceable, is_tracing = inspect.isfunction(run), torch.compiler.is_dynamo_compiling
-    hidden_from_dynamo(ours, recursively=False)
+    is_bypassed = getattr(run, "is_bypassed", lambda: False)
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return (function if is_tracing() and not is_traceable else ours)(*args, **kwargs)
+        return function(*args, **kwargs) if is_bypassed() else ours(args, kwargs)
 
+    hidden_from_dynamo(ours, recursively=False)
     # TorchScript reads the original's source, and looks its names up in the replacement's globals.
     twin = types.FunctionType(replacement.__code__, function.__globals__, closure=replacement.__closure__)
     functools.update_wrapper(twin, function)

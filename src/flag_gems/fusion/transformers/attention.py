@@ -14,6 +14,7 @@ from flag_gems.functional.attention_ops import programmable_op
 from flag_gems.functional.attention_options import default_scale
 from flag_gems.functional.library import needs_grad, will_be_recomputed
 from flag_gems.functional.tracing import autocast
+from flag_gems.fusion.transformers import masks
 from flag_gems.fusion.transformers.masks import Band, note_on, noting
 from flag_gems.runtime import calls
 
@@ -26,11 +27,11 @@ _undo: list[Callable[[], None]] = []
 
 def install() -> None:
     interface = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
-    masks = getattr(sys.modules.get("transformers.masking_utils"), "AttentionMaskInterface", None)
-    if _undo or interface is None or masks is None or "get_interface" not in vars(interface):
+    mask_interface = getattr(sys.modules.get("transformers.masking_utils"), "AttentionMaskInterface", None)
+    if _undo or interface is None or mask_interface is None or "get_interface" not in vars(interface):
         return
     for name in ("sdpa", "eager"):
-        builders = masks._global_mapping
+        builders = mask_interface._global_mapping
         if getattr(builders.get(name), "__module__", None) == "transformers.masking_utils":
             _swap(builders.get, builders.__setitem__, name, noting)
     _swap(vars(interface).get, functools.partial(setattr, interface), "get_interface", _choosing)
@@ -58,7 +59,11 @@ def _choosing(get_interface: Callable[..., Attend]) -> Callable[..., Attend]:
     @functools.wraps(get_interface)
     def choose(*args: Any, **kwargs: Any) -> Attend:
         stock = get_interface(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or not _undo or not inspect.isfunction(stock):
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or not (_undo and masks.has_built_a_window)
+            or not inspect.isfunction(stock)
+        ):
             return stock
         return _in_place_of(stock)
 

@@ -181,17 +181,17 @@ def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any)
 
 
 def is_for(model: Any) -> bool:
-    return _takes_labels(type(model)) and model.get_output_embeddings() is not None
+    return takes_labels(type(model)) and model.get_output_embeddings() is not None
 
 
 def install(kind: type) -> swaps.Swap | None:
     """On a class of models that take labels."""
-    if swap := swaps.swap_of(kind, "forward", lambda: _run) if _takes_labels(kind) else None:
+    if swap := swaps.swap_of(kind, "forward", lambda: _run) if takes_labels(kind) else None:
         swap.install()
     return swap
 
 
-def _takes_labels(kind: Any) -> bool:
+def takes_labels(kind: Any) -> bool:
     if not hasattr(kind, "get_output_embeddings"):
         return False
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)

@@ -25,6 +25,7 @@ class Band:
 
 _notes = WeakIdKeyDictionary()
 """Each mask's band and version."""
+has_built_a_window = False
 
 
 def note_on(mask: object) -> Band | None:
@@ -38,12 +39,14 @@ def note_on(mask: object) -> Band | None:
 def noting(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(build)
     def build_and_note(*args: Any, **kwargs: Any) -> Any:
+        global has_built_a_window
         if args or torch.compiler.is_dynamo_compiling():
             return build(*args, **kwargs)
         with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
             mask = build(**kwargs)
         if type(mask) is Tensor and mask.ndim == 4 and not mask.is_inference():
-            _notes[mask] = _band(kwargs, *mask.shape[2:]), mask._version
+            _notes[mask] = (band := _band(kwargs, *mask.shape[2:])), mask._version
+            has_built_a_window |= band is not None and band.left is not None
         return mask
 
     return build_and_note

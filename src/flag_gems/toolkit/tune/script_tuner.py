@@ -55,6 +55,7 @@ class ScriptTuner:
             engine.adopt(
                 Evidence(None if self._store.writable else copy.deepcopy(self._store.table), new_lengths)
             )
+            activation.register_afresh()
         self.spent += self._now() - start
 
     def _measure(self, tasks: list[Task], store: Store, budget: float) -> None:
