@@ -387,3 +387,16 @@ def test_this_years_families(family, wanted):
     assert (result.verdict, result.detail) == ("matches", "")
     wanted = wanted | {"output layer with cross-entropy": 1}
     assert {name: result.sites.get(name, {}).get(None) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize("of_the_class", [False, True])
+def test_a_norms_method_that_is_patched_later_runs(of_the_class):
+    model, ids = tiny("gemma", layers=1), tokens()
+    norm = model.model.layers[0].input_layernorm
+    change = mock.patch.object(type(norm) if of_the_class else norm, "_norm", lambda *args: args[-1])
+    with change:
+        wanted = step(model, ids)
+    with fusing():
+        step(model, ids)
+        with change:
+            assert_same(step(model, ids), wanted)

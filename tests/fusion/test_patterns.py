@@ -206,6 +206,32 @@ def test_one_tensor_turns_alone_and_learned_angles_get_their_gradients(shape, an
         assert_accurate(ours, theirs)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("style", "rotation", "heads_first"),
+    [("Llama", "halves", True), ("Gemma", "partial", True), ("OLMo", "Flux", False), ("Llama", "Wan", False)],
+)
+def test_the_norms_of_q_and_k_join_their_rotation(style, rotation, heads_first, dtype):
+    def block(q, k, q_weight, k_weight, cos, sin):
+        q, k = RMS_NORMS[style](q, q_weight), RMS_NORMS[style](k, k_weight)
+        if heads_first:
+            q, k, cos, sin = (x.transpose(1, 2) for x in (q, k, cos, sin))
+        return tuple(ROTATIONS[rotation](x, cos, sin) for x in (q, k))
+
+    new = Tensors(dtype)
+    learned = new(2, 5, 3, 16, grad=True), new(2, 5, 2, 16, grad=True), new(16, grad=True), new(16, grad=True)
+    assert fused(block, *learned, new(1, 5, 1, 16), new(1, 5, 1, 16)) == ["RMSNorm", "RMSNorm", "RoPE"]
+    assert (flag_gems.stats()["norm_rope"].triton, flag_gems.stats()["rms_norm_backward"].triton) == (1, 2)
+
+
+def test_a_rotation_is_no_residual_of_the_norm_after_it():
+    def block(x, cos, sin):
+        return unit(ROTATIONS["halves"](x, cos, sin))
+
+    new = Tensors()
+    assert fused(block, new(2, 5, 3, 16, grad=True), new(5, 1, 16), new(5, 1, 16)) == ["RMSNorm", "RoPE"]
+
+
 NOT_ROTATIONS = {
     "no sign": lambda x, cos, sin: x * cos + torch.cat([x[..., 8:], x[..., :8]], -1) * sin,
     "not swapped": lambda x, cos, sin: x * cos + torch.cat([-x[..., :8], x[..., 8:]], -1) * sin,

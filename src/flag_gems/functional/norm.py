@@ -27,7 +27,7 @@ def _backward(ctx: Any, grad: Tensor | None, grad_total: Tensor | None, _: None)
         if torch.is_grad_enabled():  # A second derivative needs rstd as a function of x.
             rstd = reference.rms_norm(x, None, None, ctx.dims, ctx.eps, False)[2]
         needs_weight = ctx.needs_input_grad[2]
-        grad_x, grad_weight = _rms_norm_backward(grad, grad_total, x, weight, rstd, ctx.dims, needs_weight)
+        grad_x, grad_weight = rms_norm_backward_op(grad, grad_total, x, weight, rstd, ctx.dims, needs_weight)
     return grad_x, grad_x if ctx.fused else None, grad_weight, None, None, None
 
 
@@ -37,7 +37,7 @@ rms_norm_op = LibraryOp(
     " -> (Tensor, Tensor?, Tensor)",
     Gradient(_save, _backward),
 )
-_rms_norm_backward = LibraryOp(
+rms_norm_backward_op = LibraryOp(
     planner.rms_norm_backward,
     "(Tensor grad, Tensor? grad_total, Tensor x, Tensor? weight, Tensor rstd, int dims, bool needs_weight)"
     " -> (Tensor, Tensor?)",

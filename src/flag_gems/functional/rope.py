@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.functional.library import Gradient, LibraryOp, attempt_in_place, leave_to_pytorch, needs_grad
+from flag_gems.functional.norm import rms_norm_backward_op
 from flag_gems.ops.rope import planner, reference
 from flag_gems.runtime.specs import TensorSpec
 
@@ -39,6 +40,35 @@ def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Any, ...]:
 
 rope_op = LibraryOp(planner.rope, _SCHEMA, Gradient(_save, _backward), _orders)
 _rope_backward = LibraryOp(planner.rope_backward, _SCHEMA, orders=_orders)
+
+
+def _save_with_norm(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    *tensors, ctx.eps, _, ctx.interleaved, _ = inputs
+    ctx.save_for_backward(*tensors, *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+
+
+def _backward_with_norm(ctx: Any, grad_q: Tensor, grad_k: Tensor, *_: Any) -> tuple[Any, ...]:
+    """The angles get no gradient."""
+    q, k, q_weight, k_weight, cos, sin, *rstds = ctx.saved_tensors
+    if torch.is_grad_enabled():  # A second derivative needs rstd as a function of q and k.
+        rstds = reference.norm_rope(q, k, None, None, cos, sin, ctx.eps, False, ctx.interleaved, q.dtype)[2:]
+    turned = _rope_backward(grad_q, grad_k, cos, sin, None, ctx.interleaved, False, grad_q.dtype)
+    sides = zip(turned, (q, k), (q_weight, k_weight), rstds, ctx.needs_input_grad[2:4], strict=True)
+    of_inputs, of_weights = zip(
+        *(rms_norm_backward_op(grad, None, x, w, rstd, 1, needed) for grad, x, w, rstd, needed in sides),
+        strict=True,
+    )
+    return *of_inputs, *of_weights, *[None] * 6
+
+
+norm_rope_op = LibraryOp(
+    planner.norm_rope,
+    "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps,"
+    " bool round_first, bool interleaved, ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    Gradient(_save_with_norm, _backward_with_norm),
+    _orders,
+)
 
 
 def apply_rotary_pos_emb(

@@ -27,12 +27,10 @@ class Fused:
     captured: "Captured"
     sites: "Sequence[Site]"
     ops: frozenset[str]
-    methods: Sequence[tuple[type, Any]]
-    """PyTorch's own layers with their `forward`, on which some releases of Dynamo keep no guard."""
+    methods: structure.Methods
 
     def accepts(self, arguments: "Arguments") -> bool:
-        unpatched = all(vars(kind)["forward"] is method for kind, method in self.methods)
-        return unpatched and self.captured.accepts(arguments)
+        return self.methods.are_unchanged() and self.captured.accepts(arguments)
 
 
 class Captures:
@@ -96,7 +94,7 @@ class Captures:
                 captured = self._tracer.capture(arguments, backend)
         except dynamo.NotCaptured as refusal:
             return str(refusal)
-        return Fused(captured, sites, ops, structure.stock_methods(module))
+        return Fused(captured, sites, ops, structure.Methods(module))
 
 
 def _kinds(value: Any) -> object:

@@ -28,6 +28,11 @@ _applied: frozenset[str] | None = frozenset()
 """None in the middle of a change."""
 
 
+# TorchScript copies a module's attributes, and cannot type this one.
+_unscripted = getattr(sys.modules.get("torch.jit._recursive"), "ignored_attributes", [])
+_unscripted.append(_FIRST_CALL)
+
+
 def select(ops: Collection[str], fused_loss: bool | None) -> None:
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied

@@ -21,6 +21,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import torch as torch_variables
+from torch._subclasses import fake_impls
 
 Arguments = dict[str, Any]
 """`forward`, `module`, `args` and `kwargs`."""
@@ -136,9 +137,12 @@ class Tracer:
 
 def _before(owner: type, name: str, observe: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
     method = getattr(owner, name)
-    return mock.patch.object(
-        owner, name, lambda *args, **kwargs: observe(*args, **kwargs) or method(*args, **kwargs)
-    )
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return mock.patch.object(owner, name, observed)
 
 
 class _Answers(dict[Any, Any]):
@@ -152,9 +156,22 @@ class _Answers(dict[Any, Any]):
         return asker.f_code.co_name != "get" and asker.f_globals["__name__"].startswith("kernels.")
 
 
+def _fake_grouped_mm(mode: Any, op: Any, a: Any, b: Any, offs: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Older releases' own takes only bf16, though the op takes any float. This is the experts' form."""
+    if (
+        (a.ndim, b.ndim) != (2, 3)
+        or a.dtype == torch.bfloat16
+        or any(x is not None for x in (*args, *kwargs.values()))
+    ):
+        return NotImplemented
+    return a.new_empty((a.shape[0], b.shape[2]))
+
+
 @contextlib.contextmanager
 def _as_eager_code_runs() -> Iterator[None]:
     config, is_allowed = torch._dynamo.config, trace_rules.is_callable_allowed
+
+    shared: Any = torch.compiler.config
 
     def stays_one_call(value: Any) -> bool:
         """Tracing an autograd function fixes its backward pass. transformers' are safe on fake tensors."""
@@ -167,8 +184,11 @@ def _as_eager_code_runs() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(config.patch({key: x for key, x in _SETTINGS.items() if hasattr(config, key)}))
-        if hasattr(torch.compiler.config, "dynamic_sources"):
-            stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx$"))
+        if hasattr(shared, "dynamic_sources"):
+            stack.enter_context(shared.patch(dynamic_sources=r".*\.layer_idx$"))
+        if hasattr(torch.ops.aten, "_grouped_mm"):
+            grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
+            stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
         answers = _Answers(torch_variables.tracing_state_functions())
         stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", lambda: answers))
         stack.enter_context(mock.patch.object(trace_rules, "is_callable_allowed", stays_one_call))

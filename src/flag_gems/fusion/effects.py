@@ -17,7 +17,7 @@ _IN_PLACE_OPERATORS = frozenset(
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
 )
 _SWITCHES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
-_HARMLESS = ("setitem", "_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
+_HARMLESS = ("getitem", "setitem", "_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
 _FRESH_LAYOUTS = ("linear", "matmul", "bmm", "cat", "stack", "contiguous", "scaled_dot_product_attention")
 
 

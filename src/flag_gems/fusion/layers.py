@@ -110,7 +110,7 @@ class Layer:
         if (real := cache.find(args, kwargs)) is not None:
             if not cache.is_empty(real, getattr(self._numbered(), "layer_idx", None)):
                 return _FULL_CACHE
-            cache.current.cache, blank = real, cache.blank(type(real))
+            cache.current.cache, blank = real, cache.blank(real.__class__)
             args = tuple(blank if x is real else x for x in args)
             kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
         arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}

@@ -1,5 +1,6 @@
 """Replaces the calls that patterns match, where that cannot change what the rest of the graph sees."""
 
+import itertools
 import math
 import operator
 import re
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from flag_gems.functional.tracing import example
 from flag_gems.fusion import effects, spellings
 from flag_gems.fusion.patterns import PATTERNS
-from flag_gems.fusion.sites import Graph, Match, Site, call_at
+from flag_gems.fusion.sites import Graph, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, value_of
 
 _MAY_BE_IDLE = ("to", "type_as", "float", "dropout")
@@ -25,23 +26,25 @@ def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any],
     _drop_idle_calls(graph)
     rewriter = _Rewriter(graph, ops)
     # From the end, so that the longest chain is met first.
-    for node in reversed(list(graph.nodes)):
+    for pattern, node in itertools.product(PATTERNS, reversed(list(graph.nodes))):
         if (term := rewriter.view.terms.get(node)) and term.node is node and node not in rewriter.taken:
-            rewriter.try_patterns(term)
+            rewriter.take_best(pattern, term)
     rewriter.replace()
-    return effects.runnable(graph), rewriter.sites[::-1]
+    return effects.runnable(graph), rewriter.sites
 
 
 def _read_sizes_from_inputs(graph: fx.Graph) -> None:
     """So that no tensor stays computed for its shape alone."""
-    symbols = {}
+    symbols: dict[object, fx.Node] = {}
+
+    def earliest(node: fx.Node) -> Any:
+        if not isinstance(value := value_of(node), torch.SymInt):
+            return node
+        return symbols.setdefault(value.node.expr, node) if fixed(value) is None else fixed(value)
+
     for node in graph.nodes:
-        if isinstance(value := value_of(node), torch.SymInt):
-            known = symbols.setdefault(value.node.expr, node) if fixed(value) is None else fixed(value)
-            for user in list(node.users) if known is not node else ():
-                user.args, user.kwargs = fx.node.map_arg(
-                    (user.args, user.kwargs), lambda x, node=node, known=known: known if x is node else x
-                )
+        earliest(node)
+        node.args, node.kwargs = fx.node.map_arg(node.args, earliest), fx.node.map_arg(node.kwargs, earliest)
     for node in reversed(list(graph.nodes)):
         if not node.users and isinstance(value_of(node), _SIZES) and name_of(node) in ("size", "getitem"):
             graph.erase_node(node)
@@ -74,11 +77,9 @@ class _Rewriter:
         self.taken: set[fx.Node] = set()
         self.sites: list[Site] = []
 
-    def try_patterns(self, term: Term) -> None:
+    def take_best(self, pattern: Pattern, term: Term) -> None:
         refused = None
-        for match in (
-            x for pattern in PATTERNS for x in pattern.find(self.view, term) if x.op in self.view.ops
-        ):
+        for match in (x for x in pattern.find(self.view, term) if x.op in self.view.ops):
             inside = self._inside(match)
             if self.taken.intersection(inside) - self._kept(match, inside):
                 continue
@@ -153,7 +154,7 @@ class _Rewriter:
     def replace(self) -> None:
         graph, renamed = self._graph, dict[fx.Node, fx.Node]()
         for match, inside, site in self._accepted:
-            inputs = [x and renamed.get(x.node, x.node) for x in match.inputs]
+            inputs: list[Any] = [x and renamed.get(x.node, x.node) for x in match.inputs]
             outputs = [x.node for x in match.outputs]
             arguments = [*inputs, *(x for x in _read_by(inside) if x not in inputs)]
             layouts = [(x.dtype, _order(x.value) if x.node in self._exposed else None) for x in match.outputs]
@@ -163,9 +164,8 @@ class _Rewriter:
                 results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
             kept = self._kept(match, inside)
             for old, new in zip(outputs, results, strict=True):
-                old.replace_all_uses_with(
-                    new, lambda user, inside=inside, kept=kept: user not in inside or user in kept
-                )
+                for user in [x for x in old.users if x not in inside or x in kept]:
+                    user.replace_input_with(old, new)
                 renamed[old] = new
             for node in reversed(inside):
                 if node not in kept:

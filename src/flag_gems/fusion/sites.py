@@ -70,7 +70,7 @@ def call_at(
     return fused
 
 
-def _conformed(x: Tensor, dtype: torch.dtype, order: Sequence[int] | None) -> Tensor:
+def _conformed(x: Tensor, dtype: torch.dtype, order: list[int] | None) -> Tensor:
     """`order` is the memory order that the original had, where later code could tell."""
     if x.dtype != dtype:
         x = x.to(dtype)

@@ -15,6 +15,7 @@ Rule = Callable[..., Any]
 """Gives an op and its operands, or a term that the call merely passes on, or None."""
 
 _RULES: dict[str, Rule] = {}
+_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt"}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -77,7 +78,6 @@ _RULES["mT"] = lambda out, x: ("transpose", x)
 _RULES["view_as_real"] = lambda out, x: ("real", x)
 _RULES["expand"] = _RULES["expand_as"] = lambda out, x, *sizes: ("expand", x)
 _RULES["contiguous"] = lambda out, x: x
-_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt"}
 
 
 @_spelled("mul", "multiply")
@@ -185,7 +185,7 @@ def _sdpa(
 @_spelled("einsum")
 def _einsum(out: Tensor, equation: str, a: Term, b: Term) -> Any:
     left, right, result = (*equation.replace(" ", "").replace("->", ",").split(","), "")[:3]
-    lead, (i, k), j = left[:-2], left[-2:].rjust(2), result[-1:]
+    lead, i, k, j = left[:-2], left[-2:-1], left[-1:], result[-1:]
     if result != lead + i + j or len({*lead.replace(".", ""), i, j, k}) != len(lead.replace(".", "")) + 3:
         return None
     if right == lead + j + k:

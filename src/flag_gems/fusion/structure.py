@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -83,16 +84,35 @@ def why_not_capturable(module: nn.Module) -> str | None:
     return None
 
 
-def stock_methods(module: nn.Module) -> list[tuple[type, Any]]:
-    bases = {base for inner in module.modules() for base in type(inner).__mro__ if is_stock(base)}
-    return [
-        (base, vars(base)["forward"]) for base in bases if "forward" in vars(base) and base is not nn.Module
-    ]
+class Methods:
+    """Those of a layer's classes, which a script may patch. Some releases of Dynamo do not guard them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        parts = [
+            x for inner in module.modules() for x in (type(inner), *_called_by(inner)) if isinstance(x, type)
+        ]
+        own = [
+            (kind, name)
+            for kind in set(parts)
+            for base in kind.__mro__[:-1]
+            for name, value in vars(base).items()
+            if base is not nn.Module
+            and inspect.isfunction(value)
+            and (name == "forward" or not is_stock(base))
+        ]
+        self._kinds, self._names = [kind for kind, _ in own], [name for _, name in own]
+        self._functions = self._now()
+
+    def _now(self) -> list[Any]:
+        return list(map(getattr, self._kinds, self._names, itertools.repeat(None)))
+
+    def are_unchanged(self) -> bool:
+        return self._now() == self._functions
 
 
 def mentions(module: nn.Module, names: frozenset[str]) -> bool:
     """Whether code that it can reach has one of these names. Most that has none computes none."""
-    definitions = (x for inner in module.modules() for x in (type(inner), *_called_by(inner)))
+    definitions: Iterator[Any] = (x for inner in module.modules() for x in (type(inner), *_called_by(inner)))
     return not all(_names_in(x).isdisjoint(names) for x in definitions)
 
 

@@ -10,3 +10,4 @@ PATTERNS = (
     gate.GATE,
     gate.SPELLED_GELU,
 )
+"""An earlier one has the first choice: the sum that ends a rotation is no residual of the next norm."""

@@ -19,7 +19,7 @@ _RESIDUAL = "residual add with its norm"
 
 
 @dataclass(frozen=True)
-class _Norm:
+class Norm:
     x: Term
     eps: float
     centred: bool
@@ -38,7 +38,7 @@ def _centred(x: Any) -> Term | None:
     return None
 
 
-def _unit(x: Any, scale: Any) -> _Norm | None:
+def _unit(x: Any, scale: Any) -> Norm | None:
     """If x * scale has a mean square of one."""
     if not (isinstance(scale, Term) and scale.op == "rsqrt" and isinstance(x, Term)):
         return None
@@ -46,9 +46,9 @@ def _unit(x: Any, scale: Any) -> _Norm | None:
     row = _centred(x)
     match spread:
         case Term("mean", (Term("square", (same,)),)) if narrowest(same) == x:
-            return _Norm(row or x, eps, row is not None)
+            return Norm(row or x, eps, row is not None)
         case Term("variance", (same,)) if row and narrowest(same) == row:
-            return _Norm(row, eps, centred=True)
+            return Norm(row, eps, centred=True)
     return None
 
 
@@ -56,13 +56,13 @@ def _is_row(parameter: Any, x: Term) -> bool:
     return isinstance(parameter, Term) and same_shape(parameter.shape, x.shape[-1:])
 
 
-def _norm(term: Any) -> _Norm | None:
+def _norm(term: Any) -> Norm | None:
     match term := narrowest(term):
         case Term("rms_norm", (x, weight, eps)) if eps is None or is_number(eps):
             eps = default_eps(eps, x.value)
-            return _Norm(narrowest(x), eps, False, narrowest(weight), is_one_call=narrowest(x) is x)
+            return Norm(narrowest(x), eps, False, narrowest(weight), is_one_call=narrowest(x) is x)
         case Term("layer_norm", (x, weight, bias, eps)) if is_number(eps):
-            return _Norm(narrowest(x), eps, True, narrowest(weight), narrowest(bias), is_one_call=True)
+            return Norm(narrowest(x), eps, True, narrowest(weight), narrowest(bias), is_one_call=True)
     for rest, bias in either_way(term, "add"):
         if _is_row(bias, term) and (norm := _norm(rest)) and norm.centred and not norm.bias:
             return replace(norm, bias=narrowest(bias))
@@ -79,9 +79,14 @@ def _norm(term: Any) -> _Norm | None:
     return None
 
 
-def _find(graph: Graph, term: Term) -> Iterator[Match]:
+def norm_in(term: Term) -> Norm | None:
+    """The norm that this is the result of."""
     norm = None if term.op == "widen" else _norm(term.args[0] if term.op == "round" else term)
-    if norm is None or not norm.x.dtype.is_floating_point or not same_shape(term.shape, norm.x.shape):
+    return norm if norm and norm.x.dtype.is_floating_point and same_shape(term.shape, norm.x.shape) else None
+
+
+def _find(graph: Graph, term: Term) -> Iterator[Match]:
+    if (norm := norm_in(term)) is None:
         return
     x, parameters = norm.x, (norm.weight, norm.bias)
     if norm.centred:
@@ -121,7 +126,8 @@ def _layer_norm(eps: float, widen: bool, x: Tensor, residual: Any, weight: Any, 
         return skip_layer_norm_op.attempt(x, residual, weight, bias, 1, eps, widen, True)
     if widen or any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
         wide = torch.promote_types(x.dtype, torch.float32)
-        x, weight, bias = (each if each is None else each.to(wide) for each in (x, weight, bias))
+        x = x.to(wide)
+        weight, bias = (each if each is None else each.to(wide) for each in (weight, bias))
     return [F.layer_norm(x, x.shape[-1:], weight, bias, eps)]
 
 

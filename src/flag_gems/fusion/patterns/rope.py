@@ -1,14 +1,17 @@
 """Rotary embeddings: (a, b) -> (a * cos - b * sin, b * cos + a * sin), for pairs of a head's features."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from flag_gems.functional.rope import rope_op
+from flag_gems.functional.norm import rms_norm_op
+from flag_gems.functional.rope import norm_rope_op, rope_op
+from flag_gems.fusion.patterns.norm import Norm, norm_in
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.spellings import last_index
 from flag_gems.fusion.terms import Term, either_way, fixed, name_of, narrowest, same_shape, scaled
@@ -134,8 +137,10 @@ def _rotation(graph: Graph, term: Term) -> _Rotation | None:
 
 
 def _partial(graph: Graph, turned: Term, rest: Term) -> _Rotation | None:
-    match rotation := _rotation(graph, turned), narrowest(rest):
-        case _Rotation(Term("part", (x, 0, stop, 1))), Term("part", (same, start, end, 1)):
+    if (rotation := _rotation(graph, turned)) is None:
+        return None
+    match rotation.x, narrowest(rest):
+        case Term("part", (x, 0, stop, 1)), Term("part", (same, start, end, 1)):
             is_rest = narrowest(x) == narrowest(same) and (start, end) == (stop, x.width)
             keeps_order = rotation.style.reads_interleaved == rotation.style.writes_interleaved
             if is_rest and keeps_order and not rotation.writes:
@@ -171,31 +176,94 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
     if (k := _rotation(graph, term)) is None:
         return
     heads = _heads_dim(k)
-    run = functools.partial(_run, k.style, k.pairs, heads, term.dtype)
+    run = functools.partial(_run, k.style, k.pairs, heads or 0, term.dtype)
     if heads is None:
         yield Match(
             "RoPE", "rope", (k.x,), (term,), run, "its angles differ from head to head", writes=k.writes
         )
         return
-    for other, q in _partners(graph, term, k, heads):
-        yield Match("RoPE", "rope", (q.x, k.x, k.cos, k.sin), (other, term), run, writes=q.writes + k.writes)
-        break
-    yield Match("RoPE", "rope", (k.x, None, k.cos, k.sin), (term,), run, writes=k.writes)
+    writes = k.writes
+    for other, q in itertools.islice(_partners(graph, term, k, heads), 1):
+        yield from _with_norms(graph, (q, k), (other, term), heads)
+        yield Match("RoPE", "rope", (q.x, k.x, k.cos, k.sin), (other, term), run, writes=q.writes + writes)
+    yield from _with_norms(graph, (k,), (term,), heads)
+    yield Match("RoPE", "rope", (k.x, None, k.cos, k.sin), (term,), run, writes=writes)
+
+
+def _head_norm(x: Term, heads: int) -> tuple[Norm, Term, bool] | None:
+    """The RMSNorm of each head that gave x, its result, and whether its input has the heads first."""
+    is_transposed = x.op == "permute" and x.args[1] == (0, 2, 1, 3)
+    result = narrowest(x.args[0]) if is_transposed else x
+    norm = norm_in(result) if x.ndim == 4 else None
+    if norm is None or norm.centred or result.dtype.itemsize < norm.x.dtype.itemsize:
+        return None
+    return norm, result, (heads == -3) != is_transposed
+
+
+def _with_norms(
+    graph: Graph, rotations: Sequence[_Rotation], outputs: Sequence[Term], heads: int
+) -> Iterator[Match]:
+    found = [each for rotation in rotations if (each := _head_norm(rotation.x, heads))]
+    last, norms = rotations[-1], [norm for norm, _, _ in found]
+    kinds = {(float(x.eps), x.rounded_to == x.x.dtype, heads_first, x.x.dtype) for x, _, heads_first in found}
+    is_learned = any(x and x.value.requires_grad for x in (last.cos, last.sin))
+    keeps_order = last.style.reads_interleaved == last.style.writes_interleaved
+    if (
+        len(found) == len(rotations)
+        and len(kinds) == 1
+        and keeps_order
+        and not is_learned
+        and "rms_norm" in graph.ops
+    ):
+        q, k = (*norms, None)[:2]
+        inputs = (q and q.x, k and k.x, q and q.weight, k and k.weight, last.cos, last.sin)
+        run = functools.partial(
+            _run_with_norms, last.style, last.pairs, heads, outputs[0].dtype, *kinds.pop()[:3]
+        )
+        also, writes = (
+            [("RMSNorm", result) for _, result, _ in found],
+            [x for each in rotations for x in each.writes],
+        )
+        yield Match("RoPE", "rope", inputs, outputs, run, also=also, writes=writes)
+
+
+def _run_with_norms(
+    style: _Style,
+    pairs: int,
+    heads: int,
+    dtype: torch.dtype,
+    eps: float,
+    round_first: bool,
+    heads_first: bool,
+    *tensors: Any,
+) -> Any:
+    q, k, q_weight, k_weight, cos, sin = tensors
+    norms = 1 if k is None else 2
+    if heads_first:
+        q, k = (x if x is None else x.transpose(1, 2) for x in (q, k))
+    if k is None:
+        k = q.detach()[:, :, :0]
+    tables = _tables(style, pairs, heads, cos, sin)
+    results = norm_rope_op.attempt(
+        q, k, q_weight, k_weight, *tables, eps, round_first, style.writes_interleaved, dtype
+    )
+    if results is None:
+        return None
+    # It is counted under the names by which it is selected, too.
+    rope_op.op.counter.triton += 1
+    rms_norm_op.op.counter.triton += norms
+    return [x.transpose(1, 2) for x in results[:norms]] if heads == -3 else results
 
 
 def _run(
     style: _Style, pairs: int, heads: int, dtype: torch.dtype, q: Tensor, k: Any, cos: Tensor, sin: Any
 ) -> Any:
-    if sin is None:
-        cos, sin = torch.view_as_real(cos.resolve_conj()).unbind(-1)
-    if style.backwards:
-        sin = -sin
     if k is None:
         k = q.detach().narrow(heads, 0, 0)
     if style.reads_interleaved != style.writes_interleaved:
         members = (pairs, 2) if style.reads_interleaved else (2, pairs)
         q, k = (x.unflatten(-1, members).mT.flatten(-2) for x in (q, k))
-    tables = [_for_the_kernel(x, heads, pairs, style.writes_interleaved) for x in (cos, sin)]
+    tables = _tables(style, pairs, heads, cos, sin)
     options = (None, style.writes_interleaved, heads == -3, dtype)
     if q.ndim == 4:
         return rope_op.attempt(q, k, *tables, *options)
@@ -203,11 +271,15 @@ def _run(
     return results and [x.squeeze(0) for x in results]
 
 
-def _for_the_kernel(table: Tensor, heads: int, pairs: int, interleaved: bool) -> Tensor:
-    table = (table if table.ndim == 4 else table[(None,) * (4 - table.ndim)]).squeeze(heads)
-    if table.shape[-1] == pairs:
-        return table.unsqueeze(-1)
-    return table.unflatten(-1, (pairs, 2)) if interleaved else table
+def _tables(style: _Style, pairs: int, heads: int, cos: Tensor, sin: Any) -> list[Tensor]:
+    """As the kernel takes them."""
+    if sin is None:
+        cos, sin = torch.view_as_real(cos.resolve_conj()).unbind(-1)
+    tables = [cos, -sin if style.backwards else sin]
+    tables = [(x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]).squeeze(heads) for x in tables]
+    if cos.shape[-1] == pairs:
+        return [x.unsqueeze(-1) for x in tables]
+    return [x.unflatten(-1, (pairs, 2)) for x in tables] if style.writes_interleaved else tables
 
 
 ROTATION = Pattern(_find, frozenset(["cat", "concat", "stack", "view_as_complex", "empty_like"]))

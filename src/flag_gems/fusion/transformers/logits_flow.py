@@ -24,10 +24,11 @@ def is_stock(function: Any, module: str, *names: str) -> bool:
     return code is not None and function.__globals__.get("__name__") == module and code.co_name in names
 
 
-def why_losses_are_unknown(model: Any, calls_loss_function: bool) -> str | None:
+def why_losses_are_unknown(loss_function: Any) -> str | None:
+    """Given the model's, or None if it makes its own `CrossEntropyLoss`."""
     stock = is_stock(F.cross_entropy, F.__name__, "cross_entropy")
-    if calls_loss_function:
-        stock &= is_stock(model.loss_function, _LOSSES, *_CAUSAL_AND_MASKED)
+    if loss_function is not None:
+        stock &= is_stock(loss_function, _LOSSES, *_CAUSAL_AND_MASKED)
         stock = stock and is_stock(sys.modules[_LOSSES].fixed_cross_entropy, _LOSSES, "fixed_cross_entropy")
     else:
         stock &= is_stock(nn.CrossEntropyLoss.forward, nn.CrossEntropyLoss.__module__, "forward")

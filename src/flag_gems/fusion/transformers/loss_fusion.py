@@ -68,25 +68,33 @@ def why_not_fusable(forward: Callable[..., Any], model: Any) -> str | None:
     # FSDP's hooks free the weight as soon as the layer returns, which is before the loss.
     if reason := next(filter(None, (_why_not_skippable(layer) for _, layer in path)), None):
         return f"its output layer {reason}"
-    return _why_unknown(forward, model, tuple((name, type(layer)) for name, layer in path))
+    if has_function_mode():
+        return "a function mode is active"
+    reason, calls_loss_function = _flow(forward, tuple((name, type(layer)) for name, layer in path))
+    return reason or _why_losses_are_unknown(model.loss_function if calls_loss_function else None)
 
 
-def _why_unknown(forward: Callable[..., Any], model: Any, path: tuple[tuple[str, Any], ...]) -> str | None:
-    if (
-        not is_stock(nn.Linear.forward, nn.Linear.__module__, "forward")
-        or F.linear is not torch._C._nn.linear
-    ):
-        return "nn.Linear.forward or F.linear is patched"
+def _not_traced(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@_not_traced
+def _flow(forward: Callable[..., Any], path: tuple[tuple[str, Any], ...]) -> tuple[str | None, bool]:
+    """Why the logits cannot be postponed, and whether they go to the model's `loss_function`."""
+    is_stock_layer = is_stock(nn.Linear.forward, nn.Linear.__module__, "forward")
+    if not is_stock_layer or F.linear is not torch._C._nn.linear:
+        return "nn.Linear.forward or F.linear is patched", False
     methods = [forward, *(swaps.original(kind.forward) for _, kind in path[:-1])]
-    if not all(map(inspect.isfunction, methods)):
-        return "its logits go to code that we do not know"
-    flows = [flow_of(method, name) for method, (name, _) in zip(methods, path, strict=True)]
-    if any(flow.escapes for flow in flows) or has_function_mode():
-        return "its logits go to code that we do not know"
-    return why_losses_are_unknown(model, flows[0].calls_loss_function)
+    if all(map(inspect.isfunction, methods)):
+        flows = [flow_of(method, name) for method, (name, _) in zip(methods, path, strict=True)]
+        if not any(flow.escapes for flow in flows):
+            return None, flows[0].calls_loss_function
+    return "its logits go to code that we do not know", False
 
 
-_why_unknown._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo runs it, and does not trace it.
+_why_losses_are_unknown = _not_traced(why_losses_are_unknown)
 
 
 def _thread() -> int:

@@ -1,5 +1,6 @@
 """ATen has no RoPE, so it is timed beside the elementary ops that transformers runs; Liger; Inductor."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.ops.rope import planner, reference
+from flag_gems.ops.rope import cases, planner, reference
 from flag_gems.runtime.baseline import (
     Baseline,
     Call,
@@ -117,3 +118,12 @@ declare_baseline(
     planner.rope_backward, Baseline(_stock, _tiny, _LIGER, _COMPILED, _make_valid, _bind_backward)
 )
 declare_baseline(planner.rope_, Baseline(_stock, _tiny_in_place, {}, _COMPILED, _make_valid))
+declare_baseline(
+    planner.norm_rope,
+    Baseline(
+        reference.norm_rope,
+        functools.partial(cases.norm_rope, tiny=True),
+        {},
+        {"torch.compile": compiled(reference.norm_rope)},
+    ),
+)

@@ -24,6 +24,14 @@ def rope(dtype: torch.dtype) -> Iterator[Case]:
         yield Case(case.label, (*case.args, False, dtype))
 
 
+def norm_rope(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    batch, length, counts = (2, 5, (4, 2)) if tiny else (_BATCH, _LENGTH, _HEADS)
+    for label, dim, turned, round_first in (("Qwen3", 128, 128, True), ("Qwen3.5", 256, 64, False)):
+        q, k = (dense((batch, length, heads, dim), dtype) for heads in counts)
+        weight, angles = dense((dim,), dtype), dense((1, length, turned), dtype)
+        yield Case(label, (q, k, weight, weight, angles, angles, 1e-6, round_first, False, dtype))
+
+
 def rope_(dtype: torch.dtype) -> Iterator[Case]:
     q, k = (dense((_BATCH, _LENGTH, heads, 128), dtype) for heads in _HEADS)
     table, positions = dense((8192, 64), dtype), dense((_BATCH, _LENGTH), torch.int64)

@@ -11,17 +11,26 @@ import triton.language as tl
 
 
 @triton.jit
+def _normalised(x, scale, weight, col, inside, rounded: tl.constexpr):
+    x = (x * scale).to(rounded).to(tl.float32)
+    if weight is not None:
+        x *= tl.load(weight + col, inside).to(tl.float32)
+    return x
+
+
+@triton.jit
 def _rotate_heads(
-    x, out, batch, tokens, live, heads, cos_a, sin_a, cos_b, sin_b,
+    x, out, weight, rstd, eps, batch, length, tokens, live, heads, cos_a, sin_a, cos_b, sin_b,
     x_batch, x_token, x_head, x_col, out_batch, out_token, out_head, out_col,
     DIM: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr, REST: tl.constexpr,
-    INTERLEAVED: tl.constexpr, GATHERED: tl.constexpr, INDEX: tl.constexpr,
+    INTERLEAVED: tl.constexpr, GATHERED: tl.constexpr, ROUND_FIRST: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = cos_a.shape[0]
     BLOCK: tl.constexpr = cos_a.shape[2]
     # Adjacent pairs move together and part in registers. Ascend's compiler cannot part gathered ones.
     SPLIT: tl.constexpr = INTERLEAVED and (not GATHERED)
     PARTNER: tl.constexpr = 1 if INTERLEAVED else PAIRS
+    rounded: tl.constexpr = x.dtype.element_ty if ROUND_FIRST else tl.float32
     head = tl.arange(0, HEADS).to(INDEX)[None, :, None]
     for first in range(0, heads, HEADS):
         # The loop moves the base alone, so each thread's offset from it is computed once.
@@ -44,6 +53,22 @@ def _rotate_heads(
                 col *= 2
             a = tl.load(source + col * x_col, inside).to(tl.float32)
             b = tl.load(source + (col + PARTNER) * x_col, inside).to(tl.float32)
+        if REST > 0:
+            rest = (2 * PAIRS + tl.arange(0, REST)).to(INDEX)[None, None, :]
+            kept = tl.load(source + rest * x_col, present & (rest < DIM))
+        if rstd is not None:
+            pair = tl.arange(0, BLOCK)[None, None, :]
+            squares = tl.sum(tl.where(present & (pair < PAIRS), a * a + b * b, 0.0), 2)
+            if REST > 0:
+                wide = tl.where(present & (rest < DIM), kept.to(tl.float32), 0.0)
+                squares += tl.sum(wide * wide, 2)
+            scale = tl.rsqrt(squares / DIM + eps)[:, :, None]
+            tl.store(rstd + ((batch * length + tokens) * heads + first + head), scale, present)
+            feature = pair * (2 if INTERLEAVED else 1)
+            a = _normalised(a, scale, weight, feature, pair < PAIRS, rounded)
+            b = _normalised(b, scale, weight, feature + PARTNER, pair < PAIRS, rounded)
+            if REST > 0:
+                kept = _normalised(wide, scale, weight, rest, rest < DIM, rounded)
         new_a = (a * cos_a - b * sin_a).to(out.dtype.element_ty)
         new_b = (b * cos_b + a * sin_b).to(out.dtype.element_ty)
         if SPLIT:
@@ -54,25 +79,25 @@ def _rotate_heads(
             tl.store(target + col * out_col, new_a, inside)
             tl.store(target + (col + PARTNER) * out_col, new_b, inside)
         if REST > 0:
-            rest = (2 * PAIRS + tl.arange(0, REST)).to(INDEX)[None, None, :]
-            kept = tl.load(source + rest * x_col, present & (rest < DIM))
             tl.store(target + rest * out_col, kept.to(out.dtype.element_ty), present & (rest < DIM))
 
 
 @triton.jit(do_not_specialize=["length", "table_rows", "first_program"])
 def rope(
     q, k, q_out, k_out, cos, sin, positions, length, q_heads, k_heads, table_rows, first_program,
+    q_weight, k_weight, q_rstd, k_rstd, eps,
     q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
     k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
     cos_batch, cos_token, cos_col, cos_member, sin_batch, sin_token, sin_col, sin_member,
     positions_batch, positions_token,
     DIM: tl.constexpr, PAIRS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
     REST: tl.constexpr, INTERLEAVED: tl.constexpr, PER_MEMBER: tl.constexpr, TRANSPOSED: tl.constexpr,
-    GATHERED: tl.constexpr, INDEX: tl.constexpr,
+    GATHERED: tl.constexpr, ROUND_FIRST: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns TOKENS tokens of one sequence, and reads their angles once for all heads of q and k.
 
     The tables hold one angle a pair, or PER_MEMBER one for each of the two. TRANSPOSED gives the gradient.
+    Given `q_rstd` and `k_rstd` to fill, it first takes the RMSNorm of each head.
     """
     tiles = tl.cdiv(length, TOKENS)
     program = first_program + tl.program_id(0)
@@ -111,12 +136,12 @@ def rope(
         sin_b = -swapped
 
     _rotate_heads(
-        q, q_out, batch, tokens, live, q_heads, cos_a, sin_a, cos_b, sin_b,
+        q, q_out, q_weight, q_rstd, eps, batch, length, tokens, live, q_heads, cos_a, sin_a, cos_b, sin_b,
         q_batch, q_token, q_head, q_col, q_out_batch, q_out_token, q_out_head, q_out_col,
-        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, INDEX,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, ROUND_FIRST, INDEX,
     )  # fmt: skip
     _rotate_heads(
-        k, k_out, batch, tokens, live, k_heads, cos_a, sin_a, cos_b, sin_b,
+        k, k_out, k_weight, k_rstd, eps, batch, length, tokens, live, k_heads, cos_a, sin_a, cos_b, sin_b,
         k_batch, k_token, k_head, k_col, k_out_batch, k_out_token, k_out_head, k_out_col,
-        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, INDEX,
+        DIM, PAIRS, HEADS, REST, INTERLEAVED, GATHERED, ROUND_FIRST, INDEX,
     )  # fmt: skip

@@ -6,6 +6,8 @@ cos and sin are either tables of (positions, pairs), read at `positions` or else
 """
 
 import functools
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +18,9 @@ from flag_gems.ops.tile.sizes import FLOATS, ceil_div, power_of_two
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import declare
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import ScalarSpec, TensorSpec
+
+_NO_NORM = dict.fromkeys(["q_weight", "k_weight", "q_rstd", "k_rstd", "eps"]) | {"ROUND_FIRST": False}
 
 
 def _out_of_place(
@@ -31,13 +35,14 @@ def _out_of_place(
     dtype: torch.dtype,
     *,
     transposed: bool,
+    norm: Mapping[str, Any] = _NO_NORM,
 ) -> tuple[TensorSpec, TensorSpec]:
     require(q.ndim == k.ndim == 4, "q and k must have 4 dimensions")
     q_out, k_out = (ctx.empty(x.shape, dtype, x.order) for x in (q, k))
     operands = {"q": q, "k": k, "q_out": q_out, "k_out": k_out}
     if heads_first:
         operands = {name: x.transpose(1, 2) for name, x in operands.items()}
-    _rotate(ctx, operands, cos, sin, positions, interleaved, transposed)
+    _rotate(ctx, operands, cos, sin, positions, interleaved, transposed, norm)
     return q_out, k_out
 
 
@@ -47,6 +52,33 @@ rope = declare("rope", aliases=("apply_rotary_pos_emb",), reference=reference.ro
 rope_backward = declare("rope_backward", reference=reference.rope_backward, cases=cases.rope)(
     functools.partial(_out_of_place, transposed=True)
 )
+
+
+@declare("norm_rope", runtime_scalars=("eps",), reference=reference.norm_rope, cases=cases.norm_rope)
+def norm_rope(
+    ctx: Context,
+    q: TensorSpec,
+    k: TensorSpec,
+    q_weight: TensorSpec | None,
+    k_weight: TensorSpec | None,
+    cos: TensorSpec,
+    sin: TensorSpec,
+    eps: ScalarSpec,
+    round_first: bool,
+    interleaved: bool,
+    dtype: torch.dtype,
+) -> tuple[TensorSpec, ...]:
+    """RoPE of each head's RMSNorm, for q and k of (batch, length, heads, dim). Also gives each head's rstd."""
+    ctx.require_dtypes(FLOATS, q_weight, k_weight)
+    for weight in filter(None, (q_weight, k_weight)):
+        require((weight.shape, weight.strides) == (q.shape[-1:], (1,)), "a weight is not one contiguous head")
+    q_rstd, k_rstd = (ctx.empty((math.prod(x.shape[:-1]),), torch.float32) for x in (q, k))
+    norm = {"q_weight": q_weight, "k_weight": k_weight, "q_rstd": q_rstd, "k_rstd": k_rstd}
+    options = {"eps": ctx.scalar(eps), "ROUND_FIRST": round_first}
+    rotated = _out_of_place(
+        ctx, q, k, cos, sin, None, interleaved, False, dtype, transposed=False, norm=norm | options
+    )
+    return *rotated, q_rstd, k_rstd
 
 
 @declare("rope_", writes=("q", "k"), reference=reference.rope_, cases=cases.rope_)
@@ -79,6 +111,7 @@ def _rotate(
     positions: TensorSpec | None,
     interleaved: bool,
     transposed: bool,
+    norm: Mapping[str, Any] = _NO_NORM,
 ) -> None:
     q, k = operands["q"], operands["k"]
     batch, length, q_heads, dim = q.shape
@@ -128,6 +161,7 @@ def _rotate(
         warps=variant.warps,
         checks_indices=positions is not None,
         **arguments,
+        **norm,
         length=length,
         q_heads=q_heads,
         k_heads=k.shape[2],

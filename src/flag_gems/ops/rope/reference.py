@@ -42,6 +42,28 @@ def rope(
     return rotate(q), rotate(k)
 
 
+def norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    round_first: bool,
+    interleaved: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    def normalised(x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        rstd = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        unit = (wide * rstd).to(x.dtype).to(wide.dtype) if round_first else wide * rstd
+        return unit if weight is None else unit * weight, rstd.flatten()
+
+    (q, q_rstd), (k, k_rstd) = normalised(q, q_weight), normalised(k, k_weight)
+    return *rope(q, k, cos, sin, None, interleaved, False, dtype), q_rstd, k_rstd
+
+
 def rope_backward(
     grad_q: Tensor,
     grad_k: Tensor,
