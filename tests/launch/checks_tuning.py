@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
-from flag_gems.dispatch.cpp import extension
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.tuning_table import read_table
 from flag_gems.toolkit.measure import clocks
 from flag_gems.toolkit.tune import contest, entry, script_classes, script_tuner, tuner
+from tests.fusion import handwritten
 from tests.launch.reference import empty, fresh_engine
 from tests.launch.stand_in import launch_counts, recording
 
@@ -199,10 +199,22 @@ def test_an_op_that_only_falls_back_steps_aside_until_it_is_measured():
         assert not multiply()
         step()
     flag_gems.report(text := io.StringIO())
-    if not extension.should_dispatch():  # From C++ a fallback costs nothing.
-        assert flag_gems.stats()["mm"].native == 2 and "stepped aside" in text.getvalue()
+    assert flag_gems.stats()["mm"].native == 2 and "stepped aside" in text.getvalue()
     flag_gems.tune()
     assert multiply()
     for _ in range(4):
         step()
     assert multiply()
+
+
+def test_it_steps_aside_in_decoding_too():
+    with torch.device("cuda"):
+        model = handwritten.Decoder("gpt-fast", 8, 64, 128, 4, 2, 100)
+        token = torch.zeros(1, 1, dtype=torch.long)
+    flag_gems.enable()
+    counts = []
+    for _ in range(12):
+        with torch.no_grad():
+            model(token)
+        counts.append(flag_gems.stats()["mm"].native)
+    assert 0 < counts[0] < counts[1] and counts[-1] == counts[-2]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route
-from flag_gems.fusion import discovery
+from flag_gems.fusion import discovery, layers
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
@@ -55,7 +56,6 @@ _overrides: dict[tuple[Route, bool], Override | layer.NativeOverride] = {}
 _lent: set[Override] = set()
 aside: frozenset[str] = frozenset()
 """Ops that are enabled, but not registered until the patches or the verdicts change."""
-_steps = 0
 
 
 def in_aten(routes: frozenset[Route], from_python: bool = True) -> frozenset[Route]:
@@ -89,8 +89,8 @@ def release_own_overrides(keep: frozenset[Route] = frozenset(), cpp: bool = Fals
 
 def apply(wanted: PatchSet) -> None:
     """Each change is noted before it is made, so after an interrupt at any point the next call finishes."""
-    global current, aside, _steps
-    current, calls.settings, aside, _steps = wanted, wanted.settings, frozenset(), 0
+    global current, aside
+    current, calls.settings, aside = wanted, wanted.settings, frozenset()
 
     own = in_aten(wanted.routes, from_python=not wanted.cpp) if wanted.lent is None else frozenset()
     release_own_overrides(own, wanted.cpp)
@@ -112,20 +112,29 @@ def apply(wanted: PatchSet) -> None:
     model_ops = [route.op for route in wanted.routes if not route.overload]
     discovery.select(model_ops, wanted.fused_loss)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
-    may_step_aside = own and wanted.settings.routed and not wanted.cpp and active_backend().needs_evidence
-    between_steps.call_after_steps(wanted.after_step or (_step_aside if may_step_aside else None))
+    after_step, layers.on_small_inference = wanted.after_step, None
+    if own and wanted.settings.routed and active_backend().needs_evidence and not after_step:
+        after_step = _stepping_aside_after(stepping_aside.STEPS_SEEN_FIRST)
+        layers.on_small_inference = _stepping_aside_after(stepping_aside.SMALL_LAYERS_SEEN_FIRST)
+    between_steps.call_after_steps(after_step)
     recording.record_to(wanted.recording)
     config = torch.compiler.config
     config.cache_key_tag = re.sub("<flag_gems [^>]*>", "", config.cache_key_tag) + wanted.compile_tag
 
 
-def _step_aside() -> None:
-    global aside, _steps
-    _steps += 1
-    if _steps == stepping_aside.STEPS_SEEN_FIRST and not stepping_aside.other_threads_use_torch():
+def _stepping_aside_after(count: int) -> Callable[[], None]:
+    seen = itertools.count(1)
+
+    def step_aside() -> None:
+        global aside
+        if next(seen) != count or between_steps.obstacle() or stepping_aside.other_threads_use_torch():
+            return
         with lock:
             aside = stepping_aside.idle_ops(current.settings.patched)
-            release_own_overrides(frozenset(route for route, _ in _overrides if route.op not in aside))
+            staying = frozenset(route for route, _ in _overrides if route.op not in aside)
+            release_own_overrides(staying, current.cpp)
+
+    return step_aside
 
 
 def _as_it_is_now(stock: bool) -> Callable[[], AbstractContextManager[None]]:

@@ -1,4 +1,4 @@
-"""Falling back through Python costs four native calls, so an op that can only fall back steps aside."""
+"""Falling back costs up to four native calls, so an op that can only fall back steps aside."""
 
 import sys
 import threading
@@ -9,8 +9,9 @@ from flag_gems.backends import active_backend, device_module, device_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.stats import stats
 
-STEPS_SEEN_FIRST = 2
+STEPS_SEEN_FIRST, SMALL_LAYERS_SEEN_FIRST = 2, 64
 """So that the tuner and the report know the script's calls."""
 
 
@@ -18,11 +19,11 @@ def idle_ops(names: Iterable[str]) -> frozenset[str]:
     """Those that have passed calls on, and that no table or rule would give us."""
     if shape_recorder.is_on():
         return frozenset()
-    backend, evidence = active_backend(), current_engine().evidence
+    backend, evidence, seen = active_backend(), current_engine().evidence, stats()
     target = device_target(backend, device_module(backend).current_device())
     ops = (OPS[name] for name in names)
     return frozenset(
-        x.name for x in ops if x.counter.reasons and policy.is_plainly_unmeasured(x, target, evidence)
+        x.name for x in ops if seen[x.name].native and policy.is_plainly_unmeasured(x, target, evidence)
     )
 
 

@@ -27,6 +27,8 @@ _is_traced = torch.compiler.is_dynamo_compiling
 _frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 rehearsing = False
 """Whether the call only shows what a large one would do."""
+on_small_inference: Callable[[], None] | None = None
+"""Called before such a layer, outside any op. With no optimizer, there is no other gap between steps."""
 
 
 class _Thread(threading.local):
@@ -56,6 +58,8 @@ class Layer:
         if x is not None and (reason := _why_it_would_not_pay(x)):
             account.note(module, reason)
             _thread.in_small_layer = _is_inference()  # A child may be recomputed by itself.
+            if on_small_inference and _thread.in_small_layer:
+                on_small_inference()
             try:
                 return original(module, *args, **kwargs)
             finally:

@@ -62,7 +62,8 @@ def _norm(term: Any) -> Norm | None:
             eps = default_eps(eps, x.value)
             return Norm(narrowest(x), eps, False, narrowest(weight), is_one_call=narrowest(x) is x)
         case Term("layer_norm", (x, weight, bias, eps)) if is_number(eps):
-            return Norm(narrowest(x), eps, True, narrowest(weight), narrowest(bias), is_one_call=True)
+            parameters = narrowest(weight), narrowest(bias)
+            return Norm(narrowest(x), eps, True, *parameters, is_one_call=narrowest(x) is x)
     for rest, bias in either_way(term, "add"):
         if _is_row(bias, term) and (norm := _norm(rest)) and norm.centred and not norm.bias:
             return replace(norm, bias=narrowest(bias))

@@ -68,7 +68,7 @@ def norm_rope(
     interleaved: bool,
     dtype: torch.dtype,
 ) -> tuple[TensorSpec, ...]:
-    """RoPE of each head's RMSNorm, for q and k of (batch, length, heads, dim). Also gives each head's rstd."""
+    """RoPE of each head's RMSNorm, for q and k of (batch, length, heads, dim). And each head's rstd."""
     ctx.require_dtypes(FLOATS, q_weight, k_weight)
     for weight in filter(None, (q_weight, k_weight)):
         require((weight.shape, weight.strides) == (q.shape[-1:], (1,)), "a weight is not one contiguous head")
