@@ -5,6 +5,7 @@ Llama-3.2-1B's sizes in bf16, 4 x 2,048 tokens and default AdamW. The counts are
 
 import contextlib
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
 from tests.fusion import handwritten
 from tests.launch.stand_in import launch_counts
 
-_TURNS, _STEPS = 8, 6
+_TURNS, _WARMING_STEPS, _STEPS = 60, 3, 3
 
 
 def _step_of(family: str) -> Callable[[], None]:
@@ -66,9 +67,17 @@ def main(family: str) -> None:
     for _ in range(_TURNS):
         for side, scope in sides.items():
             with scope():
-                step()
-                samples[side] += [_counted(step) for _ in range(_STEPS)]
-    print(json.dumps({side: min(each, key=lambda x: x["host ms"]) for side, each in samples.items()}))
+                counts = [_counted(step) for _ in range(_WARMING_STEPS + _STEPS)][_WARMING_STEPS:]
+            samples[side].append(min(counts, key=lambda x: x["host ms"]))
+    # A shared machine's speed drifts, so each turn is compared with PyTorch's turn beside it.
+    for each in samples.values():
+        for turn, stock in zip(each, samples["PyTorch"], strict=True):
+            turn["host ratio"] = turn["host ms"] / stock["host ms"]
+    medians = {
+        side: {name: statistics.median(turn[name] for turn in each) for name in each[0]}
+        for side, each in samples.items()
+    }
+    print(json.dumps(medians))
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class LibraryOp:
         LIBRARY_OPS[op.name] = self
         self.op = op
         self._orders = orders
-        self._function = None if gradient is None else _autograd_function(op, gradient)
+        self._apply = None if gradient is None else _autograd_apply(op, gradient)
         _library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         _library.impl(op.name, self.kernel, "CompositeExplicitAutograd")
         self._overload = getattr(torch.ops.flag_gems, op.name).default
@@ -78,7 +78,7 @@ class LibraryOp:
         """The op's results, or None when the caller must compute them with PyTorch."""
         differentiated = needs_grad(args)
         reason = obstacle(args)
-        if differentiated and self._function is None:
+        if differentiated and self._apply is None:
             reason = "a gradient of a gradient"
         if reason:
             return leave_to_pytorch(self.op, reason)
@@ -88,8 +88,8 @@ class LibraryOp:
         prepared = calls.prepare(self.op, args, routed=routed, differentiated=weighs_backward)
         if prepared is None:
             return None
-        if differentiated and self._function is not None:
-            return self._function.apply(*args, prepared)
+        if differentiated and self._apply is not None:
+            return self._apply(*args, prepared)
         program, slots = prepared
         return program(slots)
 
@@ -125,7 +125,7 @@ def _in_order(x: Tensor, order: Sequence[int] | None) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
-def _autograd_function(op: Op, gradient: Gradient) -> Any:
+def _autograd_apply(op: Op, gradient: Gradient) -> Any:
     @hidden_from_dynamo
     def forward(ctx: Any, *args: Any) -> Any:
         program, slots = args[-1]
@@ -138,7 +138,9 @@ def _autograd_function(op: Op, gradient: Gradient) -> Any:
         return *gradient.backward(ctx, *grads), None
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(f"Gems{op.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    function: Any = type(f"Gems{op.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
 
 
 def attempt_in_place(op: Op, written: Sequence[Tensor], *args: Any) -> bool:

@@ -36,9 +36,9 @@ class StrictOp(LibraryOp):
 
     def __call__(self, *args: Any) -> Any:
         differentiated = needs_grad(args)
-        if obstacle(args) or is_traced(args[0]) or (differentiated and self._function is None):
+        if obstacle(args) or is_traced(args[0]) or (differentiated and self._apply is None):
             return super().__call__(*args)
         program, slots = prepared = prepare_or_raise(self.op, args)
-        if differentiated and self._function is not None:
-            return self._function.apply(*args, prepared)
+        if differentiated and self._apply is not None:
+            return self._apply(*args, prepared)
         return program(slots)

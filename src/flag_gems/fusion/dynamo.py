@@ -40,6 +40,7 @@ _SETTINGS = {
     "nested_graph_breaks": False,
     "suppress_errors": False,
     "caching_precompile": False,
+    "record_runtime_overhead": False,
     # One graph serves every layer, and after the second length every length. Constants stay in it.
     "allow_unspec_int_on_nn_module": True,
     "assume_static_by_default": True,
@@ -64,6 +65,10 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 class Captured:
     def __init__(self, guarded: Any, scope: dict[str, Any], identities: list[Any]) -> None:
+        # These wrappers lift a frame hook, and none is set when a captured layer runs.
+        for name in scope:
+            while getattr(scope[name], "_torchdynamo_disable", False) and name.startswith("__compiled_fn"):
+                scope[name] = scope[name].__wrapped__
         self.run = types.FunctionType(guarded.code, scope)
         self.accepts: Callable[[Arguments], bool] = guarded.guard_manager.check
         # A guard on an object's address must not pass for the next object that gets it.
