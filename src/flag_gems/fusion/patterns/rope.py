@@ -215,8 +215,8 @@ def _with_norms(
         and not is_learned
         and "rms_norm" in graph.ops
     ):
-        q, k = (*norms, None)[:2]
-        inputs = (q and q.x, k and k.x, q and q.weight, k and k.weight, last.cos, last.sin)
+        no_k = [None] * (2 - len(norms))
+        inputs = (*(n.x for n in norms), *no_k, *(n.weight for n in norms), *no_k, last.cos, last.sin)
         run = functools.partial(
             _run_with_norms, last.style, last.pairs, heads, outputs[0].dtype, *kinds.pop()[:3]
         )
