@@ -34,8 +34,8 @@ while (($#)); do
   case $1 in
     -h | --help) usage; exit ;;
     --list) action=list ;;
-    --demo) action=demo extras='[demo]'; shift; break ;;
-    --test) action=test extras='[test,lint]'; shift; break ;;
+    --demo) action=demo extras=,demo; shift; break ;;
+    --test) action=test extras=,test,lint; shift; break ;;
     --index) (($# > 1)) || fail "--index needs NAME=LOCATION" 2; indexes+=("--index=$2"); shift ;;
     --index=*) indexes+=("$1") ;;
     -*) fail "unknown option $1; see --help" 2 ;;
@@ -96,7 +96,7 @@ if ((ENABLE_CPP)); then
 fi
 [[ -n $version ]] || "$uv" venv --quiet --no-project --python "$(find_python "${choice[@]:1}")" "$venv"
 
-(cd "$root" && "$uv" pip install --quiet --python "$venv/bin/python" --editable ".$extras")
+(cd "$root" && "$uv" pip install --quiet --python "$venv/bin/python" --editable ".[tools$extras]")
 PATH=$(dirname "$uv"):$PATH "$venv/bin/flaggems-setup" "${choice[0]}" ${indexes[@]+"${indexes[@]}"}
 if [[ $action == test ]]; then
   # Both name torch, and through it Triton, which would replace a vendor's builds.

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from flag_gems.backends import Target, named_target
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.shapes_file import Workload
-from flag_gems.runtime.triton_adapter.forms import compiled_form
-from flag_gems.toolkit.measure.local_device import local_device, training_dtype
+from flag_gems.runtime.triton_adapter.compiler import compiled_form
+from flag_gems.toolkit.measure.clocks import local_device, training_dtype
 from flag_gems.toolkit.measure.workloads import HEADLINE_OPS, declared_workloads, selected_ops
 from flag_gems.toolkit.tune.screening import objection
 from flag_gems.toolkit.tune.tasks import Variant, make_tasks, plan_of

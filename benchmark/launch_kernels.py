@@ -11,9 +11,8 @@ from flag_gems.backends import Target
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.shapes_file import Workload
-from flag_gems.toolkit.measure.check import on_triton
-from flag_gems.toolkit.measure.local_device import local_device, training_dtype
-from flag_gems.toolkit.measure.scratch import scratch_arguments
+from flag_gems.toolkit.measure.check import on_triton, scratch_arguments
+from flag_gems.toolkit.measure.clocks import local_device, training_dtype
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 from flag_gems.toolkit.tune.tasks import plan_of
 

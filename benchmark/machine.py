@@ -12,7 +12,7 @@ import triton
 import flag_gems
 from benchmark.run_file import Run
 from flag_gems.backends import Target, active_backend
-from flag_gems.backends.stack import installed_version
+from flag_gems.backends.backend import installed_version
 
 
 def new_run(target: Target, commit: str | None) -> Run:

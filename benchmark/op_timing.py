@@ -16,9 +16,15 @@ from flag_gems.ops.baselines import BASELINES
 from flag_gems.runtime.engine import Refusal, current_engine
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.toolkit.measure.check import Binder, Check, Refused, on_triton
+from flag_gems.toolkit.measure.check import (
+    Binder,
+    Check,
+    Refused,
+    on_triton,
+    scratch_arguments,
+    torch_settings,
+)
 from flag_gems.toolkit.measure.clocks import medians
-from flag_gems.toolkit.measure.scratch import scratch_arguments, torch_settings
 
 
 def dtype_of(workload: Workload) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 import flag_gems
 from benchmark.llama_step import BATCH, LENGTH, LLAMA_3_2_1B, TINY, liger, random_llama
 from flag_gems.runtime.engine import current_engine
-from flag_gems.toolkit.measure.local_device import local_device, training_dtype
+from flag_gems.toolkit.measure.clocks import local_device, training_dtype
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -12,9 +12,8 @@ import torch
 
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.shapes_file import Workload
-from flag_gems.toolkit.measure.check import on_triton
-from flag_gems.toolkit.measure.local_device import local_device, training_dtype
-from flag_gems.toolkit.measure.scratch import scratch_arguments
+from flag_gems.toolkit.measure.check import on_triton, scratch_arguments
+from flag_gems.toolkit.measure.clocks import local_device, training_dtype
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 
 _LEAST_REPEATS, _MOST_REPEATS = 2, 1000

@@ -24,18 +24,21 @@ def results(runs: Sequence[Run]) -> tuple[str, Plots]:
     plots: Plots = {}
     chips = sorted({run.chip for run in runs})
     sections = [_section(chip, [run for run in runs if run.chip == chip], plots) for chip in chips]
-    unmeasured = ["No run has been recorded on any device.\n", *_overview([])]
+    unmeasured = ["No run has been recorded on any device, so speed is not measured.\n"]
     return "\n" + "\n".join(sections or unmeasured) + "\n", plots
 
 
 def _overview(rows: Sequence[Row]) -> list[str]:
+    tables = {
+        "A training step:\n": training_table(_of(rows, "training", "wall")),
+        "How many times the cost grows at ten times the length:\n": growth_table(
+            _of(rows, "growth", "device")
+        ),
+    }
     return [
         as_markdown(summary_table(_HEADLINE_OPS, _of(rows, "ops", "device"))),
-        "Ops that are not listed are not measured.\n",
-        "A training step:\n",
-        as_markdown(training_table(_of(rows, "training", "wall"))),
-        "How many times the cost grows at ten times the length:\n",
-        as_markdown(growth_table(_of(rows, "growth", "device"))),
+        "What is not listed is not measured.\n",
+        *(part for title, cells in tables.items() if cells[1:] for part in (title, as_markdown(cells))),
     ]
 
 

@@ -2,12 +2,11 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flag_gems.backends.limits import LimitError, read_json
+from flag_gems.backends.files import ConfigError, read_json, read_versioned, write_whole
 
 FORMAT = 1
 RESULTS = Path(__file__).parent / "results"
@@ -78,23 +77,15 @@ class Run:
 def write_run(run: Run, path: Path) -> None:
     """Replaces the file in one step, so a run that is killed leaves every row that it had finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
-    draft.write_text(json.dumps({"format": FORMAT, **asdict(run)}, indent=1) + "\n", encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, (json.dumps({"format": FORMAT, **asdict(run)}, indent=1) + "\n").encode())
 
 
 def read_run(path: Path) -> Run:
     try:
-        data = read_json(path)
-    except OSError as error:
-        raise RunFileError(f"{path}: cannot be read: {error.strerror}") from None
-    except LimitError as error:
-        raise RunFileError(f"{path}: {error}") from None
-    except ValueError as error:
-        raise RunFileError(f"{path}: not JSON: {error}") from None
-    found = data.pop("format", None) if isinstance(data, dict) else None
-    if found != FORMAT:
-        raise RunFileError(f"{path}: its format is {found!r}; `pytest benchmark` writes format {FORMAT}")
+        data = read_versioned(path, FORMAT, read_json).values
+    except ConfigError as error:
+        raise RunFileError(str(error)) from None
+    del data["format"]
     try:
         return Run(
             **{**data, "rows": [_row(number, row) for number, row in enumerate(data.get("rows", ()), 1)]}

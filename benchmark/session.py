@@ -12,11 +12,10 @@ from benchmark.bench import Bench
 from benchmark.machine import new_run
 from benchmark.run_file import RESULTS, Row, write_run
 from flag_gems.backends import ConfigError, active_backend
-from flag_gems.backends.errors import UnknownNameError
+from flag_gems.backends.files import UnknownNameError
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.shapes_file import Workload, read_shapes
-from flag_gems.toolkit.measure.clocks import HostClock, device_clock
-from flag_gems.toolkit.measure.local_device import local_device, training_dtype
+from flag_gems.toolkit.measure.clocks import HostClock, device_clock, local_device, training_dtype
 from flag_gems.toolkit.measure.workloads import Size, declared_workloads, selected_ops
 
 _SECONDS_A_CASE = {"tiny": 0.3, "quick": 0.3, "full": 0.5}

@@ -83,7 +83,7 @@ def training_table(rows: Sequence[Row]) -> Cells:
         for name, seconds in row.seconds.items():
             figures = [f"{row.tokens / seconds:,.0f}", _ratio(row.seconds[STOCK] / seconds)]
             cells.append([row.op, row.case, row.dtype, name, *figures, _gibibytes(row.peak_bytes.get(name))])
-    return cells if rows else [*cells, ["Llama-3.2-1B", "", "", "", *[NOT_MEASURED] * 3]]
+    return cells
 
 
 def growth_table(rows: Sequence[Row]) -> Cells:
@@ -101,7 +101,7 @@ def growth_table(rows: Sequence[Row]) -> Cells:
                 for name in (OURS, STOCK)
             ]
             cells.append([op, dtype, short.case, long.case, *map(_ratio, [*times, *memory])])
-    return cells if cells[1:] else [*cells, ["every op", "", "", "", *[NOT_MEASURED] * 4]]
+    return cells
 
 
 def as_text(text: str) -> str:

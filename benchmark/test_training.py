@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from flag_gems.backends.stack import installed_version
+from flag_gems.backends.backend import installed_version
 
 
 @pytest.mark.skipif(not installed_version("transformers"), reason="transformers is not installed")

@@ -6,7 +6,7 @@ from unittest import mock
 
 import flag_gems
 from flag_gems.runtime.engine import current_engine, using_engine
-from flag_gems.toolkit.crosscheck.engine import CheckingEngine
+from flag_gems.toolkit.crosscheck import CheckingEngine
 from tests.harness import running_as
 
 

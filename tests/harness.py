@@ -55,7 +55,7 @@ def _target(form):
     if form is None or (form == "sm_90" and live.descriptors):
         return live
     if form == "sm_90":
-        pytest.skip("this device has no copy engine")
+        pytest.skip("this device has no TMA")
     return dataclasses.replace(
         live, descriptors=False, tiles="ampere" if live.tiles == "hopper" else live.tiles
     )

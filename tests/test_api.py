@@ -31,15 +31,12 @@ def test_nothing_is_exported_that_the_page_does_not_list():
 
 
 def test_the_functions_are_also_where_flaggems_scripts_look():
-    functions = {
-        name
-        for name in flag_gems.__all__
-        if "functional" in getattr(getattr(flag_gems, name), "__module__", "")
-    }
+    functions = {x for x in flag_gems.__all__ if ".ops." in getattr(getattr(flag_gems, x), "__module__", "")}
+    # In `ops`, these three are families.
     assert (
         set(flag_gems.ops.__all__)
         == functions - {"attention", "gemm", "pointwise"}
-        >= set(flag_gems.fused.__all__)
+        <= set(flag_gems.fused.__all__)
     )
     for module in (flag_gems.ops, flag_gems.fused):
         assert all(getattr(module, name) is getattr(flag_gems, name) for name in module.__all__)

@@ -1,6 +1,7 @@
 """The package as users get it: what importing does, and installs from outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,16 +33,17 @@ assert all("__init__" in path or path.isdigit() for path in opened), opened
     assert finished.returncode == 0, finished.stderr
 
 
-def test_enabling_leaves_a_familys_device_code_unread_until_it_is_used():
+def test_enabling_loads_no_workload_and_no_device_code_until_it_is_used():
     finished = python("""
 import sys, torch, flag_gems
-def loaded():
-    return {name.split(".")[2] for name in sys.modules if "flag_gems.ops." in name and "kernels" in name}
+def loaded(ending):
+    return {x for x in sys.modules if x.startswith(("flag_gems.ops", "flag_gems.t")) and x.endswith(ending)}
 flag_gems.enable(policy="triton")
-assert not loaded() & {"conv", "index", "loss", "norm", "pool", "rope", "softmax", "sort"}, loaded()
-assert "torch._dynamo" not in sys.modules
+assert loaded("kernels") == {"flag_gems.ops.pointwise.kernels"}, loaded("kernels")  # It declares ops.
+assert not {"torch._dynamo", "jinja2", "safetensors", "build"} & sys.modules.keys()
 torch.ones(2, 3, device=flag_gems.device).softmax(1)
-assert "softmax" in loaded()
+assert "flag_gems.ops.softmaxes.kernels" in loaded("kernels")
+assert not loaded("workloads")
 """)
     assert finished.returncode == 0, finished.stderr
 
@@ -111,6 +113,34 @@ def test_an_install_outside_the_checkout_runs_the_demo(source, tmp_path):
     (site / "stack.pth").write_text(sysconfig.get_path("purelib") + os.linesep)
     run(venv / "bin/python", "-c", f"import flag_gems; assert flag_gems.__file__.startswith({str(venv)!r})")
     assert_trains(venv / "bin/python", tmp_path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_a_tool_without_its_extra_says_how_to_get_it(tmp_path):
+    command = ["new-op", "mine", "--kind", "pointwise", "--folder", str(tmp_path / "mine")]
+    finished = python(f"""
+import sys
+sys.modules["jinja2"] = None
+from flag_gems.cli.main import main
+sys.exit(main({command}))
+""")
+    assert finished.returncode == 1 and "needs jinja2" in finished.stderr and ".[tools]" in finished.stderr
 
 
 def test_the_list_of_ops_in_the_docs_is_current():

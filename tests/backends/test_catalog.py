@@ -105,7 +105,7 @@ def test_a_changed_target_still_matches_only_its_own_chip(own_file):
     ("old", "new", "message"),
     [
         ("format: 1\n", "", "format: is required"),
-        ("format: 1", "format: 2", "format: is '2', and this flag_gems reads format 1"),
+        ("format: 1", "format: 2", "format: is 2, and flag_gems"),
         ("backends:", "backend:", "backend: unknown key; did you mean 'backends'"),
         ("    plugin:", "    plugins:", "backends.acme-sdk1.plugins: unknown key; did you mean 'plugin'"),
         ("    device: acme\n", "", "backends.acme-sdk1.device: is required"),

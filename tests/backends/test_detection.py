@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from flag_gems.backends import DetectionError, active_backend, device_target, stack
+from flag_gems.backends import DetectionError, active_backend, backend, device_target
 from flag_gems.backends.catalog import catalog
-from flag_gems.backends.detection import detect
-from flag_gems.backends.machine import detect_hardware
+from flag_gems.backends.detection import detect, detect_hardware
 
 DRIVER_DOWN = "NVIDIA-SMI has failed because it could not communicate with the driver"
 
@@ -47,10 +46,10 @@ def machine(tmp_path, monkeypatch):
 
         def version_of(name):
             if name not in versions:
-                raise stack.importlib.metadata.PackageNotFoundError(name)
+                raise backend.importlib.metadata.PackageNotFoundError(name)
             return versions[name]
 
-        monkeypatch.setattr(stack.importlib.metadata, "version", version_of)
+        monkeypatch.setattr(backend.importlib.metadata, "version", version_of)
         for command, body in (
             commands if isinstance(commands, dict) else dict.fromkeys(commands, "")
         ).items():

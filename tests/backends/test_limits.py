@@ -5,9 +5,9 @@ import pytest
 
 from benchmark.run_file import RunFileError, read_run
 from flag_gems.backends import ConfigError, read_yaml
-from flag_gems.backends.limits import MOST_BYTES, MOST_LEVELS, parse_json
+from flag_gems.backends.files import MOST_BYTES, MOST_LEVELS, parse_json
 from flag_gems.runtime.tuning_table import TableError, read_table
-from flag_gems.toolkit.packs.wheels import read_wheel
+from flag_gems.toolkit.packs.installing import read_wheel
 
 
 def chained(first, line, count):
@@ -56,7 +56,7 @@ def test_json_past_a_limit_is_refused(read, error, text, limit, tmp_path):
 
 
 def test_a_wheel_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("flag_gems.toolkit.packs.wheels.MOST_UNPACKED_BYTES", 10)
+    monkeypatch.setattr("flag_gems.toolkit.packs.installing.MOST_UNPACKED_BYTES", 10)
     with zipfile.ZipFile(path := tmp_path / "mine.whl", "w") as wheel:
         wheel.writestr("large", "x" * 11)
     with pytest.raises(ConfigError, match=r"mine\.whl: it unpacks to more"):

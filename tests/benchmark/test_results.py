@@ -72,7 +72,7 @@ def test_comparing_fails_only_on_a_loss_beyond_the_cases_noise(factors, status, 
     ("text", "cause"),
     [
         ("{", "not JSON"),
-        (json.dumps({"benchmarks": []}), "its format is None"),
+        (json.dumps({"benchmarks": []}), "format: is required"),
         (SAMPLE.read_text().replace('"flag_gems": 0.002', '"flag_gems": 0'), "row 1: seconds"),
         (SAMPLE.read_text().replace('"chip"', '"chips"'), "chips"),
     ],

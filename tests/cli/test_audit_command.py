@@ -5,8 +5,9 @@ import torch
 
 from flag_gems.cli.main import main
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.registry import Case, declare
+from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 from tests.toolkit.audit.flawed_kernels import copy
 

@@ -15,13 +15,13 @@ print(__name__, sys.argv[1:])
 WRONG_IN_ONE_PLACE = """
 import torch, triton, triton.language as tl
 from flag_gems import device
-from flag_gems.ops.pointwise import arithmetic_kernels
+from flag_gems.ops.pointwise import kernels
 
 @triton.jit
 def mul(x, y):
     return tl.where(x == 5, 0.5, x * y)
 
-arithmetic_kernels.mul = mul
+kernels.mul = mul
 x = torch.arange(6.0, device=device).view(2, 3)
 (x * x).exp()
 """

@@ -18,7 +18,6 @@ import triton.language as tl
 import flag_gems
 from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.cpp.executor import ReplayExecutor
-from flag_gems.functional.library import LIBRARY_OPS
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import current_engine, using_engine
 from flag_gems.runtime.plan import Launch, Plan
@@ -40,7 +39,7 @@ def through_aten(op):
     return op.reference if inspect.isbuiltin(op.reference) else aten_overload(op.aten[0])
 
 
-DISPATCHED = [op for op in OPS.values() if op.aten or op.name in LIBRARY_OPS]
+DISPATCHED = [op for op in OPS.values() if op.aten or op.custom_op]
 FIRST_OF_EACH_FILE = {op.planner.__module__: op for op in reversed(DISPATCHED)}
 WAITS_FOR_DATA = {"nonzero"}
 
@@ -54,7 +53,7 @@ WAITS_FOR_DATA = {"nonzero"}
     ],
 )
 def test_a_hit_in_the_dispatcher_runs_no_python_and_launches_as_triton_does(op):
-    call = getattr(torch.ops.flag_gems, op.name) if op.name in LIBRARY_OPS else through_aten(op)
+    call = getattr(torch.ops.flag_gems, op.name) if op.custom_op else through_aten(op)
     case = next(iter(op.cases(torch.bfloat16)))
     first, second = (on_device(case.args, "cuda:0") for _ in range(2))
     kwargs = {name: on_device(value, "cuda:0") for name, value in case.kwargs.items()}

@@ -7,8 +7,9 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.dispatch.cpp import extension
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.registry import OPS, declare
+from flag_gems.runtime.registry import OPS
 from tests.cpp.profiling import our_python_calls
 from tests.harness import DEVICE
 

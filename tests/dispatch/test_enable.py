@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch.aten import COMPOSITES
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.registry import aten_overload
 from tests.harness import Tensors, interpreter_only
@@ -206,8 +205,8 @@ def test_enabling_makes_no_kernel_and_imports_neither_dynamo_nor_transformers():
 import sys, flag_gems
 flag_gems.enable(policy="triton")
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.triton_adapter import generated
-assert not current_engine().cache and not generated._kernels
+from flag_gems.runtime.triton_adapter import source
+assert not current_engine().cache and not source._kernels
 assert not {"torch._dynamo", "transformers"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -216,7 +215,7 @@ assert not {"torch._dynamo", "transformers"} & sys.modules.keys()
 def test_no_overload_is_patched_twice_or_without_its_gradient():
     overloads = [overload for op in OPS.values() for overload in op.aten]
     assert len(overloads) == len(set(overloads))
-    for name in set(overloads) - COMPOSITES.keys():
+    for name in set(overloads) - {x for op in OPS.values() if op.is_composite for x in op.aten}:
         overload = aten_overload(name)
         has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
         assert (has("CPU") or not has("CompositeImplicitAutograd")) and not overload.is_view, name

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.evidence import Evidence
+from flag_gems.runtime.tuning import Evidence
 from tests.harness import DEVICE
 from tests.models import tiny, tokens
 

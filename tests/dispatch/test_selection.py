@@ -92,7 +92,7 @@ def test_unused_reads_the_exclude_list(tmp_path):
         ("include: mm, bmm", "include: expected a list"),
         ("include:\n- mm: yes", "include: expected an op name"),
         ("mm\nbmm", "the top level: expected a list"),
-        ("format: 2\ninclude: [mm]", "format: is 2; this release reads 1"),
+        ("format: 2\ninclude: [mm]", "format: is 2, and flag_gems"),
         ("include: [mm", "line 1"),
         (None, "cannot be read"),
     ],

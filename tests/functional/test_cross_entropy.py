@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import flag_gems
-from flag_gems.functional import chunked_loss
-from flag_gems.functional.loss import cross_entropy_loss, linear_cross_entropy
 from flag_gems.modules.loss import GemsCrossEntropyLoss, GemsLinearCrossEntropyLoss
+from flag_gems.ops.loss import linear_ops
+from flag_gems.ops.loss.linear_ops import cross_entropy_loss, linear_cross_entropy
 from flag_gems.runtime import calls
 from tests.harness import (
     DEVICE,
@@ -33,7 +33,7 @@ every_reduction = pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.fixture(autouse=True)
 def _short_chunks(monkeypatch):
     for name in ("LEAST_ROWS", "MOST_ROWS", "ROW_STEP"):
-        monkeypatch.setattr(chunked_loss, name, 8)
+        monkeypatch.setattr(linear_ops, name, 8)
 
 
 def labels(*shape, classes=CLASSES, ignored=-100):

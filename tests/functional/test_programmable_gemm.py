@@ -10,7 +10,7 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.backends import named_target
-from flag_gems.ops.gemm.fused_planner import epilogue_backward
+from flag_gems.ops.gemm.epilogue_ops import epilogue_backward_op
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
@@ -218,7 +218,7 @@ def test_the_compilers_words_reach_the_caller_each_time():
 def test_an_epilogues_gradient_must_have_the_shape_of_its_result(activation, width):
     r = Tensors()
     with running_as(ops=["epilogue_backward"]), pytest.raises(calls.FallbackError, match="does not belong"):
-        calls.run(epilogue_backward, r(3, 4), r(3, width), activation, torch.float32)
+        calls.run(epilogue_backward_op, r(3, 4), r(3, width), activation, torch.float32)
 
 
 def test_the_example_runs_on_triton_and_is_short():

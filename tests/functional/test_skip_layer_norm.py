@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flag_gems.functional.layer_norm import skip_layer_norm, skip_layer_norm_op
+from flag_gems.ops.norm.ops import skip_layer_norm, skip_layer_norm_op
 from tests.harness import Tensors, assert_accurate, check, every_dtype, exact, running_as
 
 OPS = ["rope"]
@@ -24,7 +24,7 @@ def inputs(rows=5, width=40, dtype=torch.float32, grad=True):
 @every_dtype
 def test_the_add_costs_no_launch(dtype):
     witness = check(fused, *inputs(dtype=dtype), reference=stock, ops=OPS, form="sm_90", roundings=2)
-    assert witness.kernels == ["layer_norm", "layer_norm_backward", "sum_columns", "sum_columns"]
+    assert witness.kernels == ["norm", "norm_backward", "sum_columns", "sum_columns"]
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -75,7 +75,7 @@ def test_second_derivatives_are_right():
         return of
 
     witness = check(penalty(fused), *inputs(), reference=penalty(stock), ops=OPS, strict=False, roundings=4)
-    assert witness.kernels[0] == "layer_norm"
+    assert witness.kernels[0] == "norm"
 
 
 def test_torch_func_falls_back_to_right_results():
@@ -89,12 +89,12 @@ def test_torch_func_falls_back_to_right_results():
 def test_a_compiled_graph_runs_the_kernels():
     compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
     assert check(compiled, *inputs(), reference=stock, ops=OPS).kernels[:2] == [
-        "layer_norm",
-        "layer_norm_backward",
+        "norm",
+        "norm_backward",
     ]
 
 
 def test_opcheck():
     with running_as(ops=OPS) as witness:
         torch.library.opcheck(torch.ops.flag_gems.skip_layer_norm.default, (*inputs(), 1, 1e-5, False, True))
-    assert "layer_norm_backward" in witness.kernels
+    assert "norm_backward" in witness.kernels

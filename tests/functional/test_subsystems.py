@@ -56,7 +56,7 @@ def test_the_functions_follow_autocast_too():
 def test_inference_mode_reaches_the_kernels():
     with torch.inference_mode():
         assert check(block, *block_inputs(grad=False), roundings=4).kernels == [
-            "rms_norm",
+            "norm",
             "gemm",
             "attention",
         ]
@@ -93,7 +93,7 @@ def test_dynamo_does_not_trace_into_a_kernel_after_a_graph_break():
     r = Tensors()
     with running_as() as ran:
         torch.compile(lambda a, b: untraced(a + 1, b), backend=backend)(r(4, 4), r(4, 4))
-    assert ran.kernels == ["gemm", "rms_norm"]
+    assert ran.kernels == ["gemm", "norm"]
     assert len(graphs) == 1
 
 

@@ -140,7 +140,7 @@ def test_a_bad_call_gives_pytorchs_error_and_the_next_is_fused():
         with pytest.raises(RuntimeError, match="size of tensor a"):
             norm(Tensors()(3, 5))
         norm(Tensors()(3, 24))
-    assert ran.kernels == ["rms_norm"]
+    assert ran.kernels == ["norm"]
 
 
 def test_modes_that_a_layer_enters_are_left_when_it_raises():

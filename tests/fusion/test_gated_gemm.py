@@ -7,8 +7,8 @@ from torch import nn
 
 import flag_gems
 from flag_gems.fusion import layers
-from flag_gems.ops.gemm.fused_planner import gated_gemm
-from flag_gems.runtime import calls, evidence, policy
+from flag_gems.ops.gemm.epilogue_ops import gated_gemm
+from flag_gems.runtime import calls, policy, tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.tuning_table import Entry
 from tests.harness import Tensors, assert_accurate, every_form, running_as
@@ -100,8 +100,8 @@ def test_auto_fuses_only_where_a_table_has_it_ahead(ours, fused, monkeypatch):
         args = (x, mlp.gate_proj.weight, mlp.up_proj.weight, None, None, "silu")
         choice = current_engine().plan(gated_gemm, args, {}, x.device, routed=False).choice
         entry = ours and Entry(dataclasses.asdict(choice.variant), ours, 100.0)
-        patch.setattr(evidence.Evidence, "verdict", lambda self, target, op, plan: entry)
-        patch.setattr(evidence.Evidence, "covers", lambda self, target, op: bool(entry))
+        patch.setattr(tuning.Evidence, "verdict", lambda self, target, op, plan: entry)
+        patch.setattr(tuning.Evidence, "covers", lambda self, target, op: bool(entry))
         patch.setattr(calls, "settings", dataclasses.replace(calls.settings, routed=True))
         mlp(x)
     assert set(flag_gems.stats()) == {"gated_gemm" if fused else "gated"}

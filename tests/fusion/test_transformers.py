@@ -60,9 +60,9 @@ def test_enable_gives_a_sliding_window_to_our_attention():
 
 def fused_adds(ran):
     norms = [
-        x for x in ran.launches if x.kernel.fn.__name__ == "rms_norm" and x.arguments["residual"] is not None
+        x for x in ran.launches if x.kernel.fn.__name__ == "norm" and x.arguments["residual"] is not None
     ]
-    return len(norms) + flag_gems.stats()["skip_layer_norm"].triton
+    return len(norms)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma", "qwen2_moe", "qwen3_moe"])

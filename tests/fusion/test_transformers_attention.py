@@ -47,7 +47,11 @@ def installed():
         yield launched
     # Plain SDPA's launches have the same name, and no log-sum-exp.
     forward = (x.arguments for x, name in zip(ran.launches, ran.kernels, strict=True) if name == "attention")
-    launched += [(x["left"], x["softcap"], x["mask"] is not None) for x in forward if x["lse"] is not None]
+    launched += [
+        (x["window_left"], x["scoring_softcap"], x["mask"] is not None)
+        for x in forward
+        if x["lse"] is not None
+    ]
 
 
 def compare(run):

@@ -13,8 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from flag_gems.install.environment import Environment
-from flag_gems.install.site_packages import distributions
+from flag_gems.install.environment import Environment, distributions
 
 PYTHON = sysconfig.get_python_version()
 _OWN_IMPORTS = ("flag_gems", "filelock", "packaging", "platformdirs", "yaml", "rich", "pygments")

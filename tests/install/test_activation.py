@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from flag_gems.backends.catalog import load_catalog
-from flag_gems.install.activation import block, with_block
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError, block, with_block
 from tests.install.local_index import make_venv
 
 BACKENDS = load_catalog().backends

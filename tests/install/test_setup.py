@@ -7,7 +7,7 @@ import filelock
 import pytest
 
 from flag_gems.install import transaction
-from flag_gems.install.errors import InstallError, RequestError, UndoError
+from flag_gems.install.environment import InstallError, RequestError, UndoError
 from tests.install.local_index import Index, make_venv, origins, snapshot, versions
 
 NVIDIA = "nvidia-cuda133"

@@ -12,7 +12,7 @@ from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.tuning_table import read_table
 from flag_gems.toolkit.measure import clocks
-from flag_gems.toolkit.tune import contest, entry, script_classes, script_tuner, tuner
+from flag_gems.toolkit.tune import contest, entry, script_tuner, tasks, tuner
 from tests.fusion import handwritten
 from tests.launch.reference import empty, fresh_engine
 from tests.launch.stand_in import launch_counts, recording
@@ -39,7 +39,7 @@ class MadeUpClock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch, tmp_path):
     """Only the heuristic's variant enters, compiled here. Each class takes 10 seconds."""
-    clock, task_of = MadeUpClock(), script_classes.task_of
+    clock, task_of = MadeUpClock(), tasks.task_of
 
     def submit(task):
         return lambda seconds: [None]
@@ -57,7 +57,7 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setattr(clocks, "device_clock", lambda device: clock)
     monkeypatch.setattr(clocks, "_MOST_ROUNDS", 5)
     monkeypatch.setattr(contest.Contest, "_race", race)
-    monkeypatch.setattr(script_classes, "task_of", first_variant)
+    monkeypatch.setattr(tasks, "task_of", first_variant)
     monkeypatch.setattr(
         tuner, "Screen", lambda *args: types.SimpleNamespace(submit=submit, close=lambda: None)
     )

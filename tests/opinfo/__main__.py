@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from flag_gems.dispatch.aten import COMPOSITES
+from flag_gems.ops.catalog import OPS
 from tests import opinfo
 from tests.opinfo.exemptions import NO_CPU_KERNEL, is_exempt
 from tests.opinfo.samples import DTYPES
@@ -67,7 +67,12 @@ def main():
             x
             for op in ops_of(FAMILIES[name])
             for x in op.aten
-            if x not in {*tally.calls, *COMPOSITES, *NO_CPU_KERNEL}
+            if x
+            not in {
+                *tally.calls,
+                *(x for op in OPS.values() if op.is_composite for x in op.aten),
+                *NO_CPU_KERNEL,
+            }
         ]
         _report(name, tally, unreached, options.show)
         valid, on_triton = valid + tally.valid, on_triton + tally.on_triton

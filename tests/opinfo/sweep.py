@@ -13,7 +13,7 @@ import torch
 import flag_gems
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import current_engine, using_engine
-from flag_gems.toolkit.crosscheck.engine import CheckingEngine
+from flag_gems.toolkit.crosscheck import CheckingEngine
 from tests.harness import DEVICE, INTERPRETED, running_as
 from tests.opinfo import families
 from tests.opinfo.overloads import native_results, sibling_calls
@@ -26,7 +26,7 @@ FAMILIES = {
 
 
 def ops_of(family):
-    homes = tuple(f"flag_gems.ops.{folder}." for folder in family.folders)
+    homes = tuple(f"flag_gems.ops.{folder}" for folder in family.folders)
     return [op for op in OPS.values() if op.aten and op.planner.__module__.startswith(homes)]
 
 

@@ -8,7 +8,7 @@ import torch
 from flag_gems.ops.catalog import OPS
 from tests.harness import DEVICE, running_as
 
-_FAMILIES = tuple(f"flag_gems.ops.{family}." for family in ("reduce", "scan", "sort"))
+_FAMILIES = tuple(f"flag_gems.ops.{family}." for family in ("reduce", "sorting"))
 ROW_OPS = [name for name, op in OPS.items() if op.providers[0].planner.__module__.startswith(_FAMILIES)]
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import flag_gems
 from flag_gems.backends import named_target
-from flag_gems.ops.attention import planner
+from flag_gems.ops.attention import ops
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.specs import DescriptorSpec, TensorSpec
@@ -78,7 +78,7 @@ def test_fp32_rounded_to_tf32_goes_through_the_copy_engine():
     x = TensorSpec.dense((1, 2, 256, 64), torch.float32)
     arguments = (x, x, x, None, 0.0, True, 0.125, "input")
     (launch,) = make_plan(
-        planner.attention, arguments, {}, Conditions(named_target("sm_90"), tf32=True)
+        ops.attention_op, arguments, {}, Conditions(named_target("sm_90"), tf32=True)
     ).launches
     assert isinstance(launch.arguments["k"], DescriptorSpec)
     assert (launch.arguments["CHUNK"], launch.arguments["PRECISION"]) == (None, "tf32")
@@ -276,9 +276,9 @@ def test_memory_is_linear_in_length():
     def allocated(length):
         x = TensorSpec.dense((1, 8, length, 64), torch.bfloat16)
         conditions, options = Conditions(named_target("sm_90")), (0.0, True, 0.125, "input")
-        forward = make_plan(planner.attention, (x, x, x, None, *options), {}, conditions)
+        forward = make_plan(ops.attention_op, (x, x, x, None, *options), {}, conditions)
         arguments = (x, x, x, x, None, *forward.outputs, *options, False)
-        backward = make_plan(planner.attention_backward, arguments, {}, conditions)
+        backward = make_plan(ops.attention_backward_op, arguments, {}, conditions)
         return sum(buffer.nbytes for buffer in forward.buffers + backward.buffers)
 
     assert allocated(40960) == 10 * allocated(4096)

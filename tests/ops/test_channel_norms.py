@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flag_gems.ops.norm import batch_planner
+from flag_gems.ops.norm import channel_ops
 from tests.accelerator import run_as_accelerator
 from tests.harness import Tensors, assert_accurate, check, every_dtype, exact, running_as
 
@@ -90,7 +90,7 @@ def test_an_accelerator_keeps_the_inputs_strides_and_fp32_statistics(training):
     x, weight, mean, variance = new(3, 4, 5, 6).transpose(2, 3), new(4), new(4).float(), new(4).abs().float()
     wanted = F.batch_norm(*exact(x, mean, variance, weight), training=training)
     y, *saved = run_as_accelerator(
-        batch_planner.batch_norm, x, weight, None, mean, variance, training, 0.1, 1e-5
+        channel_ops.batch_norm, x, weight, None, mean, variance, training, 0.1, 1e-5
     )
     assert y.stride() == x.stride()
     assert [(values.shape, values.dtype) for values in saved] == [((4,), torch.float32)] * 2

@@ -6,7 +6,7 @@ import torch
 
 import flag_gems
 from flag_gems.backends import named_target
-from flag_gems.dispatch import sparse
+from flag_gems.dispatch import aten
 from flag_gems.ops.catalog import OPS as ALL_OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
@@ -15,7 +15,7 @@ from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, exact, inter
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sparse"),
-    pytest.mark.skipif(not sparse.has_sparse_key(), reason="no CSR dispatch key"),
+    pytest.mark.skipif(not aten.has_keys(ALL_OPS["csr_mm"]), reason="no CSR dispatch key"),
 ]
 OPS = ("csr_mm",)
 KERNELS = ["mark_chunks", "sum_chunks", "sum_rows"]
@@ -102,7 +102,7 @@ def test_an_index_out_of_range_is_an_error(part, place, value):
         torch.mv(a, x)
 
 
-@pytest.mark.parametrize("name", sparse.OVERLOADS)
+@pytest.mark.parametrize("name", ALL_OPS["csr_mm"].overloads)
 def test_pytorchs_gradients_still_work(name):
     def gradients():
         new, a = Tensors(), csr([3, 0, 5, 1], 6).requires_grad_()
@@ -140,7 +140,7 @@ def test_everything_else_is_left_to_pytorch():
 
 def test_the_overloads_follow_selections_and_disable_restores_them():
     def tables():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in sparse.OVERLOADS]
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ALL_OPS["csr_mm"].overloads]
 
     def taken():
         flag_gems.reset_stats()

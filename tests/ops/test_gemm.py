@@ -8,12 +8,14 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.backends import named_target
-from flag_gems.ops.gemm import planner, template
+from flag_gems.ops.gemm import ops
 from flag_gems.runtime import calls
 from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.planning import make_plan
-from flag_gems.runtime.registry import OPS, declare
+from flag_gems.runtime.registry import OPS
 from flag_gems.runtime.specs import DescriptorSpec, TensorSpec
+from flag_gems.templates import gemm
 from tests.harness import (
     DEVICE,
     DTYPES,
@@ -228,7 +230,7 @@ def test_the_epilogue_can_be_replaced(form, splits):
     @declare("custom_gemm", reference=torch.bmm)
     def custom(ctx, a, b):
         out = ctx.empty((*a.shape[:2], b.shape[2]), a.dtype)
-        template.multiply(ctx, a, b, out, template.Epilogue(relu_by_column))
+        gemm.multiply(ctx, a, b, out, gemm.Epilogue(relu_by_column))
         return out
 
     del OPS[custom.name]
@@ -240,7 +242,7 @@ def test_the_epilogue_can_be_replaced(form, splits):
 
 def hopper_variant(m, n, k):
     a, b = TensorSpec.dense((m, k), torch.bfloat16), TensorSpec.dense((k, n), torch.bfloat16)
-    return make_plan(planner.mm, (a, b), {}, Conditions(named_target("sm_90"))).choice.variant
+    return make_plan(ops.mm_op, (a, b), {}, Conditions(named_target("sm_90"))).choice.variant
 
 
 def test_a_large_product_takes_the_persistent_tma_loop():

@@ -5,15 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flag_gems.ops.norm import layer_planner, layer_reference
+from flag_gems.ops.norm import ops, reference
 from tests.accelerator import run_as_accelerator
 from tests.harness import Tensors, assert_accurate, check, every_dtype, exact, running_as
 
 OPS = ["native_layer_norm", "native_layer_norm_backward"]
 SMALL_CHIP = {"max_block": 256, "processors": 3}
 PATHS = {
-    "held": ((5, 60), ["layer_norm"]),
-    "looped": ((3, 300), ["layer_norm"]),
+    "held": ((5, 60), ["norm"]),
+    "looped": ((3, 300), ["norm"]),
     "shared": ((2, 300), ["channel_moments", "merge_moments", "map_normalised"]),
 }
 every_path = pytest.mark.parametrize(("shape", "kernels"), PATHS.values(), ids=PATHS)
@@ -28,7 +28,7 @@ def test_a_row_that_fits_is_read_once_each_way(dtype):
     new = Tensors(dtype)
     inputs = new(2, 19, 96, grad=True), new(96, grad=True), new(96, grad=True)
     witness = check(layer_norm, *inputs, ops=OPS, form="sm_90")
-    assert witness.kernels == ["layer_norm", "layer_norm_backward", "sum_columns", "sum_columns"]
+    assert witness.kernels == ["norm", "norm_backward", "sum_columns", "sum_columns"]
 
 
 @every_path
@@ -63,7 +63,7 @@ def test_only_the_wanted_gradients_are_computed(wanted):
 
 def test_an_accelerator_keeps_statistics_in_fp32():
     x = Tensors(torch.bfloat16)(4, 50)
-    _, mean, rstd = run_as_accelerator(layer_planner.layer_norm, x, [50], None, None, 1e-5)
+    _, mean, rstd = run_as_accelerator(ops.layer_norm, x, [50], None, None, 1e-5)
     assert mean.dtype == rstd.dtype == torch.float32
     assert_accurate(rstd, torch.native_layer_norm(*exact(x), [50], None, None, 1e-5)[2])
 
@@ -77,7 +77,7 @@ def test_an_empty_batch_gives_the_parameters_zero_gradients():
 def test_the_fallbacks_statistics_of_empty_rows_are_pytorchs():
     x = torch.empty(3, 0)
     expected = torch.native_layer_norm(x, [0], None, None, 1e-5)[1:]
-    torch.testing.assert_close(layer_reference.statistics(x, 1, 1e-5), expected, equal_nan=True)
+    torch.testing.assert_close(reference.statistics(x, 1, 1e-5), expected, equal_nan=True)
 
 
 def test_a_short_weight_gets_pytorchs_error():
@@ -104,4 +104,4 @@ def test_any_shape_strides_and_dtype(seed):
         form=pick.choice([None, "sm_90"]),
         roundings=16 if x.dtype == torch.float64 else 2,
     )
-    assert "layer_norm_backward" in witness.kernels
+    assert "norm_backward" in witness.kernels

@@ -162,7 +162,7 @@ def test_the_forms_that_press_hardest_on_registers_and_loads_have_no_finding(chi
 def test_tf32_that_hopper_must_transpose_is_left_to_pytorch(chip, label, weak):
     (case,) = (case for case in OPS["mm"].cases(torch.float32) if case.label == label)
     plan = make_plan(OPS["mm"], case.args, case.kwargs, Conditions(named_target(chip), tf32=True))
-    assert bool(plan.weakness) == weak
+    assert bool(plan.why_slower) == weak
 
 
 @pytest.mark.parametrize("op", ["floor", "ceil", "rsqrt"])

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
-from flag_gems.functional.moe import fused_experts_impl, topk_softmax
-from flag_gems.ops.moe import reference
+from flag_gems.ops.moe import ops
+from flag_gems.ops.moe.ops import fused_experts_impl, topk_softmax
 from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, every_form, exact, running_as
 
 OPS = ("topk_softmax", "fused_experts")
@@ -95,7 +95,7 @@ def test_the_experts_match_a_loop_over_tokens(seed):
     wanted = token_by_token(*inputs, *options)
     # The projection, the gate and each expert's result are rounded before the sum is.
     assert_accurate(got, wanted, roundings=2)
-    torch.testing.assert_close(reference.fused_experts(*exact(*inputs), None, *options), wanted)
+    torch.testing.assert_close(ops.fused_experts_reference(*exact(*inputs), None, *options), wanted)
 
 
 @every_form
@@ -128,7 +128,7 @@ def test_the_shards_of_an_expert_map_add_up_to_the_layer():
         with running_as(ops=OPS) as ran:
             got = fused_experts_impl(*shard, global_num_experts=4, expert_map=expert_map, w1_scale=None)
         assert ran.kernels == KERNELS
-        assert_accurate(got, reference.fused_experts(*exact(*shard, expert_map), "silu", False))
+        assert_accurate(got, ops.fused_experts_reference(*exact(*shard, expert_map), "silu", False))
         total += got
     assert_accurate(total, token_by_token(x, w1, w2, weights, ids))
 

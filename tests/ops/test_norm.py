@@ -28,7 +28,7 @@ def fused(x, residual, weight):
 def test_rows_that_fit_are_accurate_with_gradients(dtype, form, width):
     r = Tensors(dtype)
     ran = check(norm, r(2, 3, width, grad=True), r(width, grad=True), form=form)
-    assert ran.kernels[:2] == ["rms_norm", "rms_norm_backward"]
+    assert ran.kernels[:2] == ["norm", "norm_backward"]
     assert not ran.launches[0].arguments["LOOPED"]
 
 
@@ -38,7 +38,7 @@ def test_wide_rows_are_looped_over(dtype, width, forced):
     r = Tensors(dtype)
     limits = {"processors": 2}
     ran = check(norm, r(3, width, grad=True), r(width, grad=True), form="sm_90", limits=limits, **forced)
-    assert ran.kernels == ["rms_norm", "rms_norm_projection", "rms_norm_backward", "sum_columns"]
+    assert ran.kernels == ["norm", "rms_norm_slopes", "norm_backward", "sum_columns"]
     assert ran.launches[0].arguments["LOOPED"]
 
 
@@ -46,7 +46,7 @@ def test_many_rows_share_few_programs():
     r = Tensors()
     limits = {"processors": 2, "max_programs": 8}
     ran = check(norm, r(77, 40, grad=True), r(40, grad=True), form="ascend910b", limits=limits, rows=4)
-    assert ran.kernels.count("rms_norm") == 3
+    assert ran.kernels.count("norm") == 3
 
 
 @every_dtype
@@ -55,7 +55,7 @@ def test_the_fused_residual_has_gradients(dtype, forced):
     r = Tensors(dtype)
     inputs = r(5, 72, grad=True), r(5, 72, grad=True), r(72, grad=True)
     ran = check(fused, *inputs, reference=add_norm, form="sm_90", roundings=1.5, **forced)
-    assert (ran.kernels.count("rms_norm"), ran.kernels.count("rms_norm_backward")) == (1, 1)
+    assert (ran.kernels.count("norm"), ran.kernels.count("norm_backward")) == (1, 1)
 
 
 @every_dtype
@@ -68,7 +68,7 @@ def test_the_fused_residual_works_in_place_in_one_launch(dtype, forced):
     with running_as("sm_90", **forced) as ran:
         results = flag_gems.fused_add_rms_norm(x, residual, (72,), weight, EPS)
     assert results[0] is x and results[1] is residual and x._version > version
-    assert ran.kernels == ["rms_norm"]
+    assert ran.kernels == ["norm"]
     assert_accurate(x, wanted[0], roundings=1.5)
     assert_accurate(residual, wanted[1])
 
@@ -79,7 +79,7 @@ def test_rows_that_cannot_be_written_in_place_are_computed_apart_and_copied():
     wanted = add_norm(*exact(x, residual, weight))
     with running_as() as ran:
         flag_gems.fused_add_rms_norm(x, residual, (8,), weight, EPS)
-    assert ran.kernels == ["map_same", "rms_norm"]
+    assert ran.kernels == ["map_same", "norm"]
     assert_accurate(x, wanted[0])
     assert_accurate(residual, wanted[1])
 
@@ -109,13 +109,13 @@ def test_any_strides_give_pytorchs_values_and_strides(view, copies):
 def test_several_dimensions_no_weight_and_a_frozen_weight():
     r = Tensors()
     check(norm, r(3, 4, 5, grad=True), r(4, 5, grad=True))
-    assert check(norm, r(3, 20, grad=True)).kernels == ["rms_norm", "rms_norm_backward"]
-    assert check(norm, r(3, 20, grad=True), r(20)).kernels == ["rms_norm", "rms_norm_backward"]
+    assert check(norm, r(3, 20, grad=True)).kernels == ["norm", "norm_backward"]
+    assert check(norm, r(3, 20, grad=True), r(20)).kernels == ["norm", "norm_backward"]
 
 
 def test_no_rows_give_a_zero_weight_gradient():
     r = Tensors()
-    assert check(norm, r(0, 8, grad=True), r(8, grad=True)).kernels == ["sum_columns"]
+    assert check(norm, r(0, 8, grad=True), r(8, grad=True)).kernels == ["map_same"]
 
 
 @every_dtype
@@ -143,7 +143,7 @@ def test_modules_reach_the_kernel(module):
     layer, x = module(16, eps=EPS, device=DEVICE), Tensors()(3, 16)
     with running_as() as ran:
         got = layer(x)
-    assert ran.kernels == ["rms_norm"]
+    assert ran.kernels == ["norm"]
     assert_accurate(got, norm(*exact(x)))
 
 

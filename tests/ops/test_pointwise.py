@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import flag_gems
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.scalars import EDGES
+from flag_gems.runtime.specs import EDGES
 from tests.differential import checked_against_pytorch
 from tests.harness import DEVICE, Tensors, interpreter_only, running_as
 

@@ -8,13 +8,12 @@ import torch.nn.functional as F
 import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
-from flag_gems.ops.quantized import reference
-from flag_gems.ops.quantized.formats import FP8, LARGEST, SCALINGS
-from flag_gems.ops.quantized.products import ALL_SCALINGS, ATEN_SCALINGS
+from flag_gems.ops.quantized import ops
+from flag_gems.ops.quantized.products import ALL_SCALINGS, ATEN_SCALINGS, FP8, LARGEST, SCALINGS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.planning import make_plan
-from flag_gems.runtime.triton_adapter import interpreter_fp8
+from flag_gems.runtime.triton_adapter import interpreter_repairs
 from flag_gems.toolkit.audit import inspect_launch
 from tests.harness import (
     DEVICE,
@@ -57,7 +56,7 @@ def operands(m, k, n, scalings, dtypes=(E4M3, E4M3), seed=0):
     """a, b and their scales, and the product of their dequantised values in fp64."""
     r = Tensors(seed=seed)
     (a, left), (b, right) = (
-        reference.quantize(uneven(r, lines, k) / 16, dtype, scaling)
+        ops.quantize_reference(uneven(r, lines, k) / 16, dtype, scaling)
         for lines, dtype, scaling in zip((m, n), dtypes, scalings, strict=True)
     )
     x, y = (
@@ -71,13 +70,13 @@ def operands(m, k, n, scalings, dtypes=(E4M3, E4M3), seed=0):
 def test_the_interpreter_converts_fp8_as_pytorch_does_and_saturates(dtype, name):
     codes = torch.arange(256, dtype=torch.uint8)
     values = codes.view(dtype).float()
-    np.testing.assert_array_equal(interpreter_fp8.decode(codes.numpy(), name), values.numpy())
+    np.testing.assert_array_equal(interpreter_repairs.decode(codes.numpy(), name), values.numpy())
     finite = values[values.isfinite()].sort().values
     ties = (finite[1:] + finite[:-1]) / 2
     x = torch.cat([finite, ties, ties * 1.001, ties * 0.999, torch.tensor([1e9, -torch.inf, torch.nan])])
     wanted = x.clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype).float()
     np.testing.assert_array_equal(
-        interpreter_fp8.decode(interpreter_fp8.encode(x.numpy(), name), name), wanted
+        interpreter_repairs.decode(interpreter_repairs.encode(x.numpy(), name), name), wanted
     )
 
 
@@ -92,7 +91,7 @@ def test_quantising_fills_the_range_and_rounds_to_nearest(dtype, half_step, scal
         steps, values = spread(scale, scaling, x.shape), q.cpu().float().double()
         assert ((values - x.cpu().double() / steps).abs() <= half_step * 1.001).all()
         assert values.abs().max() == LARGEST[dtype]
-        wanted, wanted_scale = reference.quantize(x, dtype, scaling)
+        wanted, wanted_scale = ops.quantize_reference(x, dtype, scaling)
         assert torch.equal(scale, wanted_scale) and torch.equal(q.float(), wanted.float())
 
 
@@ -101,10 +100,10 @@ def test_quantising_fills_the_range_and_rounds_to_nearest(dtype, half_step, scal
 @pytest.mark.parametrize("dtype", [E4M3, torch.int8])
 def test_zeros_stay_zeros_and_nan_and_infinity_are_not_lost(dtype, scaling):
     x = torch.zeros(3, 20, device=DEVICE)
-    assert not reference.dequantize(*flag_gems.quantize(x, dtype, scaling)).any()
+    assert not ops.dequantize(*flag_gems.quantize(x, dtype, scaling)).any()
     for special in (torch.nan, -torch.inf):
         x[1, 7] = special
-        values = reference.dequantize(*flag_gems.quantize(x, dtype, scaling))
+        values = ops.dequantize(*flag_gems.quantize(x, dtype, scaling))
         assert values[1].isnan().all() and values[0].isnan().all() == (scaling in ("tensor", "block"))
 
 
@@ -113,7 +112,7 @@ def test_a_row_longer_than_a_tile_takes_two_passes():
     with running_as("sm_80", limits={"max_block": 512}, wide=True) as witness:
         q, scale = flag_gems.quantize(x, torch.int8)
     assert "quantize_tiles" not in witness.kernels
-    torch.testing.assert_close((q, scale), reference.quantize(x, torch.int8, "row"), rtol=0, atol=0)
+    torch.testing.assert_close((q, scale), ops.quantize_reference(x, torch.int8, "row"), rtol=0, atol=0)
 
 
 @needs_fp8
@@ -210,7 +209,7 @@ def test_int_mm_is_exact(form, splits):
 @pytest.mark.parametrize(("rows", "form"), [(3, "sm_80"), (72, "sm_90")])
 def test_int8_weights(dtype, rows, form):
     r = Tensors(dtype)
-    weight, scale = reference.quantize(r(40, 48), torch.int8, "row")
+    weight, scale = ops.quantize_reference(r(40, 48), torch.int8, "row")
     x, scale = r(rows, 48, grad=True), scale.to(dtype)
     check(
         flag_gems.int8_linear,
@@ -239,7 +238,7 @@ def test_the_int8_layer_keeps_small_scales_through_a_cast():
 )
 def test_fp8_linear_is_three_products_of_quantised_operands(scaling, tokens, weights):
     def rounded(x, dtype, scaling):
-        q, scale = reference.quantize(x, dtype, scaling)
+        q, scale = ops.quantize_reference(x, dtype, scaling)
         return q.cpu().float().double() * spread(scale, scaling, x.shape)
 
     r = Tensors(torch.bfloat16)

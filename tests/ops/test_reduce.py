@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from flag_gems.backends import named_target
-from flag_gems.ops.reduce.planner import sum_into
+from flag_gems.ops.reduce.ops import sum_into
 from flag_gems.runtime.context import Conditions, Context
 from flag_gems.runtime.specs import TensorSpec
 from tests.harness import DEVICE, Tensors, running_as

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from flag_gems.ops.softmax import planner
+from flag_gems.ops.softmaxes import ops
 from tests.accelerator import run_as_accelerator
 from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, check, every_dtype, running_as
 
@@ -69,8 +69,8 @@ def test_special_values_are_as_in_pytorch(function, variant):
 @pytest.mark.parametrize(
     ("function", "forward", "backward"),
     [
-        (torch.softmax, planner.softmax, planner.softmax_backward),
-        (torch.log_softmax, planner.log_softmax, planner.log_softmax_backward),
+        (torch.softmax, ops.softmax, ops.softmax_backward),
+        (torch.log_softmax, ops.log_softmax, ops.log_softmax_backward),
     ],
 )
 def test_half_to_float_widens_the_result_and_narrows_the_gradient(function, forward, backward):

@@ -6,16 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flag_gems.functional.sparse import linear_2_4, pack_2_4, prune_2_4, unpack_2_4
-from flag_gems.ops.sparse import reference
+from flag_gems.ops.sparse import ops
+from flag_gems.ops.sparse.ops import linear_2_4, pack_2_4, prune_2_4, unpack_2_4
 from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, every_dtype, exact, running_as
 
 OPS = ("pack_2_4", "unpack_2_4", "linear_2_4")
 
 
 def packed_by_pytorch(weight):
-    values, positions = reference.pack_2_4(weight)
-    return {"values_v1": values, "positions_v1": positions}, reference.unpack_2_4(values, positions)
+    values, positions = ops.pack_2_4_reference(weight)
+    return {"values_v1": values, "positions_v1": positions}, ops.unpack_2_4_reference(values, positions)
 
 
 def test_version_1_of_the_layout_is_as_documented_and_survives_saving():

@@ -2,8 +2,7 @@ import random
 
 import torch
 
-from flag_gems.runtime.overlap import overlap, overlaps_itself
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import TensorSpec, overlap, overlaps_itself
 
 
 def random_view(pick):

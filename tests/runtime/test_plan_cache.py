@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from flag_gems.ops.gemm.planner import mm
+from flag_gems.ops.gemm.ops import mm_op
 from flag_gems.runtime import calls, engine
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import Decline, require
-from flag_gems.runtime.registry import OPS, Provider, declare
+from flag_gems.runtime.registry import OPS, Provider
 from flag_gems.runtime.specs import TensorSpec
 from tests.harness import DEVICE, Tensors, running_as
 
@@ -122,14 +123,14 @@ def test_the_cache_is_bounded(scale_all, monkeypatch):
 def test_overlap_is_in_the_key_of_an_op_that_writes():
     a, b, spare = Tensors()(3, 4, 4)
     with running_as():
-        assert calls.prepare(mm, (a, b), {"out": spare})
+        assert calls.prepare(mm_op, (a, b), {"out": spare})
         with pytest.raises(calls.FallbackError, match="overlaps"):
-            calls.prepare(mm, (a, b), {"out": a})
+            calls.prepare(mm_op, (a, b), {"out": a})
 
 
 def test_an_empty_out_is_resized_where_it_lies():
     a, storage = Tensors(torch.float16)(80, 32), torch.zeros(6500, dtype=torch.float16, device=DEVICE)
     with running_as("sm_90"):
-        for start in (8, 3):  # The copy engine can write to the first and not to the second.
+        for start in (8, 3):  # TMA can write to the first and not to the second.
             torch.mm(a, a.T, out=storage[start:start])
             torch.testing.assert_close(storage[start : start + 6400].view(80, 80), a @ a.T)

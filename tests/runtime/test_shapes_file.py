@@ -43,7 +43,7 @@ def test_every_declared_case_survives_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 2", "format: '2' is not known"),
+        ("format: 1", "format: 2", "format: is 2"),
         ("op: mm", "op: mn", "call 1.op: 'mn' is not known"),
         ("dims: 1", "dim: 1", "call 2.args.dim: unknown key; did you mean 'dims'"),
         ("    dims: 1\n", "", "call 2.args: missing a required argument: 'dims'"),

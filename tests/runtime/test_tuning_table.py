@@ -9,13 +9,12 @@ import torch
 import triton
 
 import flag_gems
-from flag_gems.backends import device_target, devices, named_target
+from flag_gems.backends import detection, device_target, named_target
 from flag_gems.backends.catalog import catalog
 from flag_gems.dispatch import report
-from flag_gems.dispatch.aten import COMPOSITES
-from flag_gems.functional.norm import attempt_rms_norm
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime import evidence, policy, tuning
+from flag_gems.ops.norm.ops import attempt_rms_norm
+from flag_gems.runtime import policy, tuning
 from flag_gems.runtime.engine import Engine, Refusal, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.program import KernelFailure
@@ -125,7 +124,7 @@ def _edited(**changes):
         (lambda data: "[]", "not a JSON object"),
         (lambda data: json.dumps(data).replace(": 100,", ": NaN,"), "microseconds is not a number"),
         (_edited(ops={"mm": {"class": 3}}), "mm, class is not"),
-        (_edited(format=2), "its format is 2"),
+        (_edited(format=2), "format: is 2"),
         (_edited(triton="2.0"), "with Triton 2.0"),
         (_edited(chip="made-up chip"), "measured on made-up chip"),
     ],
@@ -154,7 +153,7 @@ def test_a_measurement_overrules_the_planners_doubt():
         (TensorSpec.dense((4096, 4096), torch.float32),) * 2,
         dataclasses.replace(TARGET, needs_evidence=False),
     )
-    assert planned(args=fp32, target=trusting, routed=True).reason == planned(args=fp32).weakness
+    assert planned(args=fp32, target=trusting, routed=True).reason == planned(args=fp32).why_slower
     choice = untuned(args=fp32)
     save(choice.shape_class, mm=entry(choice.variant))
     assert planned(args=fp32, target=trusting, routed=True).launches
@@ -175,7 +174,7 @@ def test_a_measurement_overrules_the_planners_doubt():
 def test_an_upgrade_keeps_the_tiles_and_voids_only_the_verdicts_that_it_touches(
     header, stamps, holds, monkeypatch
 ):
-    monkeypatch.setattr(evidence, "libraries", lambda: {"torch": str(torch.__version__), "cudnn": "2"})
+    monkeypatch.setattr(tuning, "libraries", lambda: {"torch": str(torch.__version__), "cudnn": "2"})
     choice = untuned()
     save(choice.shape_class, header=header, mm=dataclasses.replace(entry(others(choice)[0]), **stamps))
     assert planned().choice.variant == others(choice)[0]
@@ -216,7 +215,7 @@ def test_a_call_with_dropout_goes_to_the_same_side_with_and_without_gradients():
         assert planned("attention", args, routed=True, differentiated=differentiated).by_policy
 
 
-@pytest.mark.parametrize("op", [name for name, op in OPS.items() if COMPOSITES.keys() & set(op.aten)])
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.is_composite])
 def test_a_backward_op_names_its_shape_classes_as_its_forward_does(op):
     def classes(name):
         return {c.label: untuned(name, c.args).shape_class for c in OPS[name].cases(torch.bfloat16)}
@@ -250,7 +249,7 @@ def test_the_report_says_whether_the_chip_has_a_table(tuned, said, monkeypatch):
     cuda = types.SimpleNamespace(current_device=lambda: 0, get_device_properties=lambda index: properties)
     backend = catalog().backend("nvidia-cuda133")
     monkeypatch.setattr(report, "active_backend", lambda: backend)
-    for module in (report, devices):
+    for module in (report, detection):
         monkeypatch.setattr(module, "device_module", lambda backend: cuda)
     assert device_target(backend, 0).device_name == CHIP
     if tuned:

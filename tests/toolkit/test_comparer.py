@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from flag_gems.toolkit.comparer import Rounding, difference
 from flag_gems.toolkit.measure import check
-from flag_gems.toolkit.verify.comparison import compare
+from flag_gems.toolkit.verify.outcomes import compare
 from flag_gems.toolkit.verify.trials import Expected, _allowed
 from tests.harness import assert_accurate
 

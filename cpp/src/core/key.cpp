@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::uintptr_t kAlignment = 16;
 
-// A planner knows which two of these a run-time number lies between. runtime/scalars.py has the same list.
+// A planner knows which two of these a run-time number lies between. runtime/specs.py has the same list.
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kFloatMax = 0x1.fffffep127;
 constexpr double kBfloatMax = 0x1.fep127;

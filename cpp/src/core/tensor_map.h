@@ -6,7 +6,7 @@
 
 namespace flag_gems {
 
-// What describes a tensor to the copy engine (TMA). Only the driver knows what the bytes mean.
+// What describes a tensor to TMA. Only the driver knows what the bytes mean.
 struct alignas(128) TensorMap {
   std::array<std::uint64_t, 16> words;
 };

@@ -1,7 +1,10 @@
 """One entry of backends.yaml: a vendor's software stack and how to install and recognise it."""
 
+import importlib.metadata
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -93,3 +96,132 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"<Backend {self.name}>"
+
+
+# What a chip can do. Planners ask this, never which vendor made it.
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """As in backends.yaml and `flaggems audit --target`: "sm_90", "gfx942", "interpreter"."""
+    compiler: str | None
+    """Triton's name for the code generator ("cuda", "hip", "npu"), where we can compile with no device."""
+    arch: int | str | None
+    """The architecture as that code generator names it."""
+    warp_size: int
+    processors: int
+    """Multiprocessors or cores: how many programs it takes to occupy the chip."""
+    shared_memory: int
+    """Bytes of on-chip memory that one program may use."""
+    max_programs: int
+    """The largest grid."""
+    max_block: int
+    """The most elements that one program of a row-wise or pointwise kernel can hold."""
+    dtypes: frozenset[str]
+    """torch's names: "bfloat16"."""
+    dot_precisions: frozenset[str]
+    """What `tl.dot` accepts as `input_precision` for fp32."""
+    descriptors: bool
+    """Whether host tensor descriptors map to TMA."""
+    tiles: str
+    """The tile tables to start from: hopper, ampere, compact, cube or interpreter."""
+    math_library: str
+    """The module that holds the chip's `libdevice` functions."""
+    device_name: str | None = None
+    """What a live device calls itself: "NVIDIA H200". Tuning tables are kept by it."""
+    needs_evidence: bool = False
+    """As the live device's backend says."""
+
+    @property
+    def has_threads(self) -> bool:
+        """Whether a program is warps of threads, whose registers bound its tile, and many run on one core."""
+        return not (self.has_vector_buffer or self.sizes_tiles_per_call)
+
+    @property
+    def has_vector_buffer(self) -> bool:
+        """Whether a core runs one program at a time, and stages its tiles in a buffer that bounds them."""
+        return self.tiles == "cube"
+
+    @property
+    def sizes_tiles_per_call(self) -> bool:
+        """Whether a new tile costs no compiling, while programs and idle lanes are dear."""
+        return self.tiles == "interpreter"
+
+    @property
+    def has_async_copy(self) -> bool:
+        """Whether a loop can load its next tiles into shared memory while it computes."""
+        return self.tiles in ("hopper", "ampere")
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether products take their operands straight from shared memory."""
+        return self.tiles == "hopper"
+
+    @property
+    def broadcasts_addresses(self) -> bool:
+        """Whether the compiler takes broadcast pointers, and an address from a tensor of one element."""
+        return not self.has_vector_buffer
+
+    @property
+    def compiles_edge_loops(self) -> bool:
+        """Whether it compiles attention's backward with a second loop for a window's edges."""
+        return not self.has_vector_buffer
+
+
+# A backend's summary, for `flaggems-setup --list` and the table in the docs.
+
+HEADINGS = ("Backend", "Hardware", "Python", "Compilers", "C++", "Verified")
+
+
+def as_row(backend: Backend) -> tuple[str, ...]:
+    return (
+        backend.name,
+        backend.hardware,
+        ", ".join(sorted(backend.python)),
+        ", ".join(backend.compilers),
+        backend.cmake_backend or "none",
+        VERIFICATION[backend.verified],
+    )
+
+
+def as_record(backend: Backend) -> dict[str, Any]:
+    return {
+        "name": backend.name,
+        "vendor": backend.vendor,
+        "hardware": backend.hardware,
+        "python": sorted(backend.python),
+        "compilers": list(backend.compilers),
+        "cmake_backend": backend.cmake_backend,
+        "verified": backend.verified,
+    }
+
+
+# What is installed, learned without importing it.
+
+
+def require_stack() -> None:
+    missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]
+    if missing:
+        raise ImportError(
+            f"flag_gems needs {' and '.join(missing)}, in the build made for your hardware. "
+            "Run `flaggems-setup` to detect and install it, or `flaggems-setup --list` to choose.",
+            name=missing[0],
+        )
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def closest_to_installed(backends: list[Backend]) -> Backend:
+    """Of one vendor's backends, the one with the most packages installed as pinned; the first on a tie."""
+
+    def fit(backend: Backend) -> int:
+        versions = ((package, installed_version(package.name)) for package in backend.packages)
+        return sum(version is not None and package.accepts(version) for package, version in versions)
+
+    return max(backends, key=fit)

@@ -2,20 +2,177 @@
 
 import functools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from flag_gems.backends.backend import Backend
-from flag_gems.backends.errors import UnknownNameError
-from flag_gems.backends.schema import parse_backend, parse_target
-from flag_gems.backends.section import Section, not_among
-from flag_gems.backends.target import Target
-from flag_gems.backends.yaml_file import read_yaml
+from packaging.requirements import InvalidRequirement, Requirement
+
+from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, VERIFICATION, Backend, Package, Signs, Target
+from flag_gems.backends.files import Section, UnknownNameError, not_among, read_versioned
+
+# The keys of a backends file, checked and turned into records.
+
+_TILES = ("hopper", "ampere", "compact", "cube", "interpreter")
+_DISPATCH_KEYS = ("CPU", "CUDA", "XPU", "MTIA", "HPU", "MUSA", "PrivateUse1", "PrivateUse2", "PrivateUse3")
+_DTYPES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+)
+_TARGET_KEYS = (
+    "extends",
+    "matches",
+    *(f.name for f in fields(Target) if f.name not in ("name", "device_name", "needs_evidence")),
+)
+_BACKEND_KEYS = ("extends", "detect", *(f.name for f in fields(Backend) if f.name not in ("name", "signs")))
+
+
+def parse_target(name: str, entry: Section) -> Target:
+    entry.allow_only(_TARGET_KEYS)
+    arch = _optional_name(entry, "arch")
+    return Target(
+        name=name,
+        compiler=_optional_name(entry, "compiler"),
+        arch=int(arch) if arch and arch.isdecimal() else arch,
+        warp_size=_power_of_two(entry, "warp_size"),
+        processors=entry.count("processors"),
+        shared_memory=entry.count("shared_memory"),
+        max_programs=entry.count("max_programs"),
+        max_block=_power_of_two(entry, "max_block"),
+        dtypes=frozenset(entry.texts("dtypes", _DTYPES, required=True)),
+        dot_precisions=frozenset(_words(entry, "dot_precisions", r"\w+", "a name such as ieee", True)),
+        descriptors=entry.flag("descriptors", False),
+        tiles=entry.text("tiles", _TILES),
+        math_library=_name(entry, "math_library"),
+    )
+
+
+def parse_backend(name: str, entry: Section, targets: Collection[str]) -> Backend:
+    entry.allow_only(_BACKEND_KEYS)
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name):
+        raise entry.error(None, "a backend's name holds only lower-case letters, digits, '.', '_' and '-'")
+    urls = entry.section("indexes")
+    indexes = {index: urls.text(index) for index in urls}
+    packages = _packages(entry.section("packages"), indexes)
+    if not any(package.name == "torch" for package in packages):
+        raise entry.error("packages", "must name torch")
+    variables = _by_variable(entry, "variables")
+    return Backend(
+        name=name,
+        vendor=_name(entry, "vendor").lower(),
+        hardware=entry.prose("hardware"),
+        verified=entry.optional_text("verified", VERIFICATION) or "configuration",
+        device=_name(entry, "device"),
+        dispatch_key=entry.text("dispatch_key", _DISPATCH_KEYS),
+        plugin=_optional_name(entry, "plugin"),
+        light_ops=entry.flag("light_ops", True),
+        needs_evidence=entry.flag("needs_evidence", False),
+        stock_triton=entry.flag("stock_triton", False),
+        targets=entry.texts("targets", targets) or ("cautious",),
+        signs=_signs(entry.section("detect")),
+        sdk_version=entry.pattern("sdk_version"),
+        visible_devices=_words(entry, "visible_devices", r"\w+", "a variable's name", False),
+        python=_words(entry, "python", r"3\.[1-9][0-9]", "a version such as 3.12, from 3.10 on", True),
+        cmake_backend=_optional_name(entry, "cmake_backend"),
+        indexes=indexes,
+        packages=packages,
+        compilers=_compilers(entry.section("compilers"), indexes),
+        source=entry.texts("source"),
+        variables={key: variables.optional_text(key) or "" for key in variables},
+        prepend=_search_paths(_by_variable(entry, "prepend")),
+    )
+
+
+def _name(entry: Section, key: str) -> str:
+    name = entry.text(key)
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise entry.error(key, f"expected a name of letters, digits, '.', '_' and '-', found {name!r}")
+    return name
+
+
+def _optional_name(entry: Section, key: str) -> str | None:
+    return _name(entry, key) if entry.optional_text(key) else None
+
+
+def _power_of_two(entry: Section, key: str) -> int:
+    value = entry.count(key)
+    if value.bit_count() != 1:
+        raise entry.error(key, f"expected a power of two, found {value}")
+    return value
+
+
+def _words(entry: Section, key: str, form: str, expected: str, required: bool) -> tuple[str, ...]:
+    words = entry.texts(key, required=required)
+    for word in words:
+        if not re.fullmatch(form, word):
+            raise entry.error(key, f"expected {expected}, found {word!r}; write several as [a, b]")
+    return words
+
+
+def _signs(entry: Section) -> Signs:
+    entry.allow_only([field.name for field in fields(Signs)])
+    command = entry.optional_text("command") or ""
+    try:
+        words = tuple(shlex.split(command))
+    except ValueError as error:
+        raise entry.error("command", f"{command!r} is not a command line: {error}") from None
+    return Signs(
+        torch_attribute=_optional_name(entry, "torch_attribute"),
+        torch_version=entry.pattern("torch_version"),
+        distribution=_optional_name(entry, "distribution"),
+        command=words,
+        device_name=entry.pattern("device_name"),
+    )
+
+
+def _packages(entry: Section, indexes: Collection[str]) -> tuple[Package, ...]:
+    packages: dict[str, Package] = {}
+    for text in entry:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            raise entry.error(text, "is not a requirement such as torch==2.10.0") from None
+        if requirement.url or requirement.marker or requirement.extras:
+            raise entry.error(text, "takes a name and a version only: no URL, marker or extra")
+        package = Package(str(requirement), entry.text(text, [DEFAULT_INDEX, *indexes]))
+        if packages.setdefault(package.name, package) is not package:
+            raise entry.error(text, f"{package.name} is listed twice")
+    return tuple(packages.values())
+
+
+def _compilers(entry: Section, indexes: Collection[str]) -> dict[str, tuple[Package, ...]]:
+    entry.allow_only(COMPILERS)
+    compilers = {name: _packages(entry.section(name), indexes) for name in COMPILERS if name in entry.values}
+    if not compilers or not all(compilers.values()):
+        raise entry.error(None, "must list the packages of triton, of flagtree or of both")
+    return compilers
+
+
+def _by_variable(entry: Section, key: str) -> Section:
+    section = entry.section(key)
+    for name in section:
+        # The name goes into a shell script, where it cannot be quoted.
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise section.error(name, "is not the name of an environment variable")
+        if re.search(rf"\$\{{?{name}\b", " ".join(section.texts(name))):
+            raise section.error(name, f"${name} is not expanded; list only the new folders, under `prepend`")
+    return section
+
+
+def _search_paths(section: Section) -> dict[str, tuple[str, ...]]:
+    # An empty element of a search path would mean the current folder.
+    return {
+        name: tuple(folder for item in section.texts(name) for folder in item.split(":") if folder)
+        for name in section
+    }
+
 
 FILE_VARIABLE = "FLAGGEMS_BACKENDS_FILE"
 INTERPRETER = "cpu-interpreter"
-_FORMAT = "1"
+_FORMAT = 1
 _BUILT_IN = Path(__file__).parent.parent / "backends.yaml"
 
 
@@ -68,12 +225,7 @@ def target_names() -> tuple[str, ...]:
 
 
 def _document(file: str) -> Section:
-    document = Section(read_yaml(file), file)
-    found = document.optional_text("format")
-    if found is None:
-        raise document.error("format", f"is required: start the file with `format: {_FORMAT}`")
-    if found != _FORMAT:
-        raise document.error("format", f"is {found!r}, and this flag_gems reads format {_FORMAT}")
+    document = read_versioned(file, _FORMAT)
     document.allow_only(("format", "targets", "backends"))
     return document
 

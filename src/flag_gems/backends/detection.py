@@ -1,20 +1,185 @@
-"""Which backend this process runs on, learned from torch and the machine."""
+"""Which backend this process runs on, and which target fits each of its devices."""
 
 import dataclasses
 import functools
 import importlib.util
 import os
 import re
+import shlex
+import shutil
+import subprocess
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
-from flag_gems.backends.backend import Backend
-from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog
-from flag_gems.backends.devices import device_module
-from flag_gems.backends.errors import DetectionError
-from flag_gems.backends.machine import Detection, accelerators, has_command, run_command
-from flag_gems.backends.override import override
-from flag_gems.backends.stack import closest_to_installed, installed_version, require_stack
+from flag_gems.backends.backend import Backend, Target, closest_to_installed, installed_version, require_stack
+from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog, named_target
+from flag_gems.backends.files import DetectionError, not_among
+
+# GEMS_VENDOR: the user's word on which backend to use.
+
+
+@dataclass(frozen=True)
+class Override:
+    setting: str
+    backends: list[Backend]
+    """All of the named vendor's, or the one named in full."""
+
+
+def override() -> Override | None:
+    for variable in ("GEMS_VENDOR", "FLAGGEMS_VENDOR"):
+        if value := os.environ.get(variable, "").strip().lower():
+            known = catalog().backends
+            backends = [known[value]] if value in known else catalog().of_vendor(value)
+            if not backends:
+                vendors = dict.fromkeys(backend.vendor for backend in known.values())
+                raise DetectionError(f"{variable}={value} names no vendor; {not_among(value, vendors)}")
+            return Override(f"{variable}={value}", backends)
+    return None
+
+
+# Which vendor's hardware this machine has, learned from its management command. Needs no torch.
+
+_COMMAND_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Detection:
+    backend: Backend
+    reason: str
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    works: bool
+    output: str
+    summary: str
+    """For messages: "`nvidia-smi` works", or how it failed."""
+
+
+def accelerators() -> list[Backend]:
+    """Forks first: they imitate NVIDIA's or AMD's signs, and never the other way round."""
+    backends = (backend for backend in catalog().backends.values() if not backend.interpreted)
+    return sorted(backends, key=lambda backend: backend.stock_triton)
+
+
+def has_command(backend: Backend) -> bool:
+    return bool(backend.signs.command) and shutil.which(backend.signs.command[0]) is not None
+
+
+def run_command(backend: Backend) -> CommandResult:
+    command = backend.signs.command
+    shown = f"`{shlex.join(command)}`"
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_COMMAND_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return CommandResult(False, "", f"{shown} gave no answer in {_COMMAND_SECONDS} seconds")
+    except OSError as error:
+        return CommandResult(False, "", f"{shown} cannot be run ({error.strerror})")
+    if done.returncode:
+        said = " ".join(done.stdout.split())[:300] or f"exit status {done.returncode}"
+        return CommandResult(False, done.stdout, f"{shown} fails ({said})")
+    return CommandResult(True, done.stdout, f"{shown} works")
+
+
+def detect_hardware() -> Detection:
+    """The backend to install."""
+    if named := override():
+        first = named.backends[0]
+        output = run_command(first).output if len(named.backends) > 1 and has_command(first) else ""
+        return Detection(_by_sdk_version(named.backends, output, named.setting), named.setting)
+    failures = []
+    for backend in {b.signs.command: b for b in accelerators() if has_command(b)}.values():
+        result = run_command(backend)
+        if result.works:
+            backends = catalog().of_vendor(backend.vendor)
+            return Detection(_by_sdk_version(backends, result.output, result.summary), result.summary)
+        failures.append(result.summary)
+    if failures:
+        raise DetectionError(
+            f"A driver is installed but broken: {'; '.join(failures)}. "
+            f"Repair it, or name a backend: {INTERPRETER} needs no driver."
+        )
+    return Detection(catalog().backend(INTERPRETER), "no vendor's management command is on PATH")
+
+
+def _by_sdk_version(backends: list[Backend], output: str, evidence: str) -> Backend:
+    for backend in backends:
+        if len(backends) == 1 or (backend.sdk_version and re.search(backend.sdk_version, output)):
+            return backend
+    raise DetectionError(
+        f"{evidence}, but nothing shows which {backends[0].vendor} backend fits. Name the one for your SDK: "
+        + ", ".join(f"{backend.name} ({backend.hardware})" for backend in backends)
+    )
+
+
+# A backend's live devices: their module in torch, and the target that fits each.
+
+
+def device_module(backend: Backend) -> Any:
+    """`torch.cuda`, `torch.npu` and so on, once the vendor's plugin has added it."""
+    torch = importlib.import_module("torch")
+    mend = f"`flaggems-setup {backend.name}` adds it"
+    if backend.plugin:
+        if importlib.util.find_spec(backend.plugin.partition(".")[0]) is None:
+            raise DetectionError(f"{backend.plugin} is not installed ({mend})")
+        try:
+            importlib.import_module(backend.plugin)
+        except Exception as error:  # A plugin that misses its SDK can raise anything.
+            raise DetectionError(f"{backend.plugin} cannot be imported ({error})") from error
+    if not hasattr(torch, backend.device):
+        raise DetectionError(f"torch.{backend.device} is missing ({mend})")
+    return getattr(torch, backend.device)
+
+
+def device_target(backend: Backend, index: int) -> Target:
+    """The first of the backend's targets that matches the device, with the limits that the device reports."""
+    if backend.interpreted:
+        return named_target(backend.targets[-1])
+    return dataclasses.replace(_live_target(backend, index), needs_evidence=backend.needs_evidence)
+
+
+def _live_target(backend: Backend, index: int) -> Target:
+    last = named_target(backend.targets[-1])
+    read_properties = getattr(device_module(backend), "get_device_properties", None)
+    unnamed = f"{backend.vendor} {last.name}"
+    if read_properties is None:
+        return dataclasses.replace(last, device_name=unnamed)
+    properties = read_properties(index)
+    capability = _first(properties, "major") * 10 + _first(properties, "minor")
+    gfx = getattr(properties, "gcnArchName", "").partition(":")[0]
+    labels = (getattr(properties, "name", ""), gfx, f"sm_{capability}")
+    target = next((named_target(name) for name in backend.targets if _matches(name, labels)), last)
+    live_arch: dict[str | None, int | str] = {"cuda": capability, "hip": gfx}
+    return dataclasses.replace(
+        target,
+        device_name=labels[0] or unnamed,
+        arch=live_arch.get(target.compiler) or target.arch,
+        processors=_first(properties, "multi_processor_count", "vector_core_num") or target.processors,
+        shared_memory=_first(properties, "shared_memory_per_block_optin", "shared_memory_per_block")
+        or target.shared_memory,
+        warp_size=_first(properties, "warp_size") or target.warp_size,
+    )
+
+
+def _matches(target: str, labels: tuple[str, ...]) -> bool:
+    pattern = catalog().device_patterns[target]
+    return pattern is None or any(re.search(pattern, label) for label in labels)
+
+
+def _first(properties: Any, *names: str) -> int:
+    """Vendors report different subsets of CUDA's properties; 0 where none of these is there."""
+    return next(filter(None, (getattr(properties, name, 0) for name in names)), 0)
+
+
+# Which backend this process runs on, learned from torch and the machine.
 
 _WAY_OUT = "Run `flaggems doctor` for details, or set GEMS_VENDOR=cpu to use Triton's interpreter."
 

@@ -1,7 +1,9 @@
 """Compile the kernels for a chip, with no device, and check their machine code."""
 
 import argparse
+import collections
 import os
+from dataclasses import asdict
 from typing import Any
 
 from rich.progress import track
@@ -9,11 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from flag_gems.backends import Target, named_target, require_stack, target_names
-from flag_gems.backends.errors import UnknownNameError
-from flag_gems.backends.section import not_among
-from flag_gems.cli import roofline
+from flag_gems.backends.files import UnknownNameError, not_among
 from flag_gems.cli.output import FAILED, console, print_json
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MAIN = "import sys; from flag_gems.cli.main import main; sys.exit(main())"
@@ -45,14 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     require_stack()
     from flag_gems.ops.catalog import OPS
-    from flag_gems.toolkit.audit import ascend_venv, survey
+    from flag_gems.toolkit.audit import ascend, survey
     from flag_gems.toolkit.audit.calls import launch_check_call, plan_calls
     from flag_gems.toolkit.audit.inspection import ASCEND, COMPILERS
-    from flag_gems.toolkit.audit.report import build_report
+    from flag_gems.toolkit.audit.survey import build_report
 
     target = named_target(arguments.target)
     if arguments.roofline:
-        return roofline.show(arguments.roofline, target, arguments.json)
+        return show(arguments.roofline, target, arguments.json)
     if target.compiler not in COMPILERS:
         offered = [name for name in target_names() if named_target(name).compiler in COMPILERS]
         raise RequestError(f"no compiler for {target.name} runs without its device; try {', '.join(offered)}")
@@ -62,11 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
     ops = [op for name, op in OPS.items() if name in (arguments.op or OPS)]
     dtypes = _dtypes(arguments.dtype, target)
 
-    if target.compiler == ASCEND and not ascend_venv.has_ascend_compiler():
-        venv = ascend_venv.location()
+    if target.compiler == ASCEND and not ascend.has_ascend_compiler():
+        venv = ascend.location()
         with console(stderr=True).status(f"Setting up Ascend's compiler in {venv}"):
-            ascend_venv.prepare(venv)
-        return ascend_venv.run_python(venv, ["-c", _MAIN, *_as_words(arguments)])
+            ascend.prepare(venv)
+        return ascend.run_python(venv, ["-c", _MAIN, *_as_words(arguments)])
 
     calls = list(plan_calls(ops, dtypes, target, arguments.exhaustive))
     if not calls:
@@ -163,3 +163,41 @@ def _cells(code: dict[str, Any], shared_limit: int) -> list[str]:
         widths(code["loads"]),
         widths(code["stores"]),
     ]
+
+
+# Prints `flaggems audit --roofline`.
+
+_CAVEAT = "This is a model from plans, not a measurement."
+
+
+def show(step: str, target: Target, as_json: bool) -> int:
+    from flag_gems.toolkit.roofline.listing import listing
+    from flag_gems.toolkit.roofline.steps import BATCH, LENGTH, STEPS
+
+    ours, stock = STEPS[step](target), STEPS[step](None)
+    lines = listing(ours, target)
+    totals = {
+        side: {"launches": sum(call.launches for call in footprint.calls), "peak_bytes": footprint.peak}
+        for side, footprint in (("flag_gems", ours), ("PyTorch", stock))
+    }
+    if as_json:
+        print_json(
+            {"format": 1, "note": _CAVEAT, "totals": totals, "lines": [asdict(line) for line in lines]}
+        )
+        return 0
+    table = Table("Op", "Shapes", "Kernels", box=None, pad_edge=False)
+    for heading in ("Calls", "GFLOP", "MB", "Of least", "Bound", "Share"):
+        table.add_column(heading, justify="right")
+    for line in lines:
+        counts = collections.Counter(line.kernels).items()
+        kernels = " ".join(name if count == 1 else f"{count}*{name}" for name, count in counts)
+        figures = f"{line.flops / 1e9:,.0f}", f"{line.moved_bytes / 1e6:,.0f}"
+        excess = f"{line.moved_bytes / max(line.least_bytes, 1):.2f}x"
+        work = (*figures, excess, line.bound, f"{line.share:.1%}") if kernels else ()
+        table.add_row(line.op, line.shapes, kernels or "not planned", str(line.calls), *work)
+    out = console()
+    out.print(f"Llama-3.2-1B, {step}, {BATCH} x {LENGTH} tokens, bf16, on {target.name}. {_CAVEAT}\n")
+    out.print(table, "", soft_wrap=False)
+    for side, total in totals.items():
+        out.print(f"{side}: {total['launches']} launches, {total['peak_bytes'] / 2**30:.1f} GiB at the peak")
+    return 0

@@ -7,7 +7,7 @@ import sys
 
 from flag_gems.backends.catalog import catalog
 from flag_gems.cli.output import exit_code
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError
 
 
 def _print_for(name: str) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flag_gems.backends import require_stack
 from flag_gems.cli.output import console, print_json
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_stack()
-    from flag_gems.toolkit.scaffold.project import op_project, write_project
-    from flag_gems.toolkit.scaffold.sketch import sketch_of
+    from flag_gems.toolkit.scaffold.project import op_project, sketch_of, write_project
 
     try:
         sketch = sketch_of(arguments.kind, arguments.aten)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rich.table import Table
 
 from flag_gems.backends import active_backend, device_target, named_target, require_stack
-from flag_gems.backends.errors import UnknownNameError
+from flag_gems.backends.files import UnknownNameError
 from flag_gems.cli.output import console, print_json
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from rich.console import Console
 
-from flag_gems.backends.errors import ConfigError, DetectionError, UnknownNameError
-from flag_gems.install.errors import InstallError, RequestError
+from flag_gems.backends.files import ConfigError, DetectionError, UnknownNameError
+from flag_gems.install.environment import InstallError, RequestError
 
 FAILED, BAD_REQUEST, INTERRUPTED = 1, 2, 130
+_TOOLS_EXTRA = ("build", "flit_core", "jinja2", "pyproject_hooks", "safetensors")
 
 
 def console(stderr: bool = False) -> Console:
@@ -40,6 +41,8 @@ def exit_code(program: str, command: Callable[[], int]) -> int:
         message, code = str(error), BAD_REQUEST
     except (DetectionError, InstallError, ImportError) as error:
         message, code = str(error), FAILED
+        if (missing := getattr(error, "name", None)) in _TOOLS_EXTRA:
+            message = f"it needs {missing}, of the extra `tools`. In the clone, run `pip install '.[tools]'`"
     except KeyboardInterrupt:
         message, code = "interrupted", INTERRUPTED
     print(f"{program}: {message}", file=sys.stderr)

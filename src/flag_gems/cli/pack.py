@@ -10,9 +10,9 @@ from typing import Any
 from rich.table import Table
 
 from flag_gems.backends import ConfigError, named_target, require_stack
-from flag_gems.backends.section import not_among
+from flag_gems.backends.files import not_among
 from flag_gems.cli.output import FAILED, console, print_json
-from flag_gems.install.errors import InstallError, RequestError
+from flag_gems.install.environment import InstallError, RequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -128,8 +128,7 @@ def _build(arguments: argparse.Namespace) -> int:
 def _install(arguments: argparse.Namespace) -> int:
     """Install or upgrade a pack from its wheel."""
     from flag_gems.runtime.packs.discovery import PATH_VARIABLE, path_folders
-    from flag_gems.toolkit.packs.installing import install
-    from flag_gems.toolkit.packs.wheels import read_wheel
+    from flag_gems.toolkit.packs.installing import install, read_wheel
 
     wheel, folder = read_wheel(arguments.wheel), arguments.folder and arguments.folder.resolve()
     install(wheel, folder)
@@ -142,7 +141,7 @@ def _install(arguments: argparse.Namespace) -> int:
 
 def _uninstall(arguments: argparse.Namespace) -> int:
     """Remove a pack."""
-    from flag_gems.runtime.packs.priority import read_priority
+    from flag_gems.runtime.packs.discovery import read_priority
     from flag_gems.toolkit.packs.installing import uninstall
 
     name = arguments.name
@@ -157,8 +156,13 @@ def _uninstall(arguments: argparse.Namespace) -> int:
 
 def _priority(arguments: argparse.Namespace) -> int:
     """Show or set the order in which installed packs are asked."""
-    from flag_gems.runtime.packs.discovery import installed_packs
-    from flag_gems.runtime.packs.priority import fault, priority_path, read_priority, write_priority
+    from flag_gems.runtime.packs.discovery import (
+        fault,
+        installed_packs,
+        priority_path,
+        read_priority,
+        write_priority,
+    )
 
     if arguments.reset and arguments.names is not None:
         raise RequestError("give a list or --reset, not both")

@@ -16,7 +16,7 @@ import flag_gems
 from flag_gems.backends import require_stack
 from flag_gems.cli.output import FAILED, console
 from flag_gems.cli.tune import seconds
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise RequestError("--budget is the time for --tune, which was not given")
     require_stack()
     from flag_gems.dispatch import between_steps
-    from flag_gems.toolkit.crosscheck.ledger import Ledger
+    from flag_gems.toolkit.crosscheck import Ledger
 
     ledger = Ledger()
     with contextlib.ExitStack() as stack:

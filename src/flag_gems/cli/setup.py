@@ -9,13 +9,11 @@ from shlex import quote
 from rich.table import Table
 
 from flag_gems import __version__
-from flag_gems.backends.backend import COMPILERS, Backend
+from flag_gems.backends.backend import COMPILERS, HEADINGS, Backend, as_record, as_row
 from flag_gems.backends.catalog import catalog
-from flag_gems.backends.listing import HEADINGS, as_record, as_row
 from flag_gems.cli.output import console, exit_code, print_json
 from flag_gems.install.choice import choose_backend, choose_compilers, choose_locations
-from flag_gems.install.environment import Environment
-from flag_gems.install.errors import InstallError, RequestError, UndoError
+from flag_gems.install.environment import Environment, InstallError, RequestError, UndoError
 from flag_gems.install.installer import find_installer
 from flag_gems.install.setup import Setup
 

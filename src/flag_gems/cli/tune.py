@@ -68,12 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from flag_gems.runtime.engine import current_engine
     from flag_gems.runtime.tuning import user_table_path
-    from flag_gems.toolkit.measure.clocks import device_clock
-    from flag_gems.toolkit.measure.local_device import local_device
+    from flag_gems.toolkit.measure.clocks import device_clock, local_device
     from flag_gems.toolkit.tune.contest import Contest
-    from flag_gems.toolkit.tune.progress import showing_progress
     from flag_gems.toolkit.tune.store import Store
-    from flag_gems.toolkit.tune.tuner import tune
+    from flag_gems.toolkit.tune.tuner import showing_progress, tune
 
     device, executor, rehearsal = local_device(), current_engine().executor, active_backend().interpreted
     target = executor.target(device)
@@ -102,7 +100,7 @@ def _tasks(arguments: argparse.Namespace, target: Target, rehearsal: bool) -> li
     import torch
 
     from flag_gems.runtime.shapes_file import read_shapes
-    from flag_gems.toolkit.measure.local_device import training_dtype
+    from flag_gems.toolkit.measure.clocks import training_dtype
     from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
     from flag_gems.toolkit.tune.tasks import make_tasks
 

@@ -8,10 +8,10 @@ from rich.table import Table
 
 from flag_gems.backends import active_backend, named_target, require_stack
 from flag_gems.cli.output import FAILED, console, print_json
-from flag_gems.install.errors import RequestError
+from flag_gems.install.environment import RequestError
 
 if TYPE_CHECKING:
-    from flag_gems.toolkit.verify.execution import Machine
+    from flag_gems.toolkit.verify.outcomes import Machine
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _DTYPES = (*_FLOATS, "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
@@ -35,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_stack()
-    from flag_gems.toolkit.verify.golden import read_golden, write_golden
     from flag_gems.toolkit.verify.outcomes import outcome
     from flag_gems.toolkit.verify.report import op_report
-    from flag_gems.toolkit.verify.subject import subjects
-    from flag_gems.toolkit.verify.trials import Trial, trials
+    from flag_gems.toolkit.verify.trials import Trial, subjects, trials
+
+    if arguments.golden or arguments.save_golden:  # Only these need safetensors.
+        from flag_gems.toolkit.verify.golden import read_golden, write_golden
 
     machine = _machine(arguments.target)
     target = machine.executor.target(machine.device)
@@ -74,9 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _machine(target: str | None) -> "Machine":
     from flag_gems.runtime.device_executor import DeviceExecutor
-    from flag_gems.toolkit.measure.local_device import local_device
-    from flag_gems.toolkit.verify.execution import Machine
-    from flag_gems.toolkit.verify.outcomes import interpreter
+    from flag_gems.toolkit.measure.clocks import local_device
+    from flag_gems.toolkit.verify.outcomes import Machine, interpreter
 
     if target or active_backend().interpreted:
         return interpreter(named_target(target or active_backend().targets[-1]))

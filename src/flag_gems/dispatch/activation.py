@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import patch_set, sparse
+from flag_gems.dispatch import aten, patch_set
 from flag_gems.dispatch.aten import can_patch
 from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
@@ -177,7 +177,7 @@ def request(
     def is_open(route: Route) -> bool:
         if route.overload is None:
             return models and route.op in choices.OPS
-        if route.is_sparse and not sparse.has_sparse_key():
+        if not aten.has_keys(OPS[route.op]):
             return False
         return OPS[route.op].heavy or backend.light_ops or cpp or not routed
 
@@ -188,7 +188,7 @@ def request(
 
 
 def _patchable(routes: frozenset[Route]) -> frozenset[Route]:
-    closed = {route for route in routes if route.overload and not can_patch(route.overload)}
+    closed = {route for route in routes if route.overload and not can_patch(OPS[route.op])}
     if closed:
         warnings.warn(
             f"torch {torch.__version__} cannot hand a call back to a kernel that was replaced (2.9 can), so "

@@ -6,42 +6,24 @@ from typing import Any, NoReturn
 
 import torch
 
-from flag_gems.dispatch import device_numbers
+from flag_gems.backends import active_backend
+from flag_gems.dispatch import numbers
 from flag_gems.dispatch.numbers import accepting_numbers
-from flag_gems.functional.attention import attempt_attention
-from flag_gems.functional.norm import attempt_rms_norm
-from flag_gems.functional.tracing import hidden_from_dynamo
-from flag_gems.ops.forms import form
 from flag_gems.runtime import calls
 from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.runtime.tracing import hidden_from_dynamo
+from flag_gems.templates.forms import form
 
 
-def _attention(
-    q: Any, k: Any, v: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
-) -> Any:
-    routed = calls.settings.auto if dropout_p else calls.settings.routed
-    return attempt_attention(q, k, v, attn_mask, dropout_p, *args, **kwargs, routed=routed)
-
-
-def _rms_norm(*args: Any, **kwargs: Any) -> Any:
-    return attempt_rms_norm(*args, **kwargs, routed=calls.settings.routed)
-
-
-# PyTorch composes these from other ops, so they have no gradient of their own. Each is replaced together
-# with its gradient, on the autograd key as well as the backend's.
-COMPOSITES: dict[str, Callable[..., Any]] = {
-    "rms_norm": _rms_norm,
-    "scaled_dot_product_attention": _attention,
-}
-
-
-def can_patch(overload: str) -> bool:
+def can_patch(op: Op) -> bool:
     """Before torch 2.9 a replaced kernel is out of reach, so only composites can be handed back."""
-    return hasattr(torch.library, "get_kernel") or overload in COMPOSITES
+    return hasattr(torch.library, "get_kernel") or op.is_composite
 
 
-def patched_keys(overload: str, backend_key: str) -> list[str]:
-    return [f"Autograd{backend_key}", backend_key] if overload in COMPOSITES else [backend_key]
+def has_keys(op: Op) -> bool:
+    """Not every backend has a key for each sparse layout."""
+    keys = op.keys(active_backend().dispatch_key) if op.adapter and op.adapter.layout else ()
+    return all(torch._C._parse_dispatch_key(key) is not None for key in keys)
 
 
 def key_set(key: str) -> Any:
@@ -70,17 +52,18 @@ class Override:
         self._aten = aten_overload(overload)
 
     def register(self) -> None:
-        overload, composite = self._overload, COMPOSITES.get(self._overload)
+        overload, op = self._overload, self._op
         # Taken first: a kernel on the backend key changes what the autograd key resolves to.
-        previous = {key: self._previous(key) for key in patched_keys(overload, self._key)}
+        previous = {key: self._previous(key) for key in (op.keys(self._key) if op else [self._key])}
+        adapter = op and op.adapter
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
             for key, native in previous.items():
-                if composite:
-                    kernel = self._composite(composite, native)
+                if adapter:
+                    kernel = self._adapted(adapter.attempts[overload], native)
                 else:
                     kernel = self._planned(self._op, overload, native, key)
-                _register(self._library, overload, kernel, key, with_keyset=bool(composite))
+                _register(self._library, overload, kernel, key, with_keyset=bool(adapter))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
 
     def remove(self) -> None:
@@ -91,7 +74,7 @@ class Override:
     def _previous(self, key: str) -> Callable[..., Any]:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
             return no_kernel
-        if key != "CPU" and (unwrapped := device_numbers.unwrapping(self._aten)):
+        if key != "CPU" and (unwrapped := numbers.unwrapping(self._aten)):
             return unwrapped
         if hasattr(torch.library, "get_kernel"):
             return torch.library.get_kernel(self._aten, key).call_boxed
@@ -108,15 +91,19 @@ class Override:
         def kernel(*args: Any, **kwargs: Any) -> Any:
             routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
             if self.active and (prepared := calls.prepare(op, args, kwargs, routed)):
-                return prepared[0](prepared[1])
+                program, slots = prepared
+                return program(slots)
             return native(keys, *args, **kwargs)
 
         return kernel
 
-    def _composite(self, attempt: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
+    def _adapted(self, attempt: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
+        routable = native is not no_kernel
+
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            result = attempt(*args, **kwargs) if self.active else None
+            routed = routable and calls.settings.routed
+            result = attempt(*args, **kwargs, routed=routed) if self.active else None
             return native(keys, *args, **kwargs) if result is None else result
 
         return kernel

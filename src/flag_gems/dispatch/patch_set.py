@@ -14,7 +14,7 @@ import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, device_numbers, recomputation, recording, sparse, stepping_aside
+from flag_gems.dispatch import between_steps, numbers, recomputation, recording
 from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
@@ -23,7 +23,7 @@ from flag_gems.fusion import discovery, layers
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.evidence import Evidence
+from flag_gems.runtime.tuning import Evidence
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def in_aten(routes: frozenset[Route], from_python: bool = True) -> frozenset[Rou
     # Only light ops are handed a wrapped number.
     if not from_python or backend.interpreted or all(OPS[route.op].heavy for route in overloads):
         return overloads
-    unguarded = set(device_numbers.OVERLOADS) - {route.overload for route in overloads}
+    unguarded = set(numbers.OVERLOADS) - {route.overload for route in overloads}
     has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
     return overloads | {Route("", x) for x in unguarded if has_kernel(f"aten::{x}", backend.dispatch_key)}
 
@@ -74,8 +74,6 @@ def override(route: Route, library: torch.library.Library | None = None) -> Over
     if not route.op:
         return NumberGuard(None, route.overload or "", active_backend().dispatch_key, library)
     op, overload = OPS[route.op], route.overload or ""
-    if route.is_sparse:
-        return sparse.SparseOverride(op, overload, sparse.sparse_key(), library)
     return Override(op, overload, active_backend().dispatch_key, library)
 
 
@@ -99,7 +97,7 @@ def apply(wanted: PatchSet) -> None:
     else:
         layer.deactivate()
     for route in own - {route for route, _ in _overrides}:
-        in_cpp = wanted.cpp and not route.is_sparse and layer.override(OPS[route.op], route.overload or "")
+        in_cpp = wanted.cpp and layer.override(OPS[route.op], route.overload or "")
         new = _overrides[route, wanted.cpp] = in_cpp or override(route)
         new.register()
         new.active = True
@@ -114,8 +112,8 @@ def apply(wanted: PatchSet) -> None:
     recomputation.watch(_as_it_is_now if wanted.routes else None)
     after_step, layers.on_small_inference = wanted.after_step, None
     if own and wanted.settings.routed and active_backend().needs_evidence and not after_step:
-        after_step = _stepping_aside_after(stepping_aside.STEPS_SEEN_FIRST)
-        layers.on_small_inference = _stepping_aside_after(stepping_aside.SMALL_LAYERS_SEEN_FIRST)
+        after_step = _stepping_aside_after(between_steps.STEPS_SEEN_FIRST)
+        layers.on_small_inference = _stepping_aside_after(between_steps.SMALL_LAYERS_SEEN_FIRST)
     between_steps.call_after_steps(after_step)
     recording.record_to(wanted.recording)
     config = torch.compiler.config
@@ -127,10 +125,10 @@ def _stepping_aside_after(count: int) -> Callable[[], None]:
 
     def step_aside() -> None:
         global aside
-        if next(seen) != count or between_steps.obstacle() or stepping_aside.other_threads_use_torch():
+        if next(seen) != count or between_steps.obstacle() or between_steps.other_threads_use_torch():
             return
         with lock:
-            aside = stepping_aside.idle_ops(current.settings.patched)
+            aside = between_steps.idle_ops(current.settings.patched)
             staying = frozenset(route for route, _ in _overrides if route.op not in aside)
             release_own_overrides(staying, current.cpp)
 

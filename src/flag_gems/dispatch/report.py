@@ -11,10 +11,10 @@ from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.evidence import ClassKey, same_stack
 from flag_gems.runtime.packs.discovery import found_packs
 from flag_gems.runtime.policy import NOT_MEASURED
 from flag_gems.runtime.stats import counter, stats
+from flag_gems.runtime.tuning import ClassKey, same_stack
 
 
 def report(file: IO[str] | None = None) -> None:
@@ -65,9 +65,9 @@ def _model_tables() -> list[Table]:
 
 
 def _served(name: str) -> str:
-    notes = counter(name)
-    declined = (f"not {provider}: {reason}" for provider, reason in sorted(notes.passed_over))
-    return "\n".join([", ".join(sorted(notes.providers)), *declined]).strip()
+    counts = counter(name)
+    declined = (f"not {provider}: {reason}" for provider, reason in sorted(counts.passed_over))
+    return "\n".join([", ".join(sorted(counts.providers)), *declined]).strip()
 
 
 def _tuning_note(target: Target) -> str:
@@ -78,12 +78,14 @@ def _tuning_note(target: Target) -> str:
             for name, entry in entries.items():
                 classes[op, name] = classes.get((op, name)) or same_stack(table, entry)
     current = sum(classes.values())
-    notes = [
+    sentences = [
         f"Shape classes tuned for {chip}: {current}." if classes else f"There is no tuning table for {chip}."
     ]
     if current < len(classes):
-        notes.append(f"Tuned before an upgrade, and so giving only their tiles: {len(classes) - current}.")
+        sentences.append(
+            f"Tuned before an upgrade, and so giving only their tiles: {len(classes) - current}."
+        )
     if target.needs_evidence:
-        notes.append(f'A call that is "{NOT_MEASURED}" stays with PyTorch until ours is measured ahead.')
+        sentences.append(f'A call that is "{NOT_MEASURED}" stays with PyTorch until ours is measured ahead.')
     how = "`flag_gems.enable(tune=True)` or `flaggems run --tune` measures this script's calls"
-    return " ".join([*notes, f"{how}, and `flaggems tune` those of common models."])
+    return " ".join([*sentences, f"{how}, and `flaggems tune` those of common models."])

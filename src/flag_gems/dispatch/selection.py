@@ -13,12 +13,11 @@ from typing import NamedTuple
 import torch
 
 from flag_gems.backends import ConfigError, read_yaml
-from flag_gems.dispatch import sparse
+from flag_gems.backends.files import Section, check_format
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.registry import Op
 
 Selection = Iterable[str] | str | os.PathLike[str] | None
-FORMAT_VERSION = 1
+FORMAT = 1
 _SECTIONS = ("include", "exclude")
 
 
@@ -28,17 +27,9 @@ class Route(NamedTuple):
     op: str
     overload: str | None
 
-    @property
-    def is_sparse(self) -> bool:
-        return self.op == sparse.OP
-
-
-def _overloads(op: Op) -> tuple[str, ...]:
-    return sparse.OVERLOADS if op.name == sparse.OP else op.aten
-
 
 def all_routes() -> frozenset[Route]:
-    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*_overloads(op), None))
+    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*op.overloads, None))
 
 
 def is_default(selection: Selection) -> bool:
@@ -84,8 +75,8 @@ def _read(path: Path, section: str) -> list[str]:
     for key in content:
         if key not in (*_SECTIONS, "format"):
             raise ConfigError(f"{path}: {key}: unknown key; the keys are include, exclude and format")
-    if content.get("format") not in (None, str(FORMAT_VERSION)):
-        raise ConfigError(f"{path}: format: is {content['format']}; this release reads {FORMAT_VERSION}")
+    if content.get("format") is not None:
+        check_format(Section(content, str(path)), FORMAT)
     lists = {key: _name_list(content.get(key), path, key) for key in _SECTIONS}
     if section not in content and any(lists.values()):
         warnings.warn(f"{path} has no {section}: list, so it selects nothing here", stacklevel=6)
@@ -120,8 +111,8 @@ def _routes(name: str) -> set[Route]:
     routes: set[Route] = set()
     for op in OPS.values():
         if name == op.name or any(fnmatch.fnmatchcase(name, alias) for alias in op.aliases):
-            routes.update(Route(op.name, overload) for overload in (*_overloads(op), None))
+            routes.update(Route(op.name, overload) for overload in (*op.overloads, None))
         routes.update(
-            Route(op.name, own) for own in _overloads(op) if own in overloads or own.startswith(f"{name}.")
+            Route(op.name, own) for own in op.overloads if own in overloads or own.startswith(f"{name}.")
         )
     return routes

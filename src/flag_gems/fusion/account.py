@@ -20,7 +20,7 @@ _outcomes: "dict[int, tuple[weakref.ref[nn.Module], Outcome]]" = {}
 stats.on_reset.append(_outcomes.clear)
 
 
-def note(module: nn.Module, outcome: "Outcome") -> None:
+def record(module: nn.Module, outcome: "Outcome") -> None:
     """A later call that is not captured, as in decoding, does not hide one that was."""
     _, before = _outcomes.get(key := id(module), (None, None))
     if before is outcome or (isinstance(outcome, str) and not isinstance(before, str | None)):

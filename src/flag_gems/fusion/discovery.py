@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from flag_gems.functional.tracing import hidden_from_dynamo
 from flag_gems.fusion import choices, linear_loss, structure, swaps
 from flag_gems.fusion.captures import Captures
 from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.transformers import attention, loss_fusion
+from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _METHODS = ("forward", "_apply_gate")
 """transformers' experts keep their gate in the second, and may not be capturable whole."""

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 
 from flag_gems.backends import active_backend
-from flag_gems.functional.library import will_be_recomputed
-from flag_gems.functional.tracing import hidden_from_dynamo, obstacle
 from flag_gems.fusion import account, choices, structure
 from flag_gems.fusion.captures import Captures, Fused
 from flag_gems.fusion.transformers import cache
+from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle, will_be_recomputed
 
 Visit = Callable[[nn.Module], None]
 
@@ -56,7 +55,7 @@ class Layer:
     def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         x = _input(args, kwargs)
         if x is not None and (reason := _why_it_would_not_pay(x)):
-            account.note(module, reason)
+            account.record(module, reason)
             _thread.in_small_layer = _is_inference()  # A child may be recomputed by itself.
             if on_small_inference and _thread.in_small_layer:
                 on_small_inference()
@@ -70,14 +69,14 @@ class Layer:
             if isinstance(found, Fused) and found.sites:
                 self._has_fused = True
                 results = found.captured.run(original, module, args, kwargs)
-                account.note(module, found.sites)
+                account.record(module, found.sites)
                 return results
         except cache.Unfit:
             found = _FULL_CACHE
         finally:
             cache.current.cache = None
         if isinstance(found, str):
-            account.note(module, found)
+            account.record(module, found)
             if visit := self._on_first_fallback:
                 self._on_first_fallback = None
                 visit(module)
@@ -93,7 +92,7 @@ class Layer:
     def rehearse(self, original: Callable[..., Any], module: nn.Module, x: Tensor) -> bool:
         """Notes what a call would run, and runs nothing."""
         if is_captured := isinstance(found := self._graph(original, module, (x,), {}), Fused):
-            account.note(module, found.sites)  # type: ignore[union-attr]
+            account.record(module, found.sites)  # type: ignore[union-attr]
         return is_captured
 
     def _why_not(self, x: Tensor | None) -> str | None:

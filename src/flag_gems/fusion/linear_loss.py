@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from flag_gems.backends import active_backend
-from flag_gems.functional.loss import linear_cross_entropy
-from flag_gems.functional.tracing import is_autocasting, obstacle
 from flag_gems.fusion import choices, swaps
+from flag_gems.ops.loss.linear_ops import linear_cross_entropy
+from flag_gems.runtime.tracing import is_autocasting, obstacle
 
 LEAST_ROUTED_LOGITS = 2**22
 

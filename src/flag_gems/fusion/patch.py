@@ -1,13 +1,22 @@
 """`flag_gems.patch`: the fusions for one model, of any library, with or without `enable()`."""
 
+import contextlib
+import copy
 import functools
 import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
+import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from flag_gems.fusion import account, choices, discovery, structure
-from flag_gems.fusion.rehearsal import rehearsed
+from flag_gems.backends import active_backend
+from flag_gems.fusion import account, choices, discovery, layers, structure
 from flag_gems.fusion.transformers import loss_fusion
+from flag_gems.runtime import stats
 
 
 class Patched:
@@ -35,8 +44,8 @@ class Patched:
 
     @functools.cached_property
     def _rehearsed(self) -> tuple[dict[str, str], dict[str, str]]:
-        with rehearsed(self._model) as twin:
-            return _verdicts_of(twin)
+        with rehearsed(self._model) as replica:
+            return _verdicts_of(replica)
 
 
 def patch(model: nn.Module, *, fused_loss: bool | None = None) -> Patched:
@@ -80,3 +89,54 @@ def _verdicts_of(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
 def _is_activation(layer: nn.Module, name: str, changed: dict[str, dict[str, None]]) -> bool:
     """It has no state, and its parent's fusion takes it in."""
     return not (layer._parameters or layer._buffers) and name.rpartition(".")[0] in changed
+
+
+# Runs a copy of a model on fake tensors, to learn what would be fused. The model itself is not touched.
+
+_TOKENS = (2, 8)
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")
+"""Their code is run. Any other is only traced, so it never meets a fake tensor."""
+
+
+@contextlib.contextmanager
+def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
+    mode, device = FakeTensorMode(allow_non_fake_inputs=True), active_backend().device
+    copies: dict[int, Any] = {}
+    with mode:
+        for x in itertools.chain(model.parameters(), model.buffers()):
+            fake = torch.empty(x.shape, dtype=x.dtype, device=device)
+            copies[id(x)] = nn.Parameter(fake, x.requires_grad) if isinstance(x, nn.Parameter) else fake
+    for module in model.modules():  # The script's hooks must not see fake tensors, but still be in the way.
+        for hooks in (getattr(module, name) for name in structure.HOOKS):
+            copies[id(hooks)] = type(hooks).fromkeys(hooks, lambda *args, **kwargs: None)
+    replica = copy.deepcopy(model, copies)
+    discovery.discover(replica, pinned=True)
+    with mode, stats.uncounted(), torch.enable_grad(), mock.patch.object(layers, "rehearsing", True):
+        _run_outermost(replica)
+    yield replica
+
+
+def _run_outermost(module: nn.Module) -> None:
+    """Each module that takes one tensor: tokens, or rows as wide as its first parameter."""
+    first = next((x for x in module.modules() if any(p is not None for p in x._parameters.values())), None)
+    if first is not None:
+        weight = next(first.parameters())
+        x = (
+            weight.new_zeros(_TOKENS, dtype=torch.long)
+            if isinstance(first, nn.Embedding)
+            else weight.new_zeros(*_TOKENS, *weight.shape[-1:])
+        )
+        swap, layer = discovery.method_of(module, "forward")
+        if all(map(_is_of_a_library, module.modules())):
+            with contextlib.suppress(Exception):  # It takes something else.
+                module(x)
+                return
+        elif layer and layer.rehearse(swap.original, module, x):
+            return
+    for child in module.children():
+        _run_outermost(child)
+
+
+def _is_of_a_library(module: nn.Module) -> bool:
+    home = getattr(inspect.unwrap(type(module).forward), "__globals__", {}).get("__name__", "")
+    return home.startswith(_LIBRARIES) and "forward" not in vars(module)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from flag_gems.functional.tracing import example
 from flag_gems.fusion import effects, spellings
 from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, value_of
+from flag_gems.runtime.tracing import example
 
 _MAY_BE_IDLE = ("to", "type_as", "float", "dropout")
 _SIZES = (int, torch.Size, torch.SymInt)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from flag_gems.functional.tracing import hidden_from_dynamo
+from flag_gems.runtime.tracing import hidden_from_dynamo
 
 Run = Callable[..., Any]
 """Takes the original function and then its arguments. If it has an `is_bypassed()`, that is asked first."""
@@ -55,10 +55,10 @@ def _replacement(function: Any, run: Run) -> Any:
 
     hidden_from_dynamo(ours, recursively=False)
     # TorchScript reads the original's source, and looks its names up in the replacement's globals.
-    twin = types.FunctionType(replacement.__code__, function.__globals__, closure=replacement.__closure__)
-    functools.update_wrapper(twin, function)
-    vars(twin)["_flag_gems_swap"] = twin
-    return hidden_from_dynamo(twin, recursively=False)
+    clone = types.FunctionType(replacement.__code__, function.__globals__, closure=replacement.__closure__)
+    functools.update_wrapper(clone, function)
+    vars(clone)["_flag_gems_swap"] = clone
+    return hidden_from_dynamo(clone, recursively=False)
 
 
 def original(function: Any) -> Any:

@@ -1,16 +1,49 @@
 """Which backend, compiler and indexes a request means. Everything here fails before any change."""
 
+import json
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, Backend
+from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, Backend, Package
 from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog
-from flag_gems.backends.machine import Detection, detect_hardware
-from flag_gems.backends.section import not_among
-from flag_gems.install.errors import RequestError
-from flag_gems.install.receipt import read_receipt
+from flag_gems.backends.detection import Detection, detect_hardware
+from flag_gems.backends.files import not_among, read_json
+from flag_gems.install.environment import Distribution, RequestError
+
+# What the last install left in an environment, so that the next one changes only what differs.
+
+FILE_NAME = "flaggems-setup.json"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    backend: str
+    compiler: str
+    packages: dict[str, dict[str, str]]
+    """By name, each as `entry` makes it."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+def entry(package: Package, vendor: str, distribution: Distribution) -> dict[str, str]:
+    return {
+        "requirement": package.requirement,
+        # Two vendors may publish different builds under one name and version.
+        "origin": package.index if package.from_default_index else f"{vendor}:{package.index}",
+        "fingerprint": distribution.fingerprint,
+    }
+
+
+def read_receipt(prefix: Path) -> Receipt | None:
+    try:
+        return Receipt(**read_json(prefix / FILE_NAME))
+    except (OSError, ValueError, TypeError):
+        return None  # Without one, everything is fetched again.
+
 
 Location = str | Path | None
 """An index's URL, a folder of wheels, or None for whatever uv or pip is set up to use."""

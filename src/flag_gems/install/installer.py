@@ -8,13 +8,17 @@ import shlex
 import shutil
 import subprocess
 import textwrap
+import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
 from flag_gems.install.choice import Location
-from flag_gems.install.errors import InstallError, RequestError
+from flag_gems.install.environment import Distribution, InstallError, RequestError
 
 
 def without_passwords(text: str) -> str:
@@ -134,3 +138,30 @@ def find_installer(command: str | None, python: str) -> Installer:
     if pip := shutil.which("pip"):
         return Pip([pip], python)
     raise RequestError(f"Found neither uv nor pip. Run `{python} -m ensurepip`, or name one with --pip.")
+
+
+# Wheels that hold only metadata, through which a resolver sees the fetched stack.
+#
+# Shown torch itself, it would fetch the stock Triton that torch asks for; shown nothing, it would
+# fetch stock torch for any dependency that needs one.
+
+
+def write_stand_in(distribution: Distribution, dropped: Collection[str], folder: Path) -> Path:
+    stem = f"{distribution.name.replace('-', '_')}-{Version(distribution.version)}"
+    kept = (r for r in distribution.requirements if canonicalize_name(r.name) not in dropped)
+    metadata = [
+        "Metadata-Version: 2.1",
+        f"Name: {distribution.name}",
+        f"Version: {distribution.version}",
+        *(f"Provides-Extra: {extra}" for extra in distribution.extras),
+        *(f"Requires-Dist: {requirement}" for requirement in kept),
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(metadata) + "\n")
+        wheel.writestr(
+            f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr(f"{stem}.dist-info/RECORD", "")
+    return path

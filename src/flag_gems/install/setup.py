@@ -11,17 +11,50 @@ import filelock
 from packaging.utils import canonicalize_name
 
 from flag_gems.backends.backend import DEFAULT_INDEX, Backend, Package
-from flag_gems.install import activation, receipt
+from flag_gems.install import choice
 from flag_gems.install.choice import Location, require_python
-from flag_gems.install.environment import Environment
-from flag_gems.install.errors import InstallError, RequestError
-from flag_gems.install.installer import Command, Installer, without_passwords
-from flag_gems.install.plan import Plan, known_compilers, make_plan
-from flag_gems.install.site_packages import Distribution, conflicts, distributions, unrecorded
-from flag_gems.install.stand_in import write_stand_in
-from flag_gems.install.swap import swap
-from flag_gems.install.transaction import Transaction
-from flag_gems.install.verification import import_command, missing_sdk, verify
+from flag_gems.install.environment import (
+    Distribution,
+    Environment,
+    InstallError,
+    RequestError,
+    block,
+    conflicts,
+    distributions,
+    read_script,
+    sdk_paths,
+    unrecorded,
+    with_block,
+)
+from flag_gems.install.installer import Command, Installer, without_passwords, write_stand_in
+from flag_gems.install.transaction import Plan, Transaction, known_compilers, make_plan, swap
+
+# The last step of an install: does the stack import, in a shell that has activated the environment?
+
+_IMPORTS = "import torch, triton, triton.language"
+
+
+def import_command(environment: Environment) -> Command:
+    # Vendors' plugins need the driver, which a machine that builds an image does not have.
+    return Command([environment.python, "-c", _IMPORTS], {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+
+
+def verify(backend: Backend, environment: Environment) -> None:
+    script = block(backend, environment.prefix)
+    # Vendors' scripts read "$@" when sourced, so the command cannot travel there.
+    shell = Command(["bash", "-c", f"{script}\ncd / && {import_command(environment)}"])
+    try:
+        shell.run("import the new torch and Triton")
+    except InstallError as error:
+        missing = missing_sdk(backend, environment.prefix)
+        advice = f"\nInstall the vendor's SDK first; missing: {', '.join(missing)}" if missing else ""
+        raise InstallError(f"{error}{advice}") from None
+
+
+def missing_sdk(backend: Backend, prefix: Path) -> list[str]:
+    if backend.stock_triton:
+        return []  # Stock wheels bring the libraries and the assembler that they need.
+    return [path for path in sdk_paths(backend, prefix) if not os.path.exists(path)]
 
 
 @dataclass(frozen=True)
@@ -64,16 +97,16 @@ class Setup:
             for package in self.backend.compilers[self.compilers[1]]:
                 steps.append(f"Only if {plan.compiler} cannot be fetched: {self._fetch_command(package)}")
         if plan.resolve:
-            stand_ins = [f"<metadata of {package.name}>" for package in plan.stack]
-            steps.append(f"Resolve: {self._resolve_command(plan, stand_ins)}")
+            redirected = [f"<metadata of {package.name}>" for package in plan.stack]
+            steps.append(f"Resolve: {self._resolve_command(plan, redirected)}")
             steps.append(f"Fetch: {self._dependency_command(['<what that finds missing>'])}")
         steps += [f"Remove {distribution}" for distribution in plan.remove]
         if plan.resolve:
             steps.append(f"Move what was fetched into {self.environment.site}")
         if self._new_script() is not None:
             script = self.environment.activation_script
-            block = activation.block(self.backend, self.environment.prefix).rstrip()
-            steps.append(f"Write into {script}:\n{block}" if block else f"Remove the block from {script}")
+            lines = block(self.backend, self.environment.prefix).rstrip()
+            steps.append(f"Write into {script}:\n{lines}" if lines else f"Remove the block from {script}")
         if steps:
             steps.append(f"Verify, and undo everything if it fails: {import_command(self.environment)}")
         return steps
@@ -119,13 +152,13 @@ class Setup:
 
     def _plan(self, compiler: str) -> Plan:
         installed = distributions(self.environment.site)
-        return make_plan(self.backend, compiler, installed, receipt.read_receipt(self.environment.prefix))
+        return make_plan(self.backend, compiler, installed, choice.read_receipt(self.environment.prefix))
 
     def _new_script(self) -> str | None:
         """None if the activation script is right as it is."""
         script = self.environment.activation_script
-        text = activation.with_block(script, activation.block(self.backend, self.environment.prefix))
-        return None if text == activation.read_script(script) else text
+        text = with_block(script, block(self.backend, self.environment.prefix))
+        return None if text == read_script(script) else text
 
     def _fetch_stack(
         self, progress: Callable[[str], None], warn: Callable[[str], None]
@@ -162,8 +195,8 @@ class Setup:
         installed = distributions(self.environment.site)
         folder = self.environment.work_folder / "metadata"
         stack = [fetched.get(package) or installed[package.name] for package in plan.stack]
-        stand_ins = [write_stand_in(member, plan.compiler_names, folder).as_uri() for member in stack]
-        done = self._resolve_command(plan, stand_ins).run(
+        redirected = [write_stand_in(member, plan.compiler_names, folder).as_uri() for member in stack]
+        done = self._resolve_command(plan, redirected).run(
             "resolve the dependencies (one that only the vendor has must be listed in the backend's packages)"
         )
         provided = plan.compiler_names | {member.name for member in stack}
@@ -180,10 +213,10 @@ class Setup:
     def _write_receipt(
         self, transaction: Transaction, plan: Plan, installed: Mapping[str, Distribution]
     ) -> None:
-        packages = {p.name: receipt.entry(p, self.backend.vendor, installed[p.name]) for p in plan.stack}
-        new = receipt.Receipt(self.backend.name, plan.compiler, packages)
-        if new != receipt.read_receipt(self.environment.prefix):
-            transaction.write(self.environment.prefix / receipt.FILE_NAME, new.to_json())
+        packages = {p.name: choice.entry(p, self.backend.vendor, installed[p.name]) for p in plan.stack}
+        new = choice.Receipt(self.backend.name, plan.compiler, packages)
+        if new != choice.read_receipt(self.environment.prefix):
+            transaction.write(self.environment.prefix / choice.FILE_NAME, new.to_json())
 
     def _folder(self, package: Package) -> Path:
         return self.environment.work_folder / "stack" / package.name
@@ -193,9 +226,9 @@ class Setup:
             [package.requirement], self.locations[package.index], self._folder(package)
         )
 
-    def _resolve_command(self, plan: Plan, stand_ins: Sequence[str]) -> Command:
+    def _resolve_command(self, plan: Plan, redirected: Sequence[str]) -> Command:
         libraries = [package.requirement for package in plan.libraries]
-        return self.installer.resolve([*stand_ins, *libraries], self.locations[DEFAULT_INDEX])
+        return self.installer.resolve([*redirected, *libraries], self.locations[DEFAULT_INDEX])
 
     def _dependency_command(self, pins: Sequence[str]) -> Command:
         folder = self.environment.work_folder / "dependencies"

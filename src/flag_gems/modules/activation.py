@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from flag_gems.functional.gate import gelu_and_mul, silu_and_mul
+from flag_gems.ops.gate.ops import gelu_and_mul, silu_and_mul
 
 
 def gems_silu_and_mul(x: Tensor, y: Tensor) -> Tensor:

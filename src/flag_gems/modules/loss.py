@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flag_gems.functional.loss import cross_entropy_loss, linear_cross_entropy
+from flag_gems.ops.loss.linear_ops import cross_entropy_loss, linear_cross_entropy
 
 __all__ = ["GemsCrossEntropyLoss", "GemsLinearCrossEntropyLoss"]
 

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flag_gems.functional.norm import fused_add_rms_norm, rms_norm
+from flag_gems.ops.norm.ops import fused_add_rms_norm, rms_norm
 
 __all__ = ["GemsRMSNorm", "gems_rms_forward"]
 

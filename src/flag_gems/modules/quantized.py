@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flag_gems.functional.quantized import RECIPES, fp8_linear, int8_linear, quantize
+from flag_gems.ops.quantized.ops import RECIPES, fp8_linear, int8_linear, quantize
 
 
 class GemsFP8Linear(nn.Linear):

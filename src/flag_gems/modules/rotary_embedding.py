@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from flag_gems.functional.rope import apply_rotary_pos_emb
+from flag_gems.ops.rope.ops import apply_rotary_pos_emb
 
 __all__ = ["GemsRope", "gems_rope_forward"]
 

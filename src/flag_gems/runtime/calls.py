@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op
@@ -18,6 +20,14 @@ NO_KEYWORDS: Mapping[str, Any] = {}
 
 class FallbackError(RuntimeError):
     """Raised under `strict=True` by a call that would have gone to PyTorch."""
+
+
+class Unsupported(ValueError, RuntimeError):
+    """Raised in place of a fallback, by an op that PyTorch cannot compute or would compute far worse."""
+
+
+class CompileError(Unsupported):
+    """One whose kernel, with the caller's functions in it, does not compile."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +88,36 @@ def prepare(
     return entry, slots
 
 
-def insist(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] = NO_KEYWORDS) -> tuple[Action, list[Any]]:
-    """As `prepare`, for an op that PyTorch cannot compute: a refusal is an error."""
+def prepare_or_raise(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] = NO_KEYWORDS
+) -> tuple[Action, list[Any]]:
+    """As `prepare`, for an op that has no fallback."""
     if prepared := prepare(op, args, kwargs, tentative=True):
         return prepared
     refusal: Any = (replaying or current_engine()).look_up(op, args, kwargs, False)[0]
-    raise RuntimeError(f"{op.name} cannot compute this call: {refusal.reason}")
+    raise unsupported(op, args, refusal)
+
+
+def unsupported(op: Op, args: Sequence[Any], refusal: Refusal) -> Unsupported:
+    kind, cause = Unsupported, f"the tile does not fit: {refusal.failure}"
+    if not refusal.failure:
+        tensors = [f"{tuple(x.shape)} of {x.dtype}" for x in args if isinstance(x, torch.Tensor)]
+        cause = f"{refusal.reason}; found {', '.join(tensors[:3])}"
+    elif "out of resource" not in refusal.failure:
+        kind, cause = CompileError, f"its kernel did not compile: {refusal.failure}"
+    return kind(f"{op.name} cannot compute this call: {cause}")
+
+
+@contextlib.contextmanager
+def blaming(users_code: str) -> Iterator[None]:
+    """For a call with the user's Triton functions. The interpreter meets their faults only as it runs."""
+    try:
+        yield
+    except Exception as error:
+        is_run_fault = current_engine().device_type == "cpu" and not isinstance(error, Unsupported)
+        if is_run_fault or isinstance(error, CompileError):
+            raise CompileError(f"{users_code}: {type(error).__name__}: {error}") from error
+        raise
 
 
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +133,12 @@ def fall_back(op: Op, reason: str, by_policy: bool = False) -> None:
     if settings.strict and not by_policy:
         raise FallbackError(f"{op.name} would fall back to PyTorch under strict=True: {reason}")
     op.counter.reasons[reason] += 1
+
+
+def leave_to_pytorch(op: Op, reason: str) -> None:
+    """As `fall_back`, in code that Dynamo may trace. There, counting would make the graph depend on it."""
+    if not torch.compiler.is_dynamo_compiling():
+        fall_back(op, reason)
 
 
 def _log(op: Op) -> None:

@@ -8,19 +8,21 @@ import torch
 import triton.language as tl
 
 from flag_gems.backends import Target
-from flag_gems.runtime.evidence import Evidence
-from flag_gems.runtime.overlap import overlap, overlaps_itself
 from flag_gems.runtime.plan import Choice, DrawSeed, Launch, Resize, Step, Transfer, require
-from flag_gems.runtime.scalars import DoubleBits
 from flag_gems.runtime.specs import (
     ALIGNMENT,
     DescriptorSpec,
+    DoubleBits,
     GeneratorSpec,
     ScalarSpec,
     TensorSpec,
     dense_strides,
+    overlap,
+    overlaps_itself,
 )
-from flag_gems.runtime.triton_adapter.options import subnormal_options
+from flag_gems.runtime.triton_adapter.compiler import subnormal_options
+from flag_gems.runtime.triton_adapter.groups import flattened
+from flag_gems.runtime.tuning import Evidence
 
 Variant = TypeVar("Variant")
 
@@ -56,11 +58,11 @@ class Context:
         self.steps: list[Step] = []
         self.choice: Choice | None = None
         self.flops = 0
-        self.weakness: str | None = None
+        self.why_slower: str | None = None
         self.does_less = False
         self._first_buffer = first_buffer
         self._op = op
-        self.stand_ins: dict[int, TensorSpec] = {}
+        self.redirected: dict[int, TensorSpec] = {}
         """By the order of the request, arguments to hand out in place of new buffers."""
         self.requested: list[TensorSpec] = []
         self.class_prefix = ""
@@ -86,7 +88,7 @@ class Context:
         return self.empty_strided(shape, dense_strides(shape, order), dtype)
 
     def empty_strided(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> TensorSpec:
-        buffer = self.stand_ins.get(len(self.requested))
+        buffer = self.redirected.get(len(self.requested))
         if buffer is None:
             buffer = TensorSpec(tuple(shape), tuple(strides), dtype, self._first_buffer + len(self.buffers))
             self.buffers.append(buffer)
@@ -193,6 +195,7 @@ class Context:
         `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
         `contracts` lets the compiler turn a product and a sum into one instruction, which rounds once.
         """
+        arguments = flattened(arguments)
         if any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values()):
             raise Transfer("tensors are on different devices")
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": contracts}

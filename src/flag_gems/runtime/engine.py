@@ -14,7 +14,6 @@ import torch
 from flag_gems.backends import active_backend, device_target
 from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.context import Conditions
-from flag_gems.runtime.evidence import Evidence
 from flag_gems.runtime.packs.discovery import warn
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
 from flag_gems.runtime.planning import case_of, make_plan
@@ -22,6 +21,7 @@ from flag_gems.runtime.program import Action, Executor, KernelFailure
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.signature import call_device, call_key
+from flag_gems.runtime.tuning import Evidence
 
 CAPACITY = 8192
 
@@ -35,6 +35,8 @@ class Refusal:
     """Computes the call from other planned ops, where no one plan can."""
     awaits_evidence: bool = False
     """A measurement could overturn it."""
+    failure: str = ""
+    """The compiler's own words, if it was the one to refuse."""
 
 
 def _refusal(decline: Decline, routed: bool) -> Refusal:
@@ -46,6 +48,11 @@ def _refusal(decline: Decline, routed: bool) -> Refusal:
 
 def _by_policy(reason: str) -> Refusal:
     return Refusal(reason, by_policy=True, awaits_evidence=reason not in (policy.TOO_SMALL, policy.RANDOM))
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Triton wraps an error once for each function that it was inlining."""
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
 
 
 def _pass_over(op: Op, pack: str, failure: KernelFailure) -> None:
@@ -122,7 +129,7 @@ class Engine:
         cached.calls += 1
         return cached.entry, slots
 
-    def note(self, op: Op, specs: tuple[Any, ...]) -> None:
+    def record(self, op: Op, specs: tuple[Any, ...]) -> None:
         """Shows the tuner a call that will be made only once it is measured ahead."""
         if (cached := self.cache.get((op, specs))) is None:
             workload = Workload(op, Case("", specs), uses_tf32())
@@ -207,7 +214,7 @@ class Engine:
             if op.name not in self._warned:
                 self._warned.add(op.name)
                 warnings.warn(f"flag_gems leaves some {op.name} calls to PyTorch. {failure}", stacklevel=2)
-            return Refusal(_FAILED)
+            return Refusal(_FAILED, failure=str(_first_cause(failure)))
 
     def _plain_reason_for_native(
         self, op: Op, args: Sequence[Any], slots: list[Any], device: torch.device

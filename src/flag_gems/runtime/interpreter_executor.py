@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from flag_gems.backends import Target
-from flag_gems.runtime.arguments import Pointer, pointer, resolve
 from flag_gems.runtime.plan import Launch, Plan
-from flag_gems.runtime.program import Action, build_program
+from flag_gems.runtime.program import Action, Pointer, build_program, pointer, resolve
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.interpreter import interpret
 

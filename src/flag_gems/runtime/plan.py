@@ -86,7 +86,7 @@ class Plan:
     least_bytes: int
     """Each argument and each result, moved once."""
     choice: Choice | None
-    weakness: str | None
+    why_slower: str | None
     """Why PyTorch's kernel is expected to be faster, if the planner knows of a reason."""
     does_less: bool = False
     """Whether it plainly does less work than PyTorch would, and so needs no measurement."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from flag_gems.backends import Target
 from flag_gems.runtime.context import Conditions
-from flag_gems.runtime.evidence import Evidence
 from flag_gems.runtime.plan import Decline, Plan
 from flag_gems.runtime.planning import backward_of, case_of, make_plan
 from flag_gems.runtime.registry import Op
+from flag_gems.runtime.tuning import Evidence
 
 # Round figures for one multiprocessor of a recent GPU and for one Python launch. They only have to
 # tell calls that the host bounds from calls that the device bounds.
@@ -76,7 +76,7 @@ def reason_for_native(
         return None if is_ahead(*times) else NOT_AHEAD
     if target.needs_evidence and not plan.from_pack:
         return None if plan.does_less else NOT_MEASURED
-    return plan.weakness
+    return plan.why_slower
 
 
 def _measured_times(op: Op, plan: Plan, conditions: Conditions) -> tuple[float, float] | None:

@@ -1,13 +1,14 @@
 """A plan made ready to run. Executors differ only in how they turn a launch into a callable."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
-from flag_gems.runtime.specs import GeneratorSpec, TensorSpec
+from flag_gems.runtime.specs import DescriptorSpec, DoubleBits, GeneratorSpec, ScalarSpec, TensorSpec
 
 Action = Callable[[list[Any]], Any]
 """Does one step, given the call's slots."""
@@ -68,3 +69,68 @@ def _action(step: Step, bind: Callable[[Launch], Action]) -> Action:
             return lambda slots: torch.autograd.graph.increment_version([slots[slot] for slot in written])
         case _:
             return bind(step)
+
+
+# Turns a launch's specs into values that Triton accepts.
+
+# Values on which Triton does not specialise, so that one compilation serves whatever a call brings.
+_UNREMARKABLE = {bool: True, int: 2**40 + 1, DoubleBits: 2**40 + 1, float: 0.5}
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """All that Triton asks of a tensor."""
+
+    address: int
+    dtype: torch.dtype
+    nbytes: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def ptr_range(self) -> int:
+        return self.nbytes
+
+
+def pointer(tensor: TensorSpec, slot_address: int) -> Pointer:
+    size = tensor.dtype.itemsize
+    return Pointer(slot_address + tensor.offset * size, tensor.dtype, tensor.span * size)
+
+
+def descriptor(spec: DescriptorSpec, base: Any) -> Any:
+    # Not at the top: forks with no TMA lack this module, and never get here.
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(base, list(spec.tensor.shape), list(spec.tensor.strides), list(spec.block))
+
+
+def placeholders(launch: Launch) -> dict[str, Any]:
+    """Arguments with the types and alignment of the real ones, for compiling."""
+
+    def stand_in(value: Any) -> Any:
+        match value:
+            case TensorSpec():
+                return pointer(value, value.address)
+            case DescriptorSpec():
+                return descriptor(value, stand_in(value.tensor))
+            case ScalarSpec():
+                return _UNREMARKABLE[value.kind]
+        return value
+
+    return {name: stand_in(value) for name, value in launch.arguments.items()}
+
+
+def resolve(launch: Launch, slots: list[Any], view: Any) -> dict[str, Any]:
+    """The arguments of one call; `view(spec, tensor)` makes what is passed for a tensor."""
+
+    def actual(value: Any) -> Any:
+        match value:
+            case TensorSpec():
+                return view(value, slots[value.slot])
+            case DescriptorSpec():
+                return descriptor(value, actual(value.tensor))
+            case ScalarSpec():
+                return value.kind(slots[value.slot])
+        return value
+
+    return {name: actual(value) for name, value in launch.arguments.items()}

@@ -1,14 +1,13 @@
-"""Op declarations. Registration, selection, the docs' table and the tools' op lists all derive from them."""
+"""What is known of each op. Registration, selection, the docs' table and the tools all read it here."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from flag_gems.runtime.stats import Counter, counter
+from flag_gems.runtime.stats import Counter
 
 Planner = Callable[..., Any]
 
@@ -37,6 +36,20 @@ class Provider:
     """The ATen overloads that it takes, if not all of its op's."""
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """Serves ATen overloads whose arguments are not the planner's."""
+
+    attempts: Mapping[str, Callable[..., Any]]
+    """By overload. Each takes its arguments and `routed`, and returns None to fall back."""
+    layout: str = ""
+    """How the dispatch key of a sparse layout begins. With none they are composites: PyTorch makes them of
+    other ops, so each is replaced together with its gradient."""
+
+    def keys(self, backend_key: str) -> list[str]:
+        return [self.layout + backend_key] if self.layout else [f"Autograd{backend_key}", backend_key]
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -62,7 +75,8 @@ class Op:
     is_random: Callable[..., bool] | None = None
     """From a call's arguments to whether PyTorch would draw random numbers for it."""
     backward_arguments: Callable[..., tuple[Any, ...]] | None = None
-    """From a call's results and arguments, as specs, to the arguments of the op `<name>_backward`."""
+    """From a call and its results, as specs, to the arguments of the op `<name>_backward`."""
+    adapter: Adapter | None = None
     may_do_less: bool = False
     """Whether its planner ever sets `does_less`."""
 
@@ -71,6 +85,19 @@ class Op:
         """The one that it was declared with, which is asked last."""
         return self.providers[-1].planner
 
+    @property
+    def overloads(self) -> tuple[str, ...]:
+        """All that it can replace: `aten`, or its adapter's."""
+        return tuple(self.adapter.attempts) if self.adapter else self.aten
+
+    @property
+    def is_composite(self) -> bool:
+        return self.adapter is not None and not self.adapter.layout
+
+    def keys(self, backend_key: str) -> list[str]:
+        """The dispatch keys on which it replaces them."""
+        return self.adapter.keys(backend_key) if self.adapter else [backend_key]
+
 
 OPS: dict[str, Op] = {}
 
@@ -78,65 +105,3 @@ OPS: dict[str, Op] = {}
 def aten_overload(overload: str) -> Any:
     name, _, variant = overload.partition(".")
     return getattr(getattr(torch.ops.aten, name), variant or "default")
-
-
-def _in_aten(aten: Sequence[str]) -> Callable[..., Any]:
-    """The first overload, or the sibling that takes these arguments, as for a number in a tensor's place."""
-
-    def reference(*args: Any, **kwargs: Any) -> Any:
-        first = aten_overload(aten[0])
-        try:
-            return first(*args, **kwargs)
-        except RuntimeError as error:
-            if "Declaration: aten::" not in str(error):
-                raise
-        return first.overloadpacket(*args, **kwargs)
-
-    return reference
-
-
-def declare(
-    name: str,
-    *,
-    reference: Callable[..., Any] | None = None,
-    aten: Sequence[str] = (),
-    aliases: Sequence[str] = (),
-    heavy: bool = True,
-    runtime_scalars: Sequence[str | int] = (),
-    writes: Sequence[str] = (),
-    cases: Callable[..., Iterable[Case]] = lambda dtype, tiny=False: (),
-    is_decoding: Callable[..., bool] | None = None,
-    is_random: Callable[..., bool] | None = None,
-    backward_arguments: Callable[..., tuple[Any, ...]] | None = None,
-    may_do_less: bool = False,
-) -> Callable[[Planner], Op]:
-    """Turns a planner, `planner(ctx, *the op's arguments)`, into a registered op.
-
-    The reference defaults to the first ATen overload, whose arguments the planner takes.
-    """
-
-    def register(planner: Planner) -> Op:
-        parameters = list(inspect.signature(planner).parameters)[1:]
-
-        def locate(names: Sequence[str | int]) -> frozenset[int | str]:
-            return frozenset([*names, *(parameters.index(name) for name in names if name in parameters)])
-
-        OPS[name] = Op(
-            name=name,
-            providers=[Provider("flag_gems", planner)],
-            aten=tuple(aten),
-            aliases=tuple(aliases),
-            reference=reference or _in_aten(aten),
-            heavy=heavy,
-            runtime_scalars=locate(runtime_scalars),
-            writes=locate(writes),
-            cases=cases,
-            counter=counter(name),
-            is_decoding=is_decoding,
-            is_random=is_random,
-            backward_arguments=backward_arguments,
-            may_do_less=may_do_less,
-        )
-        return OPS[name]
-
-    return register

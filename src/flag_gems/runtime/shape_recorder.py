@@ -11,14 +11,13 @@ import torch
 import yaml
 from torch.utils._pytree import tree_leaves
 
-from flag_gems.backends.limits import MOST_BYTES
-from flag_gems.runtime.exact_calls import ExactCall, exact_line
+from flag_gems.backends.files import MOST_BYTES
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.planning import case_of
 from flag_gems.runtime.registry import OPS, Op
-from flag_gems.runtime.shapes_file import HEADER, Workload, as_line
+from flag_gems.runtime.shapes_file import HEADER, ExactCall, Workload, as_line, exact_line
 from flag_gems.runtime.signature import call_device
-from flag_gems.runtime.triton_adapter.forms import compiled_form
+from flag_gems.runtime.triton_adapter.compiler import compiled_form
 
 VARIABLE = "FLAGGEMS_RECORD_SHAPES"
 

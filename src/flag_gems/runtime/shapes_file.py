@@ -2,21 +2,73 @@
 
 import contextlib
 import inspect
+import json
 import math
 import os
 import re
 import types
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Union, get_args, get_origin
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import torch
 import yaml
 
-from flag_gems.backends import read_yaml
-from flag_gems.backends.section import Section
+from flag_gems.backends import ConfigError, read_yaml
+from flag_gems.backends.files import Section, parse_json, read_versioned
 from flag_gems.runtime.registry import OPS, Case, Op
-from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, dense_strides
+from flag_gems.runtime.specs import ALIGNMENT, GeneratorSpec, ScalarSpec, TensorSpec, dense_strides
+
+# A call's arguments as JSON values, with each type kept. Reading them back runs no code.
+
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def encode_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Raises TypeError for a value that has no such form."""
+    return {"args": encode(args), "kwargs": {name: encode(value) for name, value in kwargs.items()}}
+
+
+def decode_arguments(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(decode(call["args"])), {name: decode(value) for name, value in call["kwargs"].items()}
+
+
+def encode(value: Any) -> Any:
+    match value:
+        case list() | tuple():
+            return [encode(item) for item in value]
+        case TensorSpec():
+            fields = asdict(value) | {"dtype": str(value.dtype).removeprefix("torch.")}
+            return {"tensor": {name: x for name, x in fields.items() if name != "slot"}}
+        case GeneratorSpec():
+            return {"generator": value.slot}
+        case torch.device():
+            return {"device": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+    if isinstance(value, _NAMED):
+        return {"torch": str(value).removeprefix("torch.")}
+    raise TypeError(f"an argument of type {type(value).__name__} cannot be written to a file")
+
+
+def decode(value: Any) -> Any:
+    """Raises ValueError, TypeError or KeyError for what `encode` did not write."""
+    match value:
+        case list():
+            return [decode(item) for item in value]
+        case {"tensor": fields}:
+            sizes = {name: tuple(fields[name]) for name in ("shape", "strides")}
+            return TensorSpec(**fields | sizes | {"dtype": decode({"torch": fields["dtype"]})})
+        case {"generator": slot}:
+            return GeneratorSpec(slot)
+        case {"device": name}:
+            return torch.device(name)
+        case {"torch": name} if isinstance(vars(torch).get(name), _NAMED):
+            return vars(torch)[name]
+        case dict():
+            raise ValueError(f"{value} is not an argument that this version knows")
+    return value
+
 
 HEADER = "format: 1\ncalls:\n"
 
@@ -31,6 +83,9 @@ _KIND_NAMES: dict[Any, str] = {
     torch.dtype: "a dtype",
     type(None): "null",
 }
+
+
+FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -72,8 +127,7 @@ def _plain(value: Any) -> Any:
 
 def read_shapes(path: str | os.PathLike[str]) -> list[Workload]:
     """Raises ConfigError, naming the call and the argument."""
-    file = Section(read_yaml(path), str(path))
-    file.text("format", among=("1",))
+    file = read_versioned(path, FORMAT)
     file.allow_only(("format", "calls"))
     calls = file.values.get("calls")
     if not calls or not isinstance(calls, list):
@@ -127,6 +181,8 @@ def _value(args: Section, name: str, kinds: tuple[Any, ...]) -> Any:
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:
+    if get_origin(annotation) is Annotated:
+        return get_args(annotation)[:1]
     return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
 
 
@@ -154,3 +210,49 @@ def _tensor(tensor: Section) -> TensorSpec:
     if len(strides) != spec.ndim:
         raise tensor.error("strides", f"expected {spec.ndim}, one for each dimension, found {len(strides)}")
     return replace(spec, strides=strides, address=sum(counts("offset")) * spec.dtype.itemsize % ALIGNMENT)
+
+
+# The `exact` items of a shapes file: calls in all the detail that decides which kernels they compile.
+
+_SETTINGS = ("tf32", "deterministic", "default_dtype", "device")
+
+
+@dataclass(frozen=True)
+class ExactCall:
+    op: Op
+    overload: str | None
+    """The ATen overload that it came through, whose arguments it has."""
+    case: Case
+    tf32: bool = False
+    deterministic: bool = False
+    default_dtype: torch.dtype = torch.float32
+    device: torch.device | None = None
+
+
+def exact_line(call: ExactCall) -> str:
+    settings = {name: encode(getattr(call, name)) for name in _SETTINGS}
+    exact = {"overload": call.overload, **encode_arguments(call.case.args, call.case.kwargs), **settings}
+    # As JSON inside a string, because our YAML reader keeps no types: 1, 1.0 and "1" plan differently.
+    item = {"op": call.op.name, "exact": json.dumps(exact, separators=(",", ":"))}
+    return "- " + yaml.safe_dump(item, default_flow_style=True, sort_keys=False, width=math.inf)
+
+
+def read_calls(path: str | os.PathLike[str]) -> list[ExactCall]:
+    """Every call in a shapes file, exact or not. Raises ConfigError."""
+    calls = [ExactCall(each.op, None, each.case, each.tf32) for each in read_shapes(path)]
+    for number, item in enumerate(read_yaml(path)["calls"], 1):
+        if "exact" in item:
+            try:
+                calls.append(_call(OPS[item["op"]], item["exact"], f"call {number}"))
+            except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise ConfigError(f"{path}: call {number}: not as this flag_gems records ({cause})") from None
+    return calls
+
+
+def _call(op: Op, text: str, label: str) -> ExactCall:
+    exact = parse_json(text)
+    if exact["overload"] not in (None, *op.aten):
+        raise ValueError(f"{op.name} does not serve {exact['overload']}")
+    settings = {name: decode(exact[name]) for name in _SETTINGS}
+    return ExactCall(op, exact["overload"], Case(label, *decode_arguments(exact)), **settings)

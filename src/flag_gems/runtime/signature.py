@@ -10,8 +10,7 @@ from torch import Tensor
 
 from flag_gems.runtime.plan import Transfer, require
 from flag_gems.runtime.registry import Op
-from flag_gems.runtime.scalars import EDGES, scalar_spec
-from flag_gems.runtime.specs import ALIGNMENT, GeneratorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.specs import ALIGNMENT, EDGES, GeneratorSpec, ScalarSpec, TensorSpec, scalar_spec
 
 _NUMBERS = (bool, int, float)
 _SEQUENCES = (list, tuple)

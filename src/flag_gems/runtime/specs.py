@@ -1,6 +1,8 @@
 """What a planner sees of a call: the metadata of its tensors and scalars, never their data."""
 
 import math
+import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,7 +10,7 @@ from typing import Literal
 import torch
 
 ALIGNMENT = 16
-"""Bytes; what wide loads and the copy engine ask of an address."""
+"""Bytes; what wide loads and TMA ask of an address."""
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -167,14 +169,14 @@ class GeneratorSpec:
 
 @dataclass(frozen=True, slots=True)
 class DescriptorSpec:
-    """A tensor that a kernel moves in blocks through the copy engine (TMA)."""
+    """A tensor that a kernel moves in blocks through TMA."""
 
     tensor: TensorSpec
     block: tuple[int, ...]
 
 
 def describable(tensor: TensorSpec) -> bool:
-    """Whether the copy engine can address it: aligned rows that are contiguous and not broadcast."""
+    """Whether TMA can address it: aligned rows that are contiguous and not broadcast."""
     if not tensor.numel or not tensor.aligned or tensor.strides[-1] != 1 or max(tensor.shape) >= 2**31:
         return False
     outer = zip(tensor.shape[:-1], tensor.strides[:-1], strict=True)
@@ -182,3 +184,101 @@ def describable(tensor: TensorSpec) -> bool:
         size == 1 or (stride >= tensor.shape[-1] and stride * tensor.dtype.itemsize % ALIGNMENT == 0)
         for size, stride in outer
     )
+
+
+# What a planner may know of a run-time scalar: its type, and the range that it lies in.
+
+Scalar = ScalarSpec | float
+"""A run-time scalar, or a plain number: a constant, or an argument left at its default."""
+
+_LARGEST = (65504.0, 2.0**63, torch.finfo(torch.bfloat16).max, torch.finfo(torch.float32).max, math.inf)
+_INTEGERS = (-(2**31), -32768, -255, -128, -1, 0, 1, 127, 255, 32767, 2**31 - 1)
+EDGES = tuple(sorted(map(float, (*_INTEGERS, *_LARGEST, *(-edge for edge in _LARGEST)))))
+"""Where ATen starts to treat a scalar differently: 0 and 1 have meanings, and the rest overflow a dtype.
+
+cpp/src/core/key.cpp has the same list.
+"""
+
+
+def scalar_spec(slot: int, value: float) -> ScalarSpec:
+    if value != value:
+        return ScalarSpec(slot, float, math.nan, math.nan)
+    low, high = EDGES[bisect_right(EDGES, value) - 1], EDGES[bisect_left(EDGES, value)]
+    return ScalarSpec(slot, type(value), low, high)
+
+
+def kind_of(scalar: Scalar) -> type:
+    return scalar.kind if isinstance(scalar, ScalarSpec) else type(scalar)
+
+
+def bounds(scalar: Scalar) -> tuple[float, float]:
+    return (scalar.low, scalar.high) if isinstance(scalar, ScalarSpec) else (scalar, scalar)
+
+
+def within(scalar: Scalar, least: float, most: float = math.inf) -> bool:
+    """Exact when both limits are among EDGES. NaN is within nothing."""
+    low, high = bounds(scalar)
+    return least <= low and high <= most
+
+
+def fits(scalar: Scalar, dtype: torch.dtype) -> bool:
+    """Whether ATen would convert it to `dtype` with no overflow error."""
+    if dtype == torch.bool:
+        return True
+    low, high = bounds(scalar)
+    if dtype.is_floating_point:
+        largest = math.inf if dtype == torch.float64 else torch.finfo(dtype).max
+        return low != low or (low == high and math.isinf(low)) or within(scalar, -largest, largest)
+    limits = torch.iinfo(dtype)
+    wraps = dtype == torch.uint8 and kind_of(scalar) is not float
+    most = 2**63 if dtype == torch.int64 else limits.max
+    return within(scalar, -255 if wraps else limits.min, most) and low < 2**63
+
+
+class DoubleBits(int):
+    """A kind of scalar: a float's 64 bits, as an integer. Triton rounds a float argument to 32."""
+
+    def __new__(cls, value: float) -> int:  # type: ignore[misc]
+        return struct.unpack("q", struct.pack("d", value))[0]
+
+
+# Whether writing one tensor can change another, judged from metadata. Doubt counts as overlap.
+
+
+def overlaps_itself(tensor: TensorSpec) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.strides, tensor.shape, strict=True)):
+        if size > 1:
+            if stride < reach:
+                return bool(tensor.numel)
+            reach += stride * (size - 1)
+    return False
+
+
+def share_storage(a: TensorSpec, b: TensorSpec) -> bool:
+    return a.storage is not None and a.storage == b.storage
+
+
+def same_elements(a: TensorSpec, b: TensorSpec) -> bool:
+    same_layout = a.shape == b.shape and a.expand(a.shape).strides == b.expand(b.shape).strides
+    return share_storage(a, b) and a.start == b.start and a.dtype == b.dtype and same_layout
+
+
+def overlap(a: TensorSpec, b: TensorSpec) -> bool:
+    if not share_storage(a, b) or not a.numel or not b.numel:
+        return False
+    if a.start > b.start:
+        a, b = b, a
+    gap = b.start - a.start
+    if gap >= a.span * a.dtype.itemsize:
+        return False
+    # Slices of one packed projection interleave: each keeps to its own window of every row.
+    periods = (stride * a.dtype.itemsize for stride in a.strides if stride)
+    return not any(_window(a, period) <= gap % period <= period - _window(b, period) for period in periods)
+
+
+def _window(tensor: TensorSpec, period: int) -> int:
+    """The bytes that it reaches within each `period` bytes."""
+    size = tensor.dtype.itemsize
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    return size + sum((count - 1) * stride * size for count, stride in steps if stride * size % period)

@@ -2,13 +2,12 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flag_gems.backends.limits import LimitError, read_json
+from flag_gems.backends.files import ConfigError, read_json, read_versioned, write_whole
 
 FORMAT = 1
 
@@ -66,18 +65,11 @@ _HEADER = ("chip", "triton", "flag_gems", "torch")
 def read_table(path: Path) -> Table | None:
     """None if there is no such file."""
     try:
-        data = read_json(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise TableError(f"it cannot be read: {error.strerror}") from None
-    except LimitError as error:
-        raise TableError(str(error)) from None
-    except ValueError as error:
-        raise TableError(f"it is not JSON: {error}") from None
-    data = _mapping(data, "the file")
-    if data.get("format") != FORMAT:
-        raise TableError(f"its format is {data.get('format')!r}, and this version reads {FORMAT}")
+        data = read_versioned(path, FORMAT, read_json).values
+    except ConfigError as error:
+        if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
+            return None
+        raise TableError(str(error).removeprefix(f"{path}: ")) from None
     for key in _HEADER:
         if not isinstance(data.get(key), str):
             raise TableError(f"{key} is not text")
@@ -127,16 +119,7 @@ def _stamps(values: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def write_table(table: Table, path: Path) -> None:
-    """Readers see the old file or the new one, never a part."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(_text(table))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, _text(table).encode())
 
 
 def _text(table: Table) -> str:

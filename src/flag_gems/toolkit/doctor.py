@@ -13,17 +13,22 @@ from typing import Literal
 
 from flag_gems import __version__
 from flag_gems.backends import Backend, DetectionError, device_module, device_target
-from flag_gems.backends.backend import VERIFICATION
+from flag_gems.backends.backend import VERIFICATION, installed_version
 from flag_gems.backends.catalog import catalog
-from flag_gems.backends.detection import detect
-from flag_gems.backends.machine import accelerators, has_command, run_command
-from flag_gems.backends.stack import installed_version
-from flag_gems.install import activation
-from flag_gems.install.environment import Environment
-from flag_gems.install.plan import known_compilers
-from flag_gems.install.receipt import read_receipt
-from flag_gems.install.site_packages import are_intact, conflicts, distributions
-from flag_gems.install.verification import missing_sdk
+from flag_gems.backends.detection import accelerators, detect, has_command, run_command
+from flag_gems.install.choice import read_receipt
+from flag_gems.install.environment import (
+    Environment,
+    are_intact,
+    block,
+    conflicts,
+    distributions,
+    expand,
+    read_script,
+    sdk_paths,
+)
+from flag_gems.install.setup import missing_sdk
+from flag_gems.install.transaction import known_compilers
 
 _KERNEL_SECONDS = 300
 # Small integers, whose products and sums are exact in fp32 and in TF32 alike.
@@ -151,17 +156,17 @@ def _sdk(backend: Backend, environment: Environment) -> list[Check]:
             f"your own (FLAGGEMS_BACKENDS_FILE) and run: flaggems-setup {backend.name}"
         )
         checks.append(Check("sdk", "warning", f"missing: {', '.join(missing)}", fix))
-    elif paths := activation.sdk_paths(backend, prefix):
+    elif paths := sdk_paths(backend, prefix):
         checks.append(Check("sdk", "ok", f"found: {', '.join(paths)}"))
     unset = [f"{name} is not set" for name in backend.variables if name not in os.environ]
     unset += [
         f"{name} lacks {folder}"
         for name, folders in backend.prepend.items()
-        for folder in (activation.expand(folder, prefix) for folder in folders)
+        for folder in (expand(folder, prefix) for folder in folders)
         if folder not in os.environ.get(name, "").split(os.pathsep)
     ]
     fix = f"source {quote(str(script))}"
-    if activation.block(backend, prefix) not in activation.read_script(script):
+    if block(backend, prefix) not in read_script(script):
         unset.append(f"{script} does not set up {backend.name}")
         fix = f"flaggems-setup {backend.name} && {fix}"
     if unset:

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 
 from flag_gems.backends import Target
 from flag_gems.ops.catalog import OPS
-from flag_gems.ops.tile.sizes import ALL_DTYPES
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.packs import precompiled
 from flag_gems.runtime.packs.discovery import found_packs
@@ -17,6 +16,7 @@ from flag_gems.runtime.plan import Decline
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.templates.sizes import ALL_DTYPES
 from flag_gems.toolkit.packs.installing import version_of
 
 

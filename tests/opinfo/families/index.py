@@ -15,7 +15,7 @@ def _extra(dtype, device):
 
 
 FAMILY = Family(
-    folders=["index"],
+    folders=["indexing"],
     opinfos=[
         *("gather", "take_along_dim", "index_select", "__getitem__"),
         *("index_put", "index_add", "index_copy", "masked_scatter"),

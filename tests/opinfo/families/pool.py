@@ -16,7 +16,7 @@ def _extra(dtype, device):
 
 
 FAMILY = Family(
-    folders=["pool"],
+    folders=["image.pool_ops"],
     opinfos=["max_pool2d_with_indices_backward", *(f"nn.functional.{name}" for name in _POOLS.split())],
     extra=_extra,
 )

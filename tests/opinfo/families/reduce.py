@@ -11,7 +11,7 @@ def _extra(dtype, device):
 
 
 FAMILY = Family(
-    folders=["reduce", "scan", "sort"],
+    folders=["reduce", "sorting"],
     opinfos=[
         *("sum", "mean", "prod", "var", "linalg.vector_norm", "count_nonzero", "all", "any"),
         *("amax", "amin", "aminmax", "max", "min", "argmax", "argmin"),

@@ -1,7 +1,7 @@
 from tests.opinfo import Family
 
 FAMILY = Family(
-    folders=["softmax"],
+    folders=["softmaxes"],
     opinfos=[
         "softmax",
         "log_softmax",

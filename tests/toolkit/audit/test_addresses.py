@@ -7,7 +7,7 @@ from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.compiler import compile_offline
-from flag_gems.toolkit.audit.addresses import may_load, scattered_accesses
+from flag_gems.toolkit.audit.intent import may_load, scattered_accesses
 
 H100 = named_target("sm_90")
 X, ROWS, PLACES = (

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from flag_gems.cli.main import main
-from flag_gems.toolkit.audit import ascend_venv
+from flag_gems.toolkit.audit import ascend
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +39,9 @@ def test_the_command_sets_up_the_compiler_and_uses_it(capfd):
 
 
 def test_the_vendors_compiler_rejects_flawed_kernels(capfd):
-    venv = ascend_venv.location()
-    ascend_venv.prepare(venv)
-    assert ascend_venv.run_python(venv, ["-c", _FLAWED, str(Path(__file__).parent)]) == 0
+    venv = ascend.location()
+    ascend.prepare(venv)
+    assert ascend.run_python(venv, ["-c", _FLAWED, str(Path(__file__).parent)]) == 0
     assert json.loads(capfd.readouterr().out) == {
         "copy": [],
         "product": [],

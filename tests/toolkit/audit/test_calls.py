@@ -9,10 +9,10 @@ import triton
 
 import flag_gems.ops
 import flag_gems.runtime
+import flag_gems.templates
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.triton_adapter.compiler import compile_offline
-from flag_gems.runtime.triton_adapter.forms import compiled_form
+from flag_gems.runtime.triton_adapter.compiler import compile_offline, compiled_form
 from flag_gems.toolkit.audit.calls import launch_check_call, plan_calls
 from flag_gems.toolkit.audit.survey import distinct_kernels, sample
 from tests.toolkit.audit.flawed_kernels import copying
@@ -43,7 +43,7 @@ def test_a_case_in_a_dtype_that_the_target_lacks_is_left_out(name):
 def test_the_audit_reaches_every_kernel_in_the_package():
     functions = {
         value.fn.__name__: value.src
-        for package in (flag_gems.ops, flag_gems.runtime)
+        for package in (flag_gems.ops, flag_gems.templates, flag_gems.runtime)
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         if module.name.endswith("kernels")
         for value in vars(importlib.import_module(module.name)).values()

@@ -1,5 +1,5 @@
 from flag_gems.toolkit.audit import amd, nvidia
-from flag_gems.toolkit.audit.loops import hot_instructions
+from flag_gems.toolkit.audit.machine_code import hot_instructions
 
 
 def named(opcode):

@@ -9,9 +9,9 @@ from flag_gems.cli.main import main
 from flag_gems.dispatch.cpp import layer
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
-from flag_gems.ops.forms import form
 from flag_gems.runtime import engine
 from flag_gems.runtime.packs import discovery, loading
+from flag_gems.templates.forms import form
 from tests.cpp.conftest import built, on_stand_in  # noqa: F401
 
 

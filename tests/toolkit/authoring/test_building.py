@@ -9,11 +9,10 @@ import yaml
 
 import flag_gems
 from flag_gems.backends import ConfigError, named_target
-from flag_gems.runtime.exact_calls import read_calls
-from flag_gems.runtime.packs.manifest import Pack
-from flag_gems.runtime.shapes_file import read_shapes
-from flag_gems.runtime.triton_adapter.forms import compiled_form
-from flag_gems.toolkit.packs.launches import launches_for
+from flag_gems.runtime.packs.discovery import Pack
+from flag_gems.runtime.shapes_file import read_calls, read_shapes
+from flag_gems.runtime.triton_adapter.compiler import compiled_form
+from flag_gems.toolkit.packs.compiling import launches_for
 from tests.harness import Tensors, running_as
 
 SAMPLES = Path(__file__).parents[2] / "samples"

@@ -8,8 +8,8 @@ import pytest
 
 import flag_gems.authoring
 from flag_gems.runtime.packs import loading
-from flag_gems.runtime.packs.manifest import read_manifest
-from flag_gems.toolkit.scaffold.sketch import FORMULAS
+from flag_gems.runtime.packs.discovery import read_manifest
+from flag_gems.toolkit.scaffold.project import FORMULAS
 
 OVERLOADS = [(kind, overload) for kind, known in FORMULAS.items() for overload in known]
 

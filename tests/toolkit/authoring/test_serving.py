@@ -17,7 +17,7 @@ from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls, tuning
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.packs import discovery, precompiled
-from flag_gems.runtime.packs.priority import priority_path, read_priority
+from flag_gems.runtime.packs.discovery import priority_path, read_priority
 from flag_gems.runtime.program import KernelFailure
 from flag_gems.runtime.tuning_table import Entry, write_table
 from tests.cpp.profiling import our_python_calls

@@ -10,10 +10,8 @@ import torch
 
 from flag_gems.backends import named_target
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
-from flag_gems.toolkit.verify.execution import Machine
-from flag_gems.toolkit.verify.outcomes import outcome
-from flag_gems.toolkit.verify.subject import subjects
-from flag_gems.toolkit.verify.trials import trials
+from flag_gems.toolkit.verify.outcomes import Machine, outcome
+from flag_gems.toolkit.verify.trials import subjects, trials
 from tests.launch.stand_in import run_python
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -192,7 +190,7 @@ def test_a_golden_file_that_cannot_be_used_says_why(bench):
     for name, cause in {
         "absent": "cannot be read",
         "pickle": "cannot be read as a safetensors file",
-        "newer": "its format is 2",
+        "newer": "format: is 2",
         "foreign": "not written by",
         "other": "no data for doubled",
         "short": "does not fit its tensors",

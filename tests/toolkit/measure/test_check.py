@@ -12,9 +12,15 @@ from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.toolkit.measure.check import Check, Refused, WrongResult, on_triton
-from flag_gems.toolkit.measure.local_device import local_device
-from flag_gems.toolkit.measure.scratch import scratch_arguments, torch_settings
+from flag_gems.toolkit.measure.check import (
+    Check,
+    Refused,
+    WrongResult,
+    on_triton,
+    scratch_arguments,
+    torch_settings,
+)
+from flag_gems.toolkit.measure.clocks import local_device
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 from flag_gems.toolkit.tune.tasks import make_tasks, plan_of
 from tests.harness import DTYPES

@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.functional.layer_norm import skip_layer_norm_op
-from flag_gems.functional.norm import default_eps, rms_norm_op
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, factorings, is_number, narrowest, plus_number, same_shape
+from flag_gems.ops.norm.ops import default_eps, rms_norm_op, skip_layer_norm_op
 
 _RESIDUAL = "residual add with its norm"
 

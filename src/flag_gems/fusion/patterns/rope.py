@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from flag_gems.functional.norm import rms_norm_op
-from flag_gems.functional.rope import norm_rope_op, rope_op
 from flag_gems.fusion.patterns.norm import Norm, norm_in
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.spellings import last_index
 from flag_gems.fusion.terms import Term, either_way, fixed, name_of, narrowest, same_shape, scaled
+from flag_gems.ops.norm.ops import rms_norm_op
+from flag_gems.ops.rope.ops import norm_rope_op, rope_op
 
 
 @dataclass(frozen=True)
@@ -250,8 +250,8 @@ def _run_with_norms(
     if results is None:
         return None
     # It is counted under the names by which it is selected, too.
-    rope_op.op.counter.triton += 1
-    rms_norm_op.op.counter.triton += norms
+    rope_op.counter.triton += 1
+    rms_norm_op.counter.triton += norms
     return [x.transpose(1, 2) for x in results[:norms]] if heads == -3 else results
 
 

@@ -1,9 +1,7 @@
-"""A language model's logits, postponed in the hope that only cross-entropy wants them.
-
-Only code that `logits_flow` has read gets one of these.
-"""
+"""A language model's logits, postponed in the hope that only cross-entropy wants them."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,13 +9,48 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from flag_gems.functional.chunked_loss import chunked_loss
-from flag_gems.functional.cross_entropy import cross_entropy_op
-from flag_gems.functional.tracing import is_autocasting
 from flag_gems.fusion.transformers.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
-from flag_gems.fusion.transformers.postponed import Postponed
-from flag_gems.ops.loss.totals import REDUCTIONS
+from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
+from flag_gems.ops.loss.linear_ops import chunked_loss
+from flag_gems.ops.loss.ops import REDUCTIONS
+from flag_gems.runtime.tracing import is_autocasting
+
+# Lets a model's own `forward` run, while its output layer's result waits to see what is done with it.
+
+
+class Postponed:
+    """Stands for a tensor. A subclass takes over the one use that it can fuse; any other gets the tensor."""
+
+    def value(self) -> Tensor:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.value(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Postponed, lambda x: x.value(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_value(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: operation(other, self.value())
+    return lambda self, *others: operation(self.value(), *others)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+    setattr(Postponed, f"__r{_name}__", _on_value(getattr(operator, _name), reflected=True))
+    setattr(Postponed, f"__{_name}__", _on_value(getattr(operator, _name)))
+for _name in ("getitem", "setitem", "neg", "lt", "le", "gt", "ge"):
+    setattr(Postponed, f"__{_name}__", _on_value(getattr(operator, _name)))
+
+
+# A language model's logits, postponed in the hope that only cross-entropy wants them.
+#
+# Only code that `logits_flow` has read gets one of these.
 
 _WIDENED = Step(lambda x: x.float())
 _AS_ROWS = Step(lambda x: x.view(-1, x.shape[-1]))

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from flag_gems.backends import active_backend
-from flag_gems.functional.tracing import autocast, obstacle
 from flag_gems.fusion import account, choices, structure, swaps
 from flag_gems.fusion.layers import has_function_mode
 from flag_gems.fusion.linear_loss import LEAST_ROUTED_LOGITS
 from flag_gems.fusion.sites import Site
 from flag_gems.fusion.transformers.logits import Logits, Projection
 from flag_gems.fusion.transformers.logits_flow import flow_of, is_stock, why_losses_are_unknown
-from flag_gems.ops.loss.cross_entropy_planner import cross_entropy
+from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.runtime import calls
+from flag_gems.runtime.tracing import autocast, obstacle
 
 DESCRIPTION = "output layer with cross-entropy"
 UNWANTED = "fused_loss is False"
@@ -38,7 +38,7 @@ class _Reads:
         self.in_a_row = self.in_a_row + 1 if self.last_was_read else 0
         self.last_was_read = self.in_a_row >= _MOST_READS_IN_A_ROW
 
-    def note(self) -> None:
+    def record(self) -> None:
         self.last_was_read = True
 
 
@@ -129,13 +129,13 @@ def _ignore() -> None:
     """With `fused_loss=True` no reading changes the next step."""
 
 
-def _note(model: nn.Module, reason: str | None, insisted: bool) -> None:
+def _note(model: nn.Module, reason: str | None, required: bool) -> None:
     if torch.compiler.is_compiling():
         return
-    account.note(model, [Site([(DESCRIPTION, "")], reason)])
+    account.record(model, [Site([(DESCRIPTION, "")], reason)])
     if reason and reason != UNWANTED:
-        calls.fall_back(cross_entropy, reason, by_policy=not insisted)
-        if insisted:
+        calls.fall_back(cross_entropy_op, reason, by_policy=not required)
+        if required:
             warnings.warn(
                 f"fused_loss=True, but the loss of {type(model).__name__} is not fused: {reason}",
                 stacklevel=4,
@@ -175,7 +175,7 @@ def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any)
         chunked = training and (reads is None or (pays and not reads.last_was_read))
         hidden, weight, bias = autocast(x, head.weight, head.bias)
         projections.append(
-            Projection(hidden, weight, bias, chunked, routed, reads.note if reads else _ignore)
+            Projection(hidden, weight, bias, chunked, routed, reads.record if reads else _ignore)
         )
         return Logits(projections[-1])
 

@@ -1,5 +1,5 @@
-"""FlashAttention: exact attention in memory that is linear in length."""
+"""FlashAttention, which is exact in memory that is linear in length, and its paged cache."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

@@ -1,18 +1,61 @@
-"""One call of the attention kernels, whichever op it came through, and what makes it valid."""
+"""One call of the attention kernels, whichever op it came through."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from flag_gems.ops.attention.hooks import Hooks
-from flag_gems.ops.attention.reference import keeps_peaks
-from flag_gems.ops.tile.sizes import FLOATS
+from flag_gems.ops.attention import kernels
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.triton_adapter.source import bind_hooks
+from flag_gems.templates.sizes import FLOATS
 
+# A user's hooks, under a name: a plan's key and a dispatcher op's schema can hold text but no function.
+
+_CALLERS = ("hooked_scores", "times_prob_mod", "times_score_mod_grad")
+
+
+@dataclass(frozen=True)
+class Hooks:
+    score_mod: Any = None
+    score_mod_grad: Any = None
+    mask_mod: Any = None
+    prob_mod: Any = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {role: hook for role, hook in vars(self).items() if hook is not None}
+
+    def bind(self, kernel: Any) -> Any:
+        if not self.given:
+            return kernel
+        callers = {name: bind_hooks(getattr(kernels, name), **self.given) for name in _CALLERS}
+        return bind_hooks(kernel, **callers)
+
+
+_named: dict[str | None, Hooks] = {None: Hooks()}
+
+
+def register(hooks: Hooks, name: str | None = None) -> str:
+    """The default name lasts as long as the process. It holds addresses, which are never reused: we keep the
+    functions alive."""
+    name = name or " ".join(f"{role}={id(hook):x}" for role, hook in hooks.given.items())
+    _named.setdefault(name, hooks)
+    return name
+
+
+def named(name: str | None) -> Hooks:
+    require(name in _named, "its hooks belong to another process")
+    return _named[name]
+
+
+# One call of the attention kernels, whichever op it came through, and what makes it valid.
+
+DROPOUT_LEVELS = 2**24
 LARGEST_HEAD = 256
 LONGEST = 2**30
 """Positions are 32-bit integers, and the kernels add two of them."""
@@ -35,25 +78,59 @@ class Sequences:
         return self.q_starts.numel - 1
 
 
-@dataclass(frozen=True)
-class Call:
-    """q, k and v are (batch, heads, length, dim): one batch of packed sequences, or a batch for each page."""
+Values = TypeVar("Values", TensorSpec, torch.Tensor)
 
-    q: TensorSpec
-    k: TensorSpec
-    v: TensorSpec
+
+@dataclass(frozen=True)
+class Options(Generic[Values]):
+    """All that attention can be asked, of specs or of tensors. q, k and v are (batch, heads, length, dim)."""
+
+    q: Values
+    k: Values
+    v: Values
     scale: float
-    mask: TensorSpec | None = None
+    mask: Values | None = None
     dropout_p: float = 0.0
     left: int | None = None
     right: int | None = None
     """How far a query sees on each side of its position; None for no limit. Causal is a `right` of 0."""
-    offset: int = 0
-    """The first query's position. Packed sequences work out their own, to end at their last key."""
+    offset: Any = 0
+    """The first query's position. The reference also takes a tensor, with one for each batch."""
     softcap: float | None = None
-    slopes: TensorSpec | None = None
-    sinks: TensorSpec | None = None
+    slopes: Values | None = None
+    sinks: Values | None = None
     hooks: Hooks = field(default_factory=Hooks)
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.softcap) or self.slopes is not None or self.hooks.score_mod is not None
+
+    @property
+    def planes(self) -> int:
+        """Statistics kept for each query: its log-sum, and its peak if that is kept apart."""
+        mask_dtype = None if self.mask is None else self.mask.dtype
+        return 1 + keeps_peaks(self.q.dtype, mask_dtype, self.scale, self.changes_scores)
+
+    @property
+    def dropout_threshold(self) -> int:
+        return round(self.dropout_p * DROPOUT_LEVELS)
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+
+
+def keeps_peaks(
+    dtype: torch.dtype, mask_dtype: torch.dtype | None, scale: float, changed: bool = False
+) -> bool:
+    """Whether scores are kept in natural units, apart from their peak: slower, and exact at any size."""
+    return changed or dtype == torch.float32 or mask_dtype not in (None, torch.bool) or scale <= 0
+
+
+@dataclass(frozen=True)
+class Call(Options[TensorSpec]):
+    """Packed sequences are one batch, and end at their last keys. Paged keys have a batch for each page."""
+
     sequences: Sequences | None = None
     config: Sequence[int] = ()
     """Values for `tiles.CONFIG_FIELDS`; 0 leaves one as it is."""
@@ -77,16 +154,6 @@ class Call:
         if self.sequences is None:
             return self.q.shape[2], self.keys
         return min(self.sequences.most_queries, self.q.shape[2]), min(self.sequences.most_keys, self.keys)
-
-    @property
-    def changes_scores(self) -> bool:
-        return bool(self.softcap or self.slopes) or self.hooks.score_mod is not None
-
-    @property
-    def planes(self) -> int:
-        """Statistics kept for each query: its log-sum, and its peak if that is kept apart."""
-        mask_dtype = self.mask.dtype if self.mask else None
-        return 1 + keeps_peaks(self.q.dtype, mask_dtype, self.scale, self.changes_scores)
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -140,3 +207,26 @@ def check_saved(call: Call, grad: TensorSpec, out: TensorSpec, rows: TensorSpec)
         and rows.contiguous,
         "the saved tensors are not the forward pass's",
     )
+
+
+def memory_order(layout: str, like: tuple[int, ...]) -> tuple[int, ...]:
+    """A result's order in memory: "contiguous", "tokens" (heads inside tokens) or "input" (`like`)."""
+    if layout == "input":
+        return (*(dim for dim in like if dim != 3), 3)
+    return (0, 2, 1, 3) if layout == "tokens" else (0, 1, 2, 3)
+
+
+def new_result(ctx: Context, call: Call, layout: str) -> TensorSpec:
+    return ctx.empty((*call.q.shape[:3], call.v.shape[3]), call.q.dtype, memory_order(layout, call.q.order))
+
+
+def new_gradients(ctx: Context, call: Call, layout: str) -> list[TensorSpec]:
+    return [ctx.empty(x.shape, x.dtype, memory_order(layout, x.order)) for x in (call.q, call.k, call.v)]
+
+
+def result_orders(call: Any) -> list[tuple[int, ...]]:
+    return [memory_order(call.layout, call.q.order)]
+
+
+def gradient_orders(call: Any) -> list[tuple[int, ...]]:
+    return [memory_order(call.layout, x.order) for x in (call.q, call.k, call.v)]

@@ -1,48 +1,58 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
-import triton
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="misc"
 import triton.language as tl
 
-from flag_gems.ops.attention.hook_kernels import hooked_scores, times_prob_mod
-from flag_gems.ops.attention.range_kernels import edge_tile, key_range, share_of_range, visible
-from flag_gems.ops.attention.sequence_kernels import count_tiles, find_pages, find_sequence, other_side
-from flag_gems.ops.attention.tile_kernels import (
+from flag_gems.ops.attention.kernels import (
     LOG2_E,
     UNSPECIALISED,
+    Dropout,
+    Mask,
+    Packing,
+    Pages,
+    Rows,
+    Scoring,
+    Statistics,
+    Window,
     apply_mask,
     chunked_product,
+    count_tiles,
     dropout_keys,
+    edge_tile,
+    find_pages,
+    find_sequence,
     gather_rows,
     head_start,
+    hooked_scores,
     kept,
+    key_range,
     load_rows,
     locate,
+    other_side,
     scaled_scores,
     scatter_rows,
+    share_of_range,
     store_rows,
     store_statistics,
+    times_prob_mod,
+    visible,
 )
-from flag_gems.ops.gemm.product_kernels import dot
-from flag_gems.ops.tile.kernels import load_tile
+from flag_gems.runtime.triton_adapter.groups import jit_with_groups
+from flag_gems.templates.gemm_kernels import dot
+from flag_gems.templates.tile_kernels import load_tile
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "splits", "pages", "table_row"])
+@jit_with_groups(do_not_specialize=[*UNSPECIALISED, "splits", "pages_total", "pages_table_row"])
 def attention(
-    q, k, v, mask, seed, slopes, sinks, q_starts, k_starts, k_lengths, table, out, log_sums, peaks, lse,
-    scale, softcap, threshold, keep_scale, offset, right, left,
-    batches, heads, group, queries, keys, sequences, pages, splits, band, first_program,
-    q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
-    out_batch, out_head, out_row, mask_batch, mask_head, mask_row, mask_col, slopes_batch, table_row,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_V_DIM: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, PACK: tl.constexpr, PAGE: tl.constexpr,
-    CAUSAL: tl.constexpr, NATURAL: tl.constexpr, QUICK_CAP: tl.constexpr,
-    SCORE_MOD: tl.constexpr, MASK_MOD: tl.constexpr, PROB_MOD: tl.constexpr,
-    CHUNK: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    q: Rows, k: Rows, v: Rows, out: Rows, saved: Statistics, lse, sinks,
+    mask: Mask, scoring: Scoring, dropout: Dropout, window: Window, packing: Packing, pages: Pages,
+    batches, heads, group, queries, keys, splits, band, first_program,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, PACK: tl.constexpr, CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """out = softmax(scale * q @ k^T + mask) @ v, on (batch, head, length, dim); `group` heads share k and v.
 
     A program owns BLOCK_Q rows, which interleave the queries of PACK heads, and walks the keys with a running
     maximum and sum. With `splits` it walks a share of them, and writes to that share's own batch of results.
-    Packed sequences come as one batch; a paged k or v has pages of PAGE rows where its batches would be.
+    Packed sequences come as one batch; a paged k or v has pages where its batches would be.
     An option that is None compiles to nothing.
     """
     program = first_program + tl.program_id(0)
@@ -50,141 +60,168 @@ def attention(
     if splits is not None:
         split = program % splits
         program = program // splits
-    tiles = count_tiles(queries * PACK, sequences, BLOCK_Q)
+    tiles = count_tiles(queries * PACK, packing.sequences, BLOCK_Q)
     batch, head, tile = locate(program, batches, heads // PACK, tiles, band)
     head *= PACK
     tile = tiles - 1 - tile  # The last queries see the most keys, so they start first.
     sequence = batch
     all_queries = queries
     q_first = 0
-    shift = 0 if offset is None else offset
-    ahead = 0 if right is None else right
-    if sequences is not None:
-        sequence, q_first, queries, tile = find_sequence(q_starts, tile, sequences, queries, PACK, BLOCK_Q)
+    shift = 0 if window.offset is None else window.offset
+    ahead = 0 if window.right is None else window.right
+    if packing.sequences is not None:
+        sequence, q_first, queries, tile = find_sequence(
+            packing.q_starts, tile, packing.sequences, queries, PACK, BLOCK_Q
+        )
         wanted = tile * BLOCK_Q < queries * PACK
-        sequence, k_first, keys = other_side(k_starts, k_lengths, sequence, sequences, keys, wanted)
+        sequence, k_first, keys = other_side(
+            packing.k_starts, pages.k_lengths, sequence, packing.sequences, keys, wanted
+        )
         shift = keys - queries
-        q += q_first.to(INDEX) * q_row
-        out += q_first.to(INDEX) * out_row
-        if table is None:
-            k += k_first.to(INDEX) * k_row
-            v += k_first.to(INDEX) * v_row
+        q.base += q_first.to(INDEX) * q.row
+        out.base += q_first.to(INDEX) * out.row
+        if pages.table is None:
+            k.base += k_first.to(INDEX) * k.row
+            v.base += k_first.to(INDEX) * v.row
         else:
-            table += sequence.to(INDEX) * table_row
+            pages.table += sequence.to(INDEX) * pages.table_row
 
     row = tile * BLOCK_Q
     rows = (row + tl.arange(0, BLOCK_Q)) // PACK
     kv_head = head // group
     if PACK == 1:
-        query = load_rows(
-            q, batch, head, row, queries, q_batch, q_head, q_row, BLOCK_Q, DIM, BLOCK_DIM, INDEX
-        )
+        query = load_rows(q, batch, head, row, queries, BLOCK_Q)
     else:
         head += (row + tl.arange(0, BLOCK_Q)) % PACK
-        query = gather_rows(
-            q, batch, head, rows, rows < queries, q_batch, q_head, q_row, DIM, BLOCK_DIM, INDEX
-        )
-    if mask is not None:
-        mask += batch.to(INDEX) * mask_batch + head.to(INDEX) * mask_head
-    if seed is not None:
-        row_keys = dropout_keys(seed, batch * heads + head, rows)[:, None]
-    if slopes is not None:
-        slope = tl.load(slopes + sequence * slopes_batch + head).to(tl.float32)
+        query = gather_rows(q, batch, head, rows, rows < queries)
+    if mask.base is not None:
+        mask.base += batch.to(INDEX) * mask.batch + head.to(INDEX) * mask.head
+    if dropout.seed is not None:
+        row_keys = dropout_keys(dropout.seed, batch * heads + head, rows)[:, None]
+    if scoring.slopes is not None:
+        slope = tl.load(scoring.slopes + sequence * scoring.slopes_batch + head).to(tl.float32)
         if PACK > 1:
             slope = slope[:, None]
 
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
-    acc = tl.zeros((BLOCK_Q, BLOCK_V_DIM), tl.float32)
+    acc = tl.zeros((BLOCK_Q, v.BLOCK_DIM), tl.float32)
     if sinks is not None:
         # A sink is a first key that has no value.
-        sink = tl.load(sinks + head).to(tl.float32) * (1.0 if NATURAL else LOG2_E)
+        sink = tl.load(sinks + head).to(tl.float32) * (1.0 if scoring.NATURAL else LOG2_E)
         peak = tl.where(split == 0, sink, peak)
         total = tl.where(peak == float("-inf"), 0.0, 1.0)
 
     positions = rows + shift
     begin, start, whole, end = key_range(
-        row // PACK + shift, (row + BLOCK_Q - 1) // PACK + shift, keys, ahead, left,
-        BLOCK_K, CAUSAL, mask is not None, (offset is not None) or (sequences is not None),
-    )  # fmt: skip
+        row // PACK + shift,
+        (row + BLOCK_Q - 1) // PACK + shift,
+        keys,
+        ahead,
+        window.left,
+        BLOCK_K,
+        window.CAUSAL,
+        mask.base is not None,
+        (window.offset is not None) or (packing.sequences is not None),
+    )
     if splits is not None:
         begin, start, whole, end = share_of_range(begin, start, whole, end, split, splits, BLOCK_K)
-    origin = 0 if mask is None else begin  # A masked loop counts from zero: see `key_range`.
+    origin = 0 if mask.base is None else begin  # A masked loop counts from zero: see `key_range`.
     # Compiled twice: only tiles at an edge (of the diagonal or the window, past the last key or under a mask)
     # compare positions.
-    for edge in tl.static_range(0 if mask is None else 1, 2):
+    for edge in tl.static_range(0 if mask.base is None else 1, 2):
         low = whole - (start - begin) if edge else start
         for step in range(low - origin, (end if edge else whole) - origin, BLOCK_K):
-            col = edge_tile(origin + step, start, whole, left if edge else None, BLOCK_K)
+            col = edge_tile(origin + step, start, whole, window.left if edge else None, BLOCK_K)
             cols = col + tl.arange(0, BLOCK_K)
-            if table is None:
-                key = load_rows(
-                    k, batch, kv_head, col, keys if edge else None, k_batch, k_head, k_row, BLOCK_K, DIM,
-                    BLOCK_DIM, INDEX,
-                )  # fmt: skip
+            if pages.table is None:
+                key = load_rows(k, batch, kv_head, col, keys if edge else None, BLOCK_K)
             else:
-                page, slot, held = find_pages(table, cols, keys, pages, PAGE)
+                page, slot, held = find_pages(pages, cols, keys)
                 if edge:
-                    if left is not None:  # Pages behind the window may have been given to others.
-                        held = held & (cols >= row // PACK + shift - left)
-                key = gather_rows(k, page, kv_head, slot, held, k_batch, k_head, k_row, DIM, BLOCK_DIM, INDEX)
+                    if window.left is not None:  # Pages behind the window may have been given to others.
+                        held = held & (cols >= row // PACK + shift - window.left)
+                key = gather_rows(k, page, kv_head, slot, held)
             if CHUNK is None:
                 scores = dot(query, tl.trans(key), None, PRECISION)
             else:
                 scores = chunked_product(
-                    head_start(q, batch, head, q_batch, q_head, INDEX), row, queries, q_row,
-                    head_start(k, batch, kv_head, k_batch, k_head, INDEX), col, keys, k_row,
-                    BLOCK_Q, BLOCK_K, DIM, CHUNK, PRECISION, INDEX,
-                )  # fmt: skip
+                    batch, q, head, row, queries, k, kv_head, col, keys, BLOCK_Q, BLOCK_K, CHUNK, PRECISION
+                )
             scores, _ = scaled_scores(
-                scores, scale, softcap, None if slopes is None else slope, positions[:, None], cols[None, :],
-                NATURAL, QUICK_CAP,
-            )  # fmt: skip
-            scores = hooked_scores(
-                scores, batch, head, positions[:, None], cols[None, :], SCORE_MOD, MASK_MOD
+                scores, scoring, None if scoring.slopes is None else slope, positions[:, None], cols[None, :]
             )
-            if mask is not None:
-                bias = load_tile(mask, row, col, queries, keys, mask_row, mask_col, BLOCK_Q, BLOCK_K, INDEX)
+            scores = hooked_scores(scores, scoring, batch, head, positions[:, None], cols[None, :])
+            if mask.base is not None:
+                bias = load_tile(
+                    mask.base, row, col, queries, keys, mask.row, mask.col, BLOCK_Q, BLOCK_K, INDEX
+                )
                 scores = apply_mask(scores, bias)
             if edge:
-                seen = visible(positions, col, keys, ahead, left, BLOCK_K, CAUSAL)
+                seen = visible(positions, col, keys, ahead, window.left, BLOCK_K, window.CAUSAL)
                 scores = tl.where(seen, scores, float("-inf"))
 
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * (1.0 if NATURAL else scale * LOG2_E))
+            new_peak = tl.maximum(
+                peak, tl.max(scores, 1) * (1.0 if scoring.NATURAL else scoring.scale * LOG2_E)
+            )
             # A row that has seen no key yet has no maximum; 0 keeps exp2 from making NaN.
             level = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            if NATURAL:
+            if scoring.NATURAL:
                 p = tl.exp2((scores - level[:, None]) * LOG2_E)
                 decay = tl.exp2((peak - level) * LOG2_E)
             else:
-                p = tl.exp2(scores * (scale * LOG2_E) - level[:, None])
+                p = tl.exp2(scores * (scoring.scale * LOG2_E) - level[:, None])
                 decay = tl.exp2(peak - level)
             peak = new_peak
             total = total * decay + tl.sum(p, 1)
-            if seed is not None:
-                p = tl.where(kept(row_keys, cols[None, :], threshold), p, 0.0)
-            if PROB_MOD:
+            if dropout.seed is not None:
+                p = tl.where(kept(row_keys, cols[None, :], dropout.threshold), p, 0.0)
+            if scoring.PROB_MOD:
                 p = times_prob_mod(p, p, batch, head, positions[:, None], cols[None, :])
-            if table is None:
-                value = load_rows(
-                    v, batch, kv_head, col, keys if edge else None, v_batch, v_head, v_row, BLOCK_K, V_DIM,
-                    BLOCK_V_DIM, INDEX,
-                )  # fmt: skip
+            if pages.table is None:
+                value = load_rows(v, batch, kv_head, col, keys if edge else None, BLOCK_K)
             else:
-                value = gather_rows(
-                    v, page, kv_head, slot, held, v_batch, v_head, v_row, V_DIM, BLOCK_V_DIM, INDEX
-                )
+                value = gather_rows(v, page, kv_head, slot, held)
             acc = dot(p.to(value.dtype), value, acc * decay[:, None], PRECISION)
 
     empty = total == 0  # A fully masked row gives zeros.
-    result = acc * tl.where(empty, 0.0, keep_scale / total)[:, None]
+    result = acc * tl.where(empty, 0.0, dropout.keep_scale / total)[:, None]
     batch += split * batches
     if PACK == 1:
-        store_rows(out, result, batch, head, row, queries, out_batch, out_head, out_row, V_DIM, INDEX)
+        store_rows(out, result, batch, head, row, queries)
     else:
-        scatter_rows(
-            out, result, batch, head, rows, rows < queries, out_batch, out_head, out_row, V_DIM, INDEX
-        )
+        scatter_rows(out, result, batch, head, rows, rows < queries)
     place = (batch * heads + head).to(INDEX) * all_queries + q_first + rows
-    log_sum = tl.log2(total) if NATURAL else peak + tl.log2(total)
-    store_statistics(log_sums, peaks, lse, place, rows < queries, log_sum, peak, empty)
+    log_sum = tl.log2(total) if scoring.NATURAL else peak + tl.log2(total)
+    store_statistics(saved, lse, place, rows < queries, log_sum, peak, empty)
+
+
+@jit_with_groups(do_not_specialize=["splits", "count", "heads", "queries", "first_program"])
+def attention_merge(
+    parts, part_saved: Statistics, out: Rows, saved: Statistics, lse,
+    splits, count, heads, queries, first_program, SPLITS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Weighs the result of each share of the keys by its sum. A program owns one of `count` rows."""
+    place = (first_program + tl.program_id(0)).to(INDEX)
+    split = tl.arange(0, SPLITS)
+    at = split.to(INDEX) * count + place
+    log_sum = tl.load(part_saved.log_sums + at, split < splits, other=float("inf"))
+    seen = log_sum != float("inf")
+    peak = 0.0
+    if saved.peaks is not None:
+        own = tl.where(seen, tl.load(part_saved.peaks + at, split < splits, other=0), float("-inf"))
+        peak = tl.max(own, 0)
+        log_sum += (own - peak) * LOG2_E
+    log_sum = tl.where(seen, log_sum, float("-inf"))
+    largest = tl.max(log_sum, 0)
+    weight = tl.where(seen, tl.exp2(log_sum - largest), 0.0)
+    total = tl.sum(weight, 0)
+
+    step = tl.cast(count, INDEX) * out.DIM
+    tile = load_tile(parts + place * out.DIM, 0, 0, splits, out.DIM, step, 1, SPLITS, out.BLOCK_DIM, INDEX)
+    result = tl.sum(tile * weight[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
+    head = place // queries
+    row = head_start(out, head // heads, head % heads) + place % queries * out.row
+    features = tl.arange(0, out.BLOCK_DIM)
+    tl.store(row + features, result.to(row.dtype.element_ty), features < out.DIM)
+    store_statistics(saved, lse, place, None, largest + tl.log2(total), peak, total == 0)

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import triton.language as tl
 
-from flag_gems.ops.attention import backward_kernels, forward_kernels, merge_kernels, reference, tiles
+from flag_gems.ops.attention import backward_kernels, forward_kernels, kernels, tiles
 from flag_gems.ops.attention.call import Call
-from flag_gems.ops.layout.planner import contiguous, with_contiguous_rows
-from flag_gems.ops.tile.sizes import SMALLEST_DOT, ceil_div, power_of_two
-from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec, describable
+from flag_gems.templates.mapping import contiguous, with_contiguous_rows
+from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two
 
-_DIMS = ("batch", "head", "row")
 _BAND_BYTES = 16 * 2**20
 """How much k and v the heads that run together may hold: a share of any recent L2 cache."""
 _FEW_QUERIES = 16
@@ -62,9 +62,9 @@ def forward(
     queries, keys = call.lengths
     splits = tiles.key_splits(busy, queries, min(keys, _width(call) + queries), ctx.target)
     if not call.options and busy * splits < ctx.target.processors // 2 and keys > 4 * queries:
-        ctx.weakness = "few queries on many keys leave most of the chip idle"
+        ctx.why_slower = "few queries on many keys leave most of the chip idle"
     if not call.options and variant.chunk:
-        ctx.weakness = "fp32 without TF32 needs small tiles"
+        ctx.why_slower = "fp32 without TF32 needs small tiles"
     ctx.flops += _products(call) * (q.shape[3] + v.shape[3])
 
     parts, part_rows = out, rows
@@ -75,39 +75,33 @@ def forward(
     ctx.launch(
         call.hooks.bind(forward_kernels.attention),
         programs * splits,
-        **_shared(ctx, call, seed, variant),
-        **_statistics(part_rows),
-        **(_loaded(ctx, variant, variant.owned, q=q) if pack == 1 else strided("q", q, *_DIMS)),
-        **_loaded(ctx, variant, variant.walked, k=k, v=v),
-        **strided("out", parts, *_DIMS),
-        **strided("table", call.table, "row"),
-        k_lengths=sequences and sequences.k_lengths,
-        pages=k.shape[0] if call.table else None,
+        **_shared(ctx, call, seed, variant, index),
+        **_rows(ctx, index, variant.tma and pack == 1 and variant.owned, q=q),
+        **_rows(ctx, index, variant.tma and variant.walked, k=k, v=v),
+        **_rows(ctx, index, out=parts),
+        saved=_statistics(part_rows),
+        pages=_pages(call),
         lse=lse if splits == 1 else None,
         splits=splits if splits > 1 else None,
         band=_band(keys, k, v) * call.group // pack,
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
         PACK=pack,
-        PAGE=k.shape[2] if call.table else None,
-        INDEX=index,
     )
     if splits > 1:
         count = rows.numel // call.planes
         ctx.launch(
-            merge_kernels.attention_merge,
+            forward_kernels.attention_merge,
             count,
             parts=parts,
-            **_statistics(part_rows, "part_"),
-            **_statistics(rows),
-            **strided("out", out, *_DIMS),
+            part_saved=_statistics(part_rows),
+            saved=_statistics(rows),
+            out=_rows(ctx, index, out=out)["out"]._replace(BLOCK_DIM=power_of_two(v.shape[3])),
             lse=lse,
             splits=splits,
             count=count,
             heads=q.shape[1],
             queries=q.shape[2],
-            V_DIM=v.shape[3],
-            BLOCK_V_DIM=power_of_two(v.shape[3]),
             SPLITS=power_of_two(splits, least=8),
             INDEX=index,
         )
@@ -131,43 +125,41 @@ def backward(
     ctx.flops += _products(call) * (3 * q.shape[3] + 2 * v.shape[3])
     side = max(variant.owned, variant.walked)
     padded = max(ceil_div(q.shape[2], side), 1) * side
-    notes = ctx.empty((q.shape[0] * q.shape[1] * (1 + call.planes), padded), torch.float32)
-    shared = _shared(ctx, call, seed, variant)
-    shared["INDEX"] = ctx.index_type(grad, q, k, v, call.mask, out, notes, *vars(grads).values())
+    stats = ctx.empty((q.shape[0] * q.shape[1] * (1 + call.planes), padded), torch.float32)
+    index = ctx.index_type(grad, q, k, v, call.mask, out, stats, *vars(grads).values())
+    shared = _shared(ctx, call, seed, variant, index)
+    owned, walked = (variant.tma and height for height in (variant.owned, variant.walked))
     queries, keys = call.lengths
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_q),
         q.shape[0] * q.shape[1] * _tiles(call, q.shape[2] if call.sequences else padded, variant.owned),
         **shared,
-        **_statistics(rows),
-        **_loaded(ctx, variant, variant.owned, q=q, grad=grad),
-        **_loaded(ctx, variant, variant.walked, k=k, v=v),
-        **strided("out", out, *_DIMS),
-        **strided("grad_q", grads.q, *_DIMS),
+        **_rows(ctx, index, owned, q=q, grad=grad),
+        **_rows(ctx, index, walked, k=k, v=v),
+        **_rows(ctx, index, out=out, grad_q=grads.q),
+        saved=_statistics(rows),
         grad_lse=grad_lse and contiguous(ctx, grad_lse),
-        # Ascend's compiler crashes on this kernel's two loops under a window.
-        ONE_LOOP=bool(shared["mask"]) or (call.left is not None and ctx.target.tiles == "cube"),
+        ONE_LOOP=bool(shared["mask"].base) or (call.left is not None and not ctx.target.compiles_edge_loops),
         grad_mask=grads.mask,
         grad_slopes=grads.slopes,
         grad_sinks=grads.sinks,
-        notes=notes,
-        notes_row=padded,
+        stats=stats,
+        stats_row=padded,
         band=_band(keys, k, v) * call.group,
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
     )
-    # Each stage of a pipeline must start at a multiple of 128 bytes for the copy engine to fill it.
-    copies_notes = variant.tma and variant.walked * notes.dtype.itemsize % 128 == 0
+    # Each stage of a pipeline must start at a multiple of 128 bytes for TMA to fill it.
+    copies_stats = variant.tma and variant.walked * stats.dtype.itemsize % 128 == 0
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_kv),
         k.shape[0] * k.shape[1] * _tiles(call, k.shape[2], variant.owned),
         **shared,
-        **_loaded(ctx, variant, variant.walked, q=q, grad=grad),
-        **_loaded(ctx, variant, variant.owned, k=k, v=v),
-        **strided("grad_k", grads.k, *_DIMS),
-        **strided("grad_v", grads.v, *_DIMS),
-        notes=ctx.descriptor(notes, (1, variant.walked)) if copies_notes else notes,
-        notes_row=None if copies_notes else padded,
+        **_rows(ctx, index, walked, q=q, grad=grad),
+        **_rows(ctx, index, owned, k=k, v=v),
+        **_rows(ctx, index, grad_k=grads.k, grad_v=grads.v),
+        stats=ctx.descriptor(stats, (1, variant.walked)) if copies_stats else stats,
+        stats_row=None if copies_stats else padded,
         band=ceil_div(_band(queries, q, grad), call.group),
         BLOCK_Q=variant.walked,
         BLOCK_K=variant.owned,
@@ -211,7 +203,7 @@ def _is_exact(ctx: Context, call: Call) -> bool:
 
 
 def _tiles(call: Call, rows: int, block: int) -> int:
-    """As `sequence_kernels.count_tiles`."""
+    """As `kernels.count_tiles`."""
     return rows // block + call.sequences.count + 2 if call.sequences else ceil_div(rows, block)
 
 
@@ -267,7 +259,7 @@ def _choose(
         causal=call.right is not None,
         extras=bool(call.mask or call.dropout_p or call.changes_scores or call.hooks.given),
         vectorised=all(x.aligned for x in loaded) and all(step % 16 == 0 for step in steps),
-        # The copy engine would read on into the next sequence, whose values may not be finite.
+        # TMA would read on into the next sequence, whose values may not be finite.
         describable=ctx.target.descriptors and not call.sequences and all(map(describable, loaded)),
         backward=grad is not None,
         options=call.options,
@@ -277,8 +269,8 @@ def _choose(
         given = {name: value for name, value in zip(tiles.CONFIG_FIELDS, call.config, strict=True) if value}
         return _fitted(ctx, call, replace(default, **given))  # type: ignore[arg-type]
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
-    require(problem.describable or not variant.tma, "the copy engine cannot address the operands")
-    require(not (variant.tma and variant.chunk), "chunks are not read through the copy engine")
+    require(problem.describable or not variant.tma, "TMA cannot address the operands")
+    require(not (variant.tma and variant.chunk), "chunks are not read through TMA")
     return variant
 
 
@@ -295,63 +287,72 @@ def _fitted(ctx: Context, call: Call, variant: tiles.AttentionVariant) -> tiles.
     return replace(variant, tma=variant.tma and max(variant.owned, variant.walked) <= 256)
 
 
-def _loaded(
-    ctx: Context, variant: tiles.AttentionVariant, rows: int, **tensors: TensorSpec
-) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    for name, x in tensors.items():
-        arguments |= strided(name, None if variant.tma else x, *_DIMS)
-        if variant.tma:
-            arguments[name] = ctx.descriptor(x, (1, 1, rows, power_of_two(x.shape[3], SMALLEST_DOT)))
-    return arguments
+def _rows(ctx: Context, index: tl.dtype, tma_height: int = 0, **tensors: TensorSpec) -> dict[str, Any]:
+    """With a height, as descriptors of tiles that tall."""
+
+    def group(x: TensorSpec) -> Any:
+        block = power_of_two(x.shape[3], SMALLEST_DOT)
+        if tma_height:
+            return kernels.Rows(
+                ctx.descriptor(x, (1, 1, tma_height, block)), None, None, None, x.shape[3], block, index
+            )
+        batch, head, row, _ = x.expand(x.shape).strides
+        return kernels.Rows(x, batch, head, row, x.shape[3], block, index)
+
+    return {name: group(x) for name, x in tensors.items()}
 
 
-def _statistics(rows: TensorSpec, prefix: str = "") -> dict[str, Any]:
+def _statistics(rows: TensorSpec) -> Any:
     count = rows.numel // rows.shape[0]
     peaks = rows.view((count,), (1,), count) if rows.shape[0] > 1 else None
-    return {f"{prefix}log_sums": rows.view((count,), (1,)), f"{prefix}peaks": peaks}
+    return kernels.Statistics(rows.view((count,), (1,)), peaks)
+
+
+def _pages(call: Call) -> Any:
+    if not (call.sequences and (table := call.table)):
+        return kernels.Pages()
+    total, _, size, _ = call.k.shape
+    return kernels.Pages(table, table.expand(table.shape).strides[0], call.sequences.k_lengths, total, size)
 
 
 def _shared(
-    ctx: Context, call: Call, seed: TensorSpec | None, variant: tiles.AttentionVariant
+    ctx: Context, call: Call, seed: TensorSpec | None, variant: tiles.AttentionVariant, index: tl.dtype
 ) -> dict[str, Any]:
     """The arguments that all three kernels take."""
-    q, v, mask, slopes, sequences = call.q, call.v, call.mask, call.slopes, call.sequences
+    q, mask, hooks, packed = call.q, call.mask, call.hooks, call.sequences
+    slopes = call.slopes and call.slopes.expand((1, *call.slopes.shape)[-2:])
     return {
-        **strided("mask", mask if mask and mask.numel else None, *_DIMS, "col"),
-        **strided("slopes", slopes and slopes.expand((1, *slopes.shape)[-2:]), "batch"),
         "warps": variant.warps,
         "stages": variant.stages,
         # Contracted, a large score less its own rounded value is not 0, and its exponential may overflow.
         "contracts": False,
-        "seed": seed if call.dropout_p else None,
         "sinks": call.sinks,
-        "q_starts": sequences and sequences.q_starts,
-        "k_starts": sequences and sequences.k_starts,
-        "sequences": sequences and sequences.count,
-        "scale": float(call.scale),
-        "softcap": call.softcap and float(call.softcap),
-        "threshold": reference.dropout_threshold(call.dropout_p),
-        "keep_scale": reference.keep_scale(call.dropout_p),
-        "offset": call.offset or None,
-        "right": call.right or None,
-        "left": call.left,
+        "mask": kernels.Mask(mask, *mask.expand(mask.shape).strides)
+        if mask and mask.numel
+        else kernels.Mask(),
+        "scoring": kernels.Scoring(
+            scale=float(call.scale),
+            softcap=call.softcap and float(call.softcap),
+            slopes=slopes,
+            slopes_batch=slopes.strides[0] if slopes else None,
+            NATURAL=call.planes > 1,
+            QUICK_CAP=q.dtype != torch.float32 and (call.softcap or 0) <= _LARGEST_QUICK_CAP,
+            SCORE_MOD=hooks.score_mod is not None,
+            MASK_MOD=hooks.mask_mod is not None,
+            PROB_MOD=hooks.prob_mod is not None,
+        ),
+        "dropout": kernels.Dropout(seed if call.dropout_p else None, call.dropout_threshold, call.keep_scale),
+        "window": kernels.Window(call.offset or None, call.right or None, call.left, call.right is not None),
+        "packing": kernels.Packing(packed.q_starts, packed.k_starts, packed.count)
+        if packed
+        else kernels.Packing(),
         "batches": q.shape[0],
         "heads": q.shape[1],
         "group": call.group,
         "queries": q.shape[2],
         "keys": call.keys,
-        "DIM": q.shape[3],
-        "V_DIM": v.shape[3],
-        "BLOCK_DIM": power_of_two(q.shape[3], SMALLEST_DOT),
-        "BLOCK_V_DIM": power_of_two(v.shape[3], SMALLEST_DOT),
         "CHUNK": variant.chunk or None,
-        "CAUSAL": call.right is not None,
-        "NATURAL": call.planes > 1,
-        "QUICK_CAP": q.dtype != torch.float32 and (call.softcap or 0) <= _LARGEST_QUICK_CAP,
-        "SCORE_MOD": call.hooks.score_mod is not None,
-        "MASK_MOD": call.hooks.mask_mod is not None,
-        "PROB_MOD": call.hooks.prob_mod is not None,
         # Three TF32 products are as exact as one in fp32, and are what PyTorch's own fused kernel uses.
         "PRECISION": ctx.dot_precision(q.dtype, exact="tf32x3"),
+        "INDEX": index,
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flag_gems.backends import Target
-from flag_gems.ops.tile.sizes import SMALLEST_DOT, power_of_two
+from flag_gems.templates.sizes import SMALLEST_DOT, power_of_two
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,12 @@ _GATHERED_TILE = _V(16, 16, 1, 8)
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:
-    if target.tiles == "interpreter":
+    if target.sizes_tiles_per_call:
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
-    if "paged" in problem.options and (problem.exact or target.tiles == "cube"):
+    if "paged" in problem.options and (problem.exact or target.has_vector_buffer):
         return _GATHERED_TILE
-    if problem.exact and target.tiles != "cube":
+    if problem.exact and not target.has_vector_buffer:
         table = _CHUNKED_TILES
     elif problem.itemsize == 4 or not (problem.vectorised or problem.describable):
         table = _SMALL_TILES
@@ -117,7 +117,7 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
         table = _TILES[target.tiles]
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
     # Warpgroup products take their operands from shared memory, which leaves registers for addresses.
-    roomy = target.tiles == "hopper" and "packed" in problem.options and table is _TILES["ampere"]
+    roomy = target.has_warpgroups and "packed" in problem.options and table is _TILES["ampere"]
     if roomy and problem.backward and problem.dim == 128:
         variant = _V(128, 32, 3, 8)
     if variant.chunk and not problem.vectorised:
@@ -144,7 +144,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
     yield default
     for walked in {max(default.walked // 2, SMALLEST_DOT), default.walked, default.walked * 2}:
         yield replace(default, walked=walked)
-        if target.tiles != "interpreter":
+        if not target.sizes_tiles_per_call:
             for stages in (2, 3, 4):
                 yield replace(default, walked=walked, stages=stages)
                 yield replace(default, walked=walked, stages=stages, warps=4)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""A `geometry.Correlation` and its weight's gradient, as products with an implicit matrix of patches.
+"""A `launches.Correlation` and its weight's gradient, as products with an implicit matrix of patches.
 
 The matrix has a row for each position (n, d, h, w) of the result y, and a column for each tap and channel of
 the source x. A block of columns holds CHANNELS channels of as many taps as fill it.
@@ -8,7 +8,7 @@ the source x. A block of columns holds CHANNELS channels of as many taps as fill
 import triton
 import triton.language as tl
 
-from flag_gems.ops.gemm.product_kernels import add_product, empty_sum
+from flag_gems.templates.gemm_kernels import add_product, empty_sum
 
 _UNSPECIALISED = ["first_program", "positions", "start_d", "start_h", "start_w"]
 

@@ -2,7 +2,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.ops.pointwise.activation_kernels import (
+from flag_gems.ops.pointwise.kernels import (
     gelu,
     gelu_backward,
     gelu_tanh,

@@ -1,5 +1,5 @@
-"""Matrix products: one main loop, two schedulers and a replaceable epilogue."""
+"""Matrix products: plain, grouped, and with an epilogue."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

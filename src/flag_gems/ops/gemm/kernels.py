@@ -1,193 +1,125 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""c = epilogue(a @ b), for a of (batch, m, k) and b of (batch, k, n).
+"""Two more schedules for the GEMM's main loop, where `offsets` holds the end of each group along m or k.
 
-A unit of work is one BLOCK_M by BLOCK_N tile of one batch, over one of `splits` parts of k. With several
-parts, c holds their unrounded products and `add_splits` finishes.
-
-A variation replaces `add_step` or `finish`, and passes what they need in `arg0` to `arg7`, since the portable
-tier has no tuples. An argument that is None costs nothing.
+Offsets are clamped to the matrix, so wrong ones cause no stray access. `check_offsets` reports them.
 """
 
 import triton
 import triton.language as tl
 
-from flag_gems.ops.gemm.product_kernels import add_product, empty_sum
-from flag_gems.ops.tile.kernels import grouped_tile, load_tile, store_tile
+from flag_gems.templates.gemm_kernels import main_loop, scale_and_add
+from flag_gems.templates.tile_kernels import grouped_tile, store_tile
 
 
 @triton.jit
-def epilogue(
-    acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX: tl.constexpr
-):
-    """Replaced through `bind_hooks`. Gets the tile of sums at corner (row, col); returns what to store."""
-    return acc
+def _end(offsets, offsets_group, group, groups, length):
+    """Group -1 ends at 0, and one more group after the last takes what is left."""
+    end = tl.load(offsets + group * offsets_group, (group >= 0) & (group < groups), other=0)
+    return tl.where(group < groups, tl.minimum(tl.maximum(end, 0), length), length)
 
 
-@triton.jit
-def add_step(
-    acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION: tl.constexpr
-):  # fmt: skip
-    """Replaced through `bind_hooks`. Adds the product of the tiles at (row, depth) and (depth, col)."""
-    return add_product(acc, x, y, PRECISION)
+@triton.jit(do_not_specialize=["first_program", "groups", "length"])
+def check_offsets(offsets, first_program, groups, length, offsets_group, BLOCK: tl.constexpr):
+    """A launch of its own, since an assertion would serialise the matrix instructions beside it."""
+    group = (first_program + tl.program_id(0)) * BLOCK + tl.arange(0, BLOCK)
+    live = group < groups
+    start = tl.load(offsets + (group - 1) * offsets_group, live & (group > 0), other=0)
+    end = tl.load(offsets + group * offsets_group, live, other=0)
+    tl.device_assert((start <= end) & (end <= length), "offs must rise from 0 to at most what it divides")
 
 
-@triton.jit
-def finish(
-    tile, twin_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX: tl.constexpr
-):
-    """Replaced through `bind_hooks`. Gets the epilogue's result, and the sums of a @ twin if there is one."""
-    return tile
-
-
-@triton.jit
-def _operand(
-    x, batch, row, col, rows, cols, x_batch, x_row, x_col,
-    ROWS: tl.constexpr, COLS: tl.constexpr, ACCESS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """With a descriptor, `x_batch` is 1, or 0 where one matrix serves the whole batch."""
-    if ACCESS == "tma":
-        tile = x.load([batch * x_batch, row, col]).reshape(ROWS, COLS)
-    elif ACCESS == "tma_transposed":
-        tile = tl.trans(x.load([batch * x_batch, col, row]).reshape(COLS, ROWS))
-    else:
-        tile = load_tile(
-            x + tl.cast(batch, INDEX) * x_batch, row, col, rows, cols, x_row, x_col, ROWS, COLS, INDEX
-        )
-    return tile
-
-
-@triton.jit
-def _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, ACCESS: tl.constexpr, INDEX: tl.constexpr):
-    if ACCESS == "tma":
-        c.store([batch, row, col], tile.to(c.dtype).reshape(1, tile.shape[0], tile.shape[1]))
-    elif ACCESS == "tma_halves":
-        # Half the staging buffer leaves room for one more pipeline stage.
-        HALF: tl.constexpr = tile.shape[1] // 2
-        left, right = tl.split(tile.to(c.dtype).reshape(tile.shape[0], 2, HALF).permute(0, 2, 1))
-        c.store([batch, row, col], left.reshape(1, tile.shape[0], HALF))
-        c.store([batch, row, col + HALF], right.reshape(1, tile.shape[0], HALF))
-    else:
-        store_tile(c + tl.cast(batch, INDEX) * c_batch, tile, row, col, m, n, c_row, c_col, INDEX)
-
-
-@triton.jit
-def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The matrix of c that a unit of work writes, and the corner of its tile."""
-    tiles_m = tl.cdiv(m, BLOCK_M)
-    tiles_n = tl.cdiv(n, BLOCK_N)
-    matrix = unit // (tiles_m * tiles_n)
-    tile_m, tile_n = grouped_tile(unit - matrix * tiles_m * tiles_n, tiles_m, tiles_n, group)
-    return matrix, tile_m * BLOCK_M, tile_n * BLOCK_N
-
-
-@triton.jit
-def _sum_steps(
-    a, b, twin, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
-    arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+def gemm_row_groups(
+    a, b, c, offsets, first_program, groups, m, n, k, bands, steps,
+    a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """One tile of a @ b and of a @ twin, which share each load of a. `twin` is laid out as b, or is None."""
-    acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
-    twin_acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
-    for step in range(steps):
-        depth = (first_step + step) * BLOCK_K
-        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
-        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
-        if twin is not None:
-            z = _operand(
-                twin, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX
-            )
-            twin_acc = add_product(twin_acc, x, z, PRECISION)
-        acc = add_step(
-            acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION
-        )
-    return acc, twin_acc
+    """c[rows of g] = a[rows of g] @ b[g], with zeros after the last group. A program owns one tile.
 
-
-@triton.jit
-def main_loop(
-    a, b, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """The tile of a @ b whose corner is (row, col). `k` is None where no step can pass the end."""
-    acc, _unused = _sum_steps(
-        a, b, None, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
-        None, None, None, None, None, None, None, None,
+    Group g's bands of BLOCK_M rows are numbered from `start // BLOCK_M + g`. That wastes at most one number
+    for each group, and lets a program find its group by counting, with no prefix sum.
+    """
+    band, tile_n = grouped_tile(first_program + tl.program_id(0), bands, tl.cdiv(n, BLOCK_N), GROUP)
+    group = 0
+    for first in range(0, groups, 128):
+        others = first + tl.arange(0, 128)
+        next_band = _end(offsets, offsets_group, others, groups, m) // BLOCK_M + others + 1
+        group += tl.sum(((others < groups) & (next_band <= band)).to(tl.int32))
+    start = _end(offsets, offsets_group, group - 1, groups, m)
+    end = _end(offsets, offsets_group, group, groups, m)
+    row = start + tl.maximum(band - start // BLOCK_M - group, 0) * BLOCK_M
+    col = tile_n * BLOCK_N
+    steps = tl.where((row < end) & (group < groups), steps, 0)
+    acc = main_loop(
+        a, b, group, row, col, 0, steps, end, n, k, 0, a_row, a_col, b_batch, b_row, b_col,
         BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
     )  # fmt: skip
-    return acc
+    store_tile(c, acc, row, col, end, n, c_row, c_col, INDEX)
 
 
-@triton.jit
-def _multiply_tile(
-    unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits,
-    a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
-    twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
+@triton.jit(do_not_specialize=["first_program", "groups", "k"])
+def gemm_depth_groups(
+    a, b, c, offsets, first_program, groups, m, n, k,
+    a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
-    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
-    batch = matrix // splits
-    first_step = (matrix - batch * splits) * steps
-    acc, twin_acc = _sum_steps(
-        a, b, twin, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
-        arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+    """c[g] = a[:, part g] @ b[part g]. A program owns one tile. Only pointers can mask a group's end."""
+    unit = first_program + tl.program_id(0)
+    tiles_m = tl.cdiv(m, BLOCK_M)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    group = unit // (tiles_m * tiles_n)
+    tile_m, tile_n = grouped_tile(unit - group * tiles_m * tiles_n, tiles_m, tiles_n, GROUP)
+    row = tile_m * BLOCK_M
+    col = tile_n * BLOCK_N
+    start = _end(offsets, offsets_group, group - 1, groups, k)
+    depth = tl.maximum(_end(offsets, offsets_group, group, groups, k) - start, 0)
+    a += start.to(INDEX) * a_col
+    b += start.to(INDEX) * b_row
+    acc = main_loop(
+        a, b, 0, row, col, 0, tl.cdiv(depth, BLOCK_K), m, n, depth, 0, a_row, a_col, 0, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, "pointers", "pointers", PRECISION, INDEX,
     )  # fmt: skip
-    tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
-    tile = finish(tile, twin_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
-    _store(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
+    store_tile(c + group.to(INDEX) * c_batch, acc, row, col, m, n, c_row, c_col, INDEX)
 
 
-@triton.jit(do_not_specialize=["units", "steps"])
-def gemm(
-    a, b, c, extra, alpha, beta, m, n, k, units, steps, splits,
-    a_batch, a_row, a_col, b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
-    twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
-    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
-    PRECISION: tl.constexpr, SCHEDULE: tl.constexpr, INDEX: tl.constexpr,
+# The named epilogues, as `finish` hooks of the GEMM template, and their gradients.
+#
+# `kept`, if given, receives what the activation was applied to, for the backward pass.
+
+
+@triton.jit
+def activation(x):
+    """Replaced through `bind_hooks`."""
+    return x
+
+
+@triton.jit
+def activate(
+    tile, _up, row, col, m, n, kept, kept_row, residual, residual_row, residual_col, _5, _6, _7,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one unit, or every `num_programs`th."""
-    if SCHEDULE == "pipelined":
-        # Flattening the two loops lets the next tile's loads overlap this tile's epilogue.
-        # Triton 3.0 lacks `assume`, and looks up `tl.assume` even in a branch that it does not compile.
-        getattr(tl, "assume")(steps > 0)  # noqa: B009
-        for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=True):
-            _multiply_tile(
-                unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
-                b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
-                twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-                BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
-            )  # fmt: skip
-    else:
-        end = units if SCHEDULE == "looped" else tl.program_id(0) + 1
-        stride = tl.num_programs(0) if SCHEDULE == "looped" else 1
-        for unit in range(tl.program_id(0), end, stride):
-            _multiply_tile(
-                unit, a, b, c, extra, alpha, beta, m, n, k, steps, splits, a_batch, a_row, a_col,
-                b_batch, b_row, b_col, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
-                twin, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-                BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
-            )  # fmt: skip
+    """activation(tile) + residual."""
+    if kept is not None:
+        store_tile(kept, tile, row, col, m, n, kept_row, 1, INDEX)
+    return scale_and_add(
+        activation(tile), 0, row, col, m, n, residual, 0, residual_row, residual_col, None, None, INDEX
+    )
 
 
-@triton.jit(do_not_specialize=["splits", "first_program"])
-def add_splits(
-    parts, c, extra, alpha, beta, m, n, splits, first_program,
-    parts_batch, parts_row, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
-    arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
-    batch, row, col = _locate(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), parts.dtype.element_ty)
-    for split in range(splits):
-        part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
-        acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
-    tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
-    tile = finish(tile, None, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
-    _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)
+@triton.jit
+def open_gate(
+    gate, up, row, col, m, n, kept, kept_row, up_bias, up_bias_col, _4, _5, _6, _7, INDEX: tl.constexpr
+):
+    """activation(gate) * (up + up_bias). The gate has its bias already."""
+    up = scale_and_add(up, 0, row, col, m, n, up_bias, 0, None, up_bias_col, None, None, INDEX)
+    if kept is not None:
+        store_tile(kept, gate, row, col, m, n, kept_row, 1, INDEX)
+        store_tile(kept + n, up, row, col, m, n, kept_row, 1, INDEX)
+    return activation(gate) * up
+
+
+@triton.jit
+def relu_backward(grad, result):
+    return tl.where(result <= 0, 0.0, grad)

@@ -1,5 +1,5 @@
-"""Ops that move elements and compute nothing, and the layouts that ATen gives to results."""
+"""Ops that move elements and compute nothing."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

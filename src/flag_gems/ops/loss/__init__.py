@@ -1,5 +1,5 @@
 """ATen's common losses, and cross-entropy fused with its softmax."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

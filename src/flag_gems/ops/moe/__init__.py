@@ -1,5 +1,5 @@
 """Mixtures of experts: the router, and the experts' MLPs on the grouped GEMM."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

@@ -1,5 +1,5 @@
 """RMSNorm and LayerNorm, alone and fused with a residual add; group and batch norm."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

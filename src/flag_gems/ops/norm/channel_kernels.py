@@ -8,8 +8,8 @@ one sample, or with `pooled` of all samples, and the partial sums that belong to
 import triton
 import triton.language as tl
 
-from flag_gems.ops.norm.moment_kernels import lane_moments, merged
-from flag_gems.ops.tile.kernels import load_tile, number, store_tile
+from flag_gems.ops.norm.kernels import lane_moments, merged
+from flag_gems.templates.tile_kernels import load_tile, number, store_tile
 
 
 @triton.jit

@@ -1,18 +1,26 @@
 """Plans the steps of `channel_kernels`: for batch norm, group norm, and LayerNorm's widest rows."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from flag_gems.ops.layout.planner import contiguous_copy
+import torch
+
+from flag_gems.backends import Target
 from flag_gems.ops.norm import channel_kernels as kernels
-from flag_gems.ops.norm import channel_tiles as tiles
-from flag_gems.ops.norm.parameters import flat
-from flag_gems.ops.tile.dtypes import math_dtype, triton_dtype
-from flag_gems.ops.tile.sizes import ceil_div, power_of_two
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.scalars import Scalar
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import Scalar, TensorSpec
+from flag_gems.templates.mapping import contiguous, contiguous_copy
+from flag_gems.templates.rows import USUAL_TILE, RowVariant, fit_tile, tile_capacity, tile_warps
+from flag_gems.templates.sizes import (
+    ALL_FLOATS,
+    ceil_div,
+    math_dtype,
+    power_of_two,
+    triton_dtype,
+)
 
 Pair = tuple[TensorSpec, TensorSpec]
 OptionalPair = tuple[TensorSpec | None, TensorSpec | None]
@@ -31,9 +39,9 @@ class Channels:
             views = dict(zip(views, filter(None, joined), strict=True))
         samples, channels, width = views["x"].shape
         require(max(samples, channels, width) < INT32_LIMIT, "a dimension is too long")
-        problem = tiles.problem_of(views["x"], list(views.values()), self._pooled)
-        default = tiles.default_variant(problem, ctx.target)
-        variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
+        problem = problem_of(views["x"], list(views.values()), self._pooled)
+        default = default_variant(problem, ctx.target)
+        variant = ctx.choose(problem.shape_class, default, lambda: candidates(problem, ctx.target))
 
         batch = ceil_div(samples, variant.splits) if self._pooled else 1
         batches = ceil_div(samples, batch)
@@ -69,15 +77,16 @@ class Channels:
         ctx = self._ctx
         partials = {name: ctx.empty(self._partials, self._real) for name in ("counts", "means", "squares")}
         self._launch(kernels.channel_moments, **partials)
-        is_exact = saved[0].dtype == self._real
+        saved_mean, saved_rstd = saved
+        is_exact = saved_mean.dtype == self._real
         mean, rstd = saved if is_exact else self._per_statistic()
         self._merge(
             kernels.merge_moments,
             partials,
             mean=mean,
             rstd=rstd,
-            saved_mean=None if is_exact else saved[0],
-            saved_rstd=None if is_exact else saved[1],
+            saved_mean=None if is_exact else saved_mean,
+            saved_rstd=None if is_exact else saved_rstd,
             **strided("running_mean", running[0], "row"),
             **strided("running_var", running[1], "row"),
             eps=ctx.number(eps, self._real),
@@ -141,7 +150,7 @@ class Channels:
         rows, target = self._statistics, self._ctx.target
         entries, tile = math.prod(self._partials) // rows, target.max_block // 16
         block = power_of_two(entries, most=tile)
-        height = power_of_two(rows, most=tile // block) if target.tiles == "interpreter" else tile // block
+        height = power_of_two(rows, most=tile // block) if target.sizes_tiles_per_call else tile // block
         arguments |= {name: x.view((rows, entries), (entries, 1)) for name, x in partials.items()}
         arguments |= {"rows": rows, "entries": entries, "ROWS": height, "BLOCK": block}
         self._ctx.launch(kernel, ceil_div(rows, height), **self._arguments | arguments)
@@ -158,3 +167,87 @@ def _one_sample(x: TensorSpec) -> TensorSpec | None:
     """With the samples as further columns, where that is a view, as it is for channels-last."""
     matrix = x.permute(1, 0, 2).as_matrix(1)
     return matrix and matrix.unsqueeze(0)
+
+
+# Chooses the tile of (channels, columns) for `channel_kernels`, and how many programs share a statistic.
+
+
+@dataclass(frozen=True)
+class Problem:
+    samples: int
+    channels: int
+    width: int
+    itemsize: int
+    pooled: bool
+    interleaved: bool
+    """Whether it is channels that are adjacent in memory."""
+    vectorised: bool
+    gathered: bool
+    """Whether some tensor's columns are not adjacent."""
+
+    @property
+    def shape_class(self) -> str:
+        access = (" channels-last" if self.interleaved else "") + ("" if self.vectorised else " unaligned")
+        samples, channels, width = map(power_of_two, (self.samples, self.channels, self.width))
+        return f"{self.itemsize * 8}bit{access} samples{samples} channels{channels} width{width}"
+
+
+def problem_of(x: TensorSpec, tensors: Sequence[TensorSpec], pooled: bool) -> Problem:
+    samples, channels, width = x.shape
+    interleaved = channels > 1 and x.strides[1] == 1
+    along, across = (1, 2) if interleaved else (2, 1)
+    vectorised = x.shape[along] % 16 == 0 and all(
+        t.aligned and t.strides[along] == 1 and t.strides[0] % 16 == t.strides[across] % 16 == 0
+        for t in tensors
+    )
+    gathered = any(t.strides[2] != 1 for t in tensors)
+    return Problem(samples, channels, width, x.dtype.itemsize, pooled, interleaved, vectorised, gathered)
+
+
+def default_variant(problem: Problem, target: Target) -> RowVariant:
+    tile = min(target.max_block // 2, USUAL_TILE) if target.has_threads else target.max_block // 2
+    tile = tile_capacity(
+        tile // (2 if problem.itemsize == 8 else 1), target, problem.vectorised, problem.gathered
+    )
+    # A short run along memory is enough for whole lines, and wastes less of an odd size than a long one.
+    least_rows = power_of_two(problem.channels, most=64 if problem.interleaved else 8)
+    if not problem.interleaved and problem.width >= tile // 4 and target.has_threads:
+        # One warp for one channel: its statistics are scalars, and nothing waits.
+        tile, least_rows = tile // 4, 1
+    rows, block = fit_tile(problem.channels, problem.width, tile, least_rows)
+    programs = ceil_div(problem.channels, rows) * (1 if problem.pooled else problem.samples)
+    warps = tile_warps(rows, block, problem.vectorised, target)
+    # No more programs than run at once, since a second wave of a few would leave the chip idle.
+    resident = target.processors * (768 // (warps * target.warp_size) if target.has_threads else 1)
+    return RowVariant(rows, block, warps, 1 if target.sizes_tiles_per_call else max(1, resident // programs))
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[RowVariant]:
+    default = default_variant(problem, target)
+    yield default
+    yield replace(default, warps=default.warps * 2)
+    yield replace(default, block=default.block * 2, warps=default.warps * 2)
+    for splits in (ceil_div(default.splits, 2), default.splits * 4):
+        yield replace(default, splits=splits)
+
+
+# What ATen's norms accept as parameters and statistics.
+
+
+def parameter_dtype(
+    ctx: Context, x: TensorSpec, *parameters: TensorSpec | None, may_be_wider: bool
+) -> torch.dtype:
+    """The one dtype of those that are given: x's, or fp32 beside a half type where that is allowed."""
+    ctx.require_dtypes(ALL_FLOATS, x)
+    dtypes = {parameter.dtype for parameter in parameters if parameter} or {x.dtype}
+    allowed = (x.dtype, math_dtype(x.dtype)) if may_be_wider else (x.dtype,)
+    require(len(dtypes) == 1 and dtypes <= set(allowed), "the parameters' dtypes do not suit the input")
+    return dtypes.pop()
+
+
+def require_per_channel(channels: int, *parameters: TensorSpec | None) -> None:
+    require(all(x.shape == (channels,) for x in parameters if x), "a parameter does not match the channels")
+
+
+def flat(ctx: Context, parameter: TensorSpec | None) -> TensorSpec | None:
+    return parameter and contiguous(ctx, parameter)

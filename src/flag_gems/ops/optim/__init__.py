@@ -1,5 +1,5 @@
 """Optimizers, gradient clipping and loss scaling: ops on lists of tensors, many to a launch."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

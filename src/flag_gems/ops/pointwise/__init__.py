@@ -1,1 +1,5 @@
-"""Elementwise ops. Each is a scalar function and a rule; the engine is in `ops/mapping`."""
+"""Elementwise ops. Each is a scalar function and a rule of promotion."""
+
+from flag_gems.runtime.on_demand import submodules
+
+__getattr__ = submodules(__name__)

@@ -7,12 +7,12 @@ from typing import Any
 
 import triton
 
-from flag_gems.ops.pointwise import cases
-from flag_gems.ops.pointwise.promotion import Input, Rule
-from flag_gems.ops.pointwise.template import apply
+from flag_gems.ops.pointwise import workloads
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.registry import Op, Planner, declare
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.templates.conventions import ANY, Input, Rule
+from flag_gems.templates.elementwise import apply
 
 
 def three_forms(name: str, variant: str = "", out: str = "") -> tuple[str, ...]:
@@ -25,10 +25,9 @@ def gradient_forms(name: str) -> tuple[str, ...]:
     return name, f"{name}.grad_input"
 
 
-def light_op(
-    name: str, aten: Sequence[str], examples: Callable[..., Any], scalars: Sequence[str] = ()
-) -> Callable[[Planner], Op]:
-    return declare(name, aten=aten, heavy=False, runtime_scalars=scalars, cases=examples)
+def cases_of(inputs: int, *settings: Any, rule: Rule = ANY, **keywords: Any) -> Callable[..., Any]:
+    """A call on so many tensors, followed by `settings`."""
+    return functools.partial(workloads.elementwise, rule, inputs, settings, **keywords)
 
 
 def elementwise(
@@ -56,15 +55,17 @@ def elementwise(
             bound.apply_defaults()
             return apply(ctx, jitted, rule, bound.args[:count], bound.args[count:], out=out, cost=cost)
 
-        vars(planner)["__signature__"] = _as_planner(own)
-        examples = functools.partial(cases.elementwise, rule, count, settings)
-        light_op(name, aten or three_forms(name), examples, names)(planner)
+        vars(planner)["__signature__"] = as_planner(own)
+        examples = cases_of(count, *settings, rule=rule)
+        declare(name, aten=aten or three_forms(name), heavy=False, runtime_scalars=names, cases=examples)(
+            planner
+        )
         return jitted
 
     return register
 
 
-def _as_planner(signature: inspect.Signature) -> inspect.Signature:
+def as_planner(signature: inspect.Signature) -> inspect.Signature:
     """Shapes files name a planner's arguments, and read them by their annotations."""
     context = inspect.Parameter("ctx", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=TensorSpec | None)

@@ -2,16 +2,35 @@
 
 import torch
 
-from flag_gems.ops.gemm.epilogue_kernels import scale_and_add
-from flag_gems.ops.gemm.template import Epilogue, Variation, multiply
-from flag_gems.ops.mapping.planner import copy
-from flag_gems.ops.quantized import hook_kernels as hooks
-from flag_gems.ops.quantized.formats import BLOCK, FP8, scale_shape
-from flag_gems.ops.tile.sizes import FLOATS
+from flag_gems.ops.quantized import kernels as hooks
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.plan import Decline, require
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.runtime.triton_adapter.hooks import bind_hooks
+from flag_gems.runtime.triton_adapter.source import bind_hooks
+from flag_gems.templates import gemm_kernels
+from flag_gems.templates.gemm import Epilogue, Variation, multiply
+from flag_gems.templates.mapping import copy
+from flag_gems.templates.sizes import FLOATS, ceil_div
+
+# The 8-bit dtypes, and the ways in which scales cover a matrix.
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
+BLOCK = 128
+SCALINGS = ("tensor", "row", "group", "block")
+
+
+def scale_shape(scaling: str, rows: int, cols: int) -> tuple[int, int]:
+    """A group is 1 by 128 elements, and a block 128 by 128."""
+    if scaling in ("tensor", "row"):
+        return 1 if scaling == "tensor" else rows, 1
+    return rows if scaling == "group" else ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
+
+
+def scale_order(scaling: str) -> tuple[int, int]:
+    """The scales of one step through k are adjacent, as `torch._scaled_mm` wants those of groups."""
+    return (1, 0) if scaling == "group" else (0, 1)
+
 
 Scalings = tuple[str, str]
 """Of a, and of b's transpose."""
@@ -74,7 +93,7 @@ def scaled_product(
     bias = bias and bias.expand((1, m, n))
     if scalings[0] in ("group", "block"):
         require(a.dtype in FP8, "INT8 takes scales for tensors and rows only")
-        epilogue = Epilogue(scale_and_add, bias)
+        epilogue = Epilogue(gemm_kernels.scale_and_add, bias)
         variation = _scaling_each_step(scale_a, scale_b, scalings, a.shape[1])
     else:
         precision = "int8" if a.dtype == torch.int8 else "fp8_fast" if fast else "fp8"
@@ -85,7 +104,7 @@ def scaled_product(
             vectors = as_vector(ctx, scale_a, m), as_vector(ctx, scale_b, n)
             epilogue = Epilogue(hooks.scale_by_lines, bias, *vectors)
     if variation.two_sums:
-        ctx.weakness = "the matrix units wait while each step's sum is added"
+        ctx.why_slower = "the matrix units wait while each step's sum is added"
     multiply_bytes(ctx, a, b, out, epilogue, variation)
     return out
 
@@ -120,7 +139,7 @@ def multiply_bytes(
     def along_depth(x: TensorSpec) -> TensorSpec:
         if x.strides[1] == 1 or x.shape[1] <= 1:
             return x
-        ctx.weakness = "an operand has to be transposed"
+        ctx.why_slower = "an operand has to be transposed"
         return copy(ctx, x, ctx.empty(x.shape, x.dtype))
 
     a, b = along_depth(a), along_depth(b.transpose(0, 1)).transpose(0, 1)

@@ -9,8 +9,8 @@ its position, no word is wasted, and each access is contiguous with no exchange 
 import triton
 import triton.language as tl
 
-from flag_gems.ops.tile.complement_kernels import complement
-from flag_gems.ops.tile.kernels import cast, number
+from flag_gems.runtime.math_library import libdevice
+from flag_gems.templates.tile_kernels import cast, complement, number
 
 RUN = tl.constexpr(1024)
 
@@ -124,3 +124,132 @@ def sample(
             _emit_group(r0, r1, r2, r3, at, count, out, kept, x, y, x_value, y_value, y_bits)
     else:
         _emit_group(r0, r1, r2, r3, at, count, out, kept, x, y, x_value, y_value, y_bits)
+
+
+# The hooks of `kernels.sample` for each distribution.
+
+
+@triton.jit
+def _on_circle(turns):
+    """The cosine and sine of an angle of -1/2 to 1/2 turns."""
+    half = turns * tl.full((), 3.141592653589793, turns.dtype)
+    if turns.dtype == tl.float64:
+        sine, cosine = tl.sin(half), tl.cos(half)
+    else:
+        # Within a quarter turn Taylor's series reach fp32's precision, without libdevice's range reduction.
+        s = half * half
+        sine = half * (
+            1 + s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880 - s * (1 / 39916800)))))
+        )
+        cosine = 1 / 40320 + s * (-1 / 3628800 + s * (1 / 479001600))
+        cosine = 1 + s * (-1 / 2 + s * (1 / 24 + s * (-1 / 720 + s * cosine)))
+    return (cosine - sine) * (cosine + sine), 2 * sine * cosine
+
+
+@triton.jit
+def gaussians(u, v):
+    """The Box-Muller transform."""
+    radius = tl.sqrt(-2 * tl.log(u))
+    cosine, sine = _on_circle(v - 0.5)
+    return radius * cosine, radius * sine
+
+
+@triton.jit
+def exponentials(u, v):
+    """Floats are dense near 0, so this resolves the short waits that decide a race."""
+    return -libdevice.log1p(-u), -libdevice.log1p(-v)
+
+
+@triton.jit
+def uniform(u, low, high, DTYPE: tl.constexpr):
+    """A value that rounds to the upper bound becomes the lower one, as in PyTorch."""
+    low, high = cast(cast(low, DTYPE), u.dtype), cast(cast(high, DTYPE), u.dtype)
+    value = cast(cast(low + u * (high - low), DTYPE), u.dtype)
+    return tl.where(value < high, value, low)
+
+
+@triton.jit
+def normal(z, mean, std, DTYPE: tl.constexpr):
+    return mean + std * z
+
+
+@triton.jit
+def check_std(mean, std):
+    tl.device_assert(std >= 0, "normal expects all elements of std >= 0.0")
+
+
+@triton.jit
+def exponential(wait, rate, unused, DTYPE: tl.constexpr):
+    """Never 0, unless the rate is infinite."""
+    value = wait / rate
+    if DTYPE != tl.float64:
+        value = tl.maximum(value, 2.0**-24 if DTYPE == tl.float16 else 2.0**-126)
+    return tl.where(rate == float("inf"), 0, value)
+
+
+@triton.jit
+def bernoulli(u, p, unused, DTYPE: tl.constexpr):
+    return u < p
+
+
+@triton.jit
+def check_probability(p, unused):
+    tl.device_assert((p >= 0) & (p <= 1), "bernoulli expects probabilities from 0 to 1")
+
+
+@triton.jit
+def dropout_backward(grad, kept, scale):
+    return grad * kept * scale
+
+
+# Choosing categories in proportion to their weights.
+
+
+@triton.jit
+def check_weight(weight, unused):
+    tl.device_assert(
+        (weight >= 0) & (weight < float("inf")),
+        "probability tensor contains either `inf`, `nan` or element < 0",
+    )
+
+
+@triton.jit
+def _check_heaviest(holds):
+    tl.device_assert(holds, "invalid multinomial distribution (sum of probabilities <= 0)")
+
+
+@triton.jit
+def speed(wait, weight, unused, DTYPE: tl.constexpr):
+    """The largest weight / wait falls on each category in proportion to its weight. Logs cannot overflow."""
+    return tl.log(weight) - tl.log(wait)
+
+
+@triton.jit
+def winner(category, best_speed, inside):
+    _check_heaviest((best_speed != float("-inf")) | ~inside)
+    return category
+
+
+@triton.jit
+def tickets(weight, heaviest, inside):
+    """Weights as integers, whose running sums are exact: a category of weight 0 gets no room between them.
+
+    2^24 categories of 2^38 tickets fit in 62 bits.
+    """
+    check_weight(tl.where(inside, weight, 0), None)
+    _check_heaviest((heaviest != 0) | ~inside)
+    return cast(weight / heaviest * 2.0**38, tl.int64)
+
+
+@triton.jit
+def holder(bits, total, sums, inside, categories, halvings):
+    """The first category whose running sum exceeds `bits` / 2^62 of the row's total."""
+    high, low = bits >> 31, bits & 0x7FFFFFFF
+    ticket = high * (total >> 31) + ((high * (total & 0x7FFFFFFF)) >> 31) + ((low * (total >> 31)) >> 31)
+    first = tl.zeros(bits.shape, tl.int32)
+    last = first + (categories - 1)
+    for _ in range(halvings):
+        middle = (first + last) >> 1
+        beyond = (tl.load(sums + middle, inside, other=0) <= ticket) & (middle < last)
+        first, last = tl.where(beyond, middle + 1, first), tl.where(beyond, last, middle)
+    return first

@@ -1,5 +1,5 @@
-"""Reductions over any dimensions: one kernel, and an identity, a combine and a finish for each op."""
+"""Reductions over any dimensions, and running sums."""
 
-from flag_gems.ops.on_demand import kernel_modules
+from flag_gems.runtime.on_demand import submodules
 
-__getattr__ = kernel_modules(__name__)
+__getattr__ = submodules(__name__)

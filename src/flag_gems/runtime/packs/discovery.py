@@ -6,15 +6,122 @@ import glob
 import importlib.util
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import torch
+import yaml
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from flag_gems import __version__
 from flag_gems.backends import ConfigError
-from flag_gems.runtime.packs.manifest import MANIFEST, Pack, read_manifest
-from flag_gems.runtime.packs.priority import priority_path, read_priority
+from flag_gems.backends.files import read_versioned, write_whole
+
+# The file that makes a Python package a pack.
+
+MANIFEST = "flaggems-pack.yaml"
+FORMAT = 1
+BUILT_IN = "flag_gems"
+NAME_RULE = "lower-case letters, digits and single underscores, from a letter to a letter or digit"
+
+
+@dataclass(frozen=True)
+class Pack:
+    folder: Path
+    """The package's, which holds the manifest."""
+    name: str
+    vendor: str = ""
+    requires: str = ""
+    """The versions of flag_gems that it works with."""
+    ops: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    """The floating dtypes that it serves. None named means all."""
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", text))
+
+
+def floating_dtypes() -> list[str]:
+    dtypes = {x for x in vars(torch).values() if isinstance(x, torch.dtype) and x.is_floating_point}
+    return sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def read_manifest(folder: Path) -> Pack:
+    """Raises ConfigError, also for a pack that needs another flag_gems."""
+    file = read_versioned(folder / MANIFEST, FORMAT)
+    requires = file.optional_text("requires") or ""
+    try:
+        if not SpecifierSet(requires).contains(__version__, prereleases=True):
+            raise file.error("requires", f"it needs flag_gems {requires}, and this is {__version__}")
+    except InvalidSpecifier:
+        raise file.error("requires", f"expected versions such as '>=0.1', found {requires!r}") from None
+    file.allow_only(("format", "name", "vendor", "requires", "ops", "dtypes"))
+    if not is_name(name := file.text("name")) or name == BUILT_IN:
+        raise file.error("name", f"found {name!r}; a pack's own name has {NAME_RULE}")
+    vendor = file.prose("vendor") if file.values.get("vendor") else ""
+    ops = tuple(dict.fromkeys(file.texts("ops")))
+    return Pack(folder, name, vendor, requires, ops, file.texts("dtypes", among=floating_dtypes()))
+
+
+def manifest_text(pack: Pack) -> str:
+    values = {
+        "format": FORMAT,
+        "name": pack.name,
+        "vendor": pack.vendor,
+        "requires": pack.requires,
+        "ops": list(pack.ops),
+        "dtypes": list(pack.dtypes),
+    }
+    present = {key: value for key, value in values.items() if value}
+    return yaml.safe_dump(present, sort_keys=False, allow_unicode=True)
+
+
+# The order in which this environment's installed packs are asked.
+
+PRIORITY_FORMAT = 1
+VARIABLE = "FLAGGEMS_PACK_PRIORITY_FILE"
+
+
+def priority_path() -> Path:
+    return Path(os.environ.get(VARIABLE) or Path(sys.prefix, "etc/flag_gems/pack-priority.yaml")).expanduser()
+
+
+def fault(names: Sequence[str]) -> str | None:
+    """Why this cannot be a priority list, whichever packs are installed."""
+    for place, name in enumerate(names):
+        if name == BUILT_IN:
+            return f"{BUILT_IN}'s own ops always come last; name only packs"
+        if not is_name(name):
+            return f"{name!r} cannot be a pack's name, which has {NAME_RULE}"
+        if name in names[:place]:
+            return f"{name} is named twice"
+    return None
+
+
+def read_priority() -> tuple[str, ...]:
+    """Raises ConfigError: to guess at a broken list would run kernels that the user had outranked."""
+    path = priority_path()
+    if not path.exists():
+        return ()
+    file = read_versioned(path, PRIORITY_FORMAT)
+    file.allow_only(("format", "priority"))
+    names = file.texts("priority")
+    if cause := fault(names):
+        raise file.error("priority", f"{cause}. Mend the file, or run `flaggems pack priority A,B`")
+    return names
+
+
+def write_priority(names: Sequence[str]) -> None:
+    """Readers see the old list or the new one, never a part."""
+    path = priority_path().resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, yaml.safe_dump({"format": PRIORITY_FORMAT, "priority": list(names)}).encode())
+
 
 ENTRY_POINTS = "flag_gems.packs"
 PATH_VARIABLE = "FLAGGEMS_PACK_PATH"

@@ -13,14 +13,13 @@ from torch.utils._pytree import tree_leaves
 from flag_gems.backends import ConfigError
 from flag_gems.runtime.baseline import declare_baseline, plain_baseline
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.packs.declaration import Declaration
-from flag_gems.runtime.packs.discovery import found_packs, warn
-from flag_gems.runtime.packs.manifest import Pack
+from flag_gems.runtime.packs.discovery import Pack, found_packs, warn
+from flag_gems.runtime.packs.operator import Operator
 from flag_gems.runtime.plan import Decline, require
 from flag_gems.runtime.registry import OPS, Op, Provider
 from flag_gems.runtime.specs import TensorSpec
 
-DECLARATIONS: dict[str, Declaration] = {}
+DECLARATIONS: dict[str, Operator] = {}
 """By name, the best-ranked pack's."""
 
 
@@ -42,11 +41,11 @@ def load(pack: Pack) -> None:
         _attach(declaration, _guarded(provider_of(pack, declaration)), host or host_of(declaration))
 
 
-def declarations(pack: Pack) -> list[Declaration]:
+def declarations(pack: Pack) -> list[Operator]:
     """Those that the manifest lists. Raises ConfigError."""
     if not pack.ops:
         return []
-    exported = {x.name: x for x in vars(_imported(pack.folder)).values() if isinstance(x, Declaration)}
+    exported = {x.name: x for x in vars(_imported(pack.folder)).values() if isinstance(x, Operator)}
     if missing := [name for name in pack.ops if name not in exported]:
         raise ConfigError(f"{pack.folder}: its manifest lists {missing[0]}, but it exports no such Operator")
     return [exported[name] for name in pack.ops]
@@ -70,7 +69,7 @@ def _imported(folder: Path) -> ModuleType:
     return module
 
 
-def host_of(declaration: Declaration) -> Op | None:
+def host_of(declaration: Operator) -> Op | None:
     """The op that it would be one more provider of. Raises ConfigError if its name is taken."""
     own, namesake = declaration.alone, OPS.get(declaration.name)
     if own.aten and (host := next((op for op in OPS.values() if own.aten[0] in op.aten), None)):
@@ -84,7 +83,7 @@ def host_of(declaration: Declaration) -> Op | None:
     return namesake
 
 
-def provider_of(pack: Pack, declaration: Declaration) -> Provider:
+def provider_of(pack: Pack, declaration: Operator) -> Provider:
     planner = declaration.alone.providers[0].planner
 
     @functools.wraps(planner)
@@ -115,7 +114,7 @@ def _guarded(provider: Provider) -> Provider:
     return replace(provider, planner=plan)
 
 
-def _attach(declaration: Declaration, provider: Provider, host: Op | None) -> None:
+def _attach(declaration: Operator, provider: Provider, host: Op | None) -> None:
     if host is None:
         taken = {overload for op in OPS.values() for overload in op.aten}
         free = tuple(overload for overload in declaration.alone.aten if overload not in taken)

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flag_gems.backends.limits import read_json
-from flag_gems.runtime.packs.discovery import usable_packs, warn
-from flag_gems.runtime.packs.manifest import Pack
+from flag_gems.backends.files import ConfigError, read_json, read_versioned
+from flag_gems.runtime.packs.discovery import Pack, usable_packs, warn
 
 FORMAT = 1
 FOLDER = "precompiled"
@@ -66,13 +65,12 @@ def _index(pack: Pack) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        index = read_json(path)
-        if index["format"] != FORMAT:
-            raise ValueError(f"its format is {index['format']!r}, and this version reads {FORMAT}")
+        index = read_versioned(path, FORMAT, read_json).values
         return {
             key: {"target": entry["target"], "triton": entry["triton"], "files": dict(entry["files"])}
             for key, entry in index["kernels"].items()
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        warn(f"ignores the precompiled kernels of the pack {pack.name}: {path}: {error}")
+        cause = error if isinstance(error, ConfigError) else f"{path}: {error}"
+        warn(f"ignores the precompiled kernels of the pack {pack.name}: {cause}")
         return {}

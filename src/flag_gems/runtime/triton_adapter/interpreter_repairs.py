@@ -12,7 +12,35 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from flag_gems.runtime.triton_adapter import interpreter_fp8
+# FP8 conversions as hardware makes them. The interpreter's own lose ties, carries, subnormals and NaN.
+
+_FORMATS = {"fp8e4nv": (3, 7, 0x7E), "fp8e5": (2, 15, 0x7B)}
+"""By Triton's name: the bits of the fraction, the exponent's bias, and the code of the largest number."""
+_NAN = 0x7F
+
+
+@functools.cache
+def _magnitudes(name: str) -> np.ndarray:
+    bits, bias, largest = _FORMATS[name]
+    exponent, fraction = np.divmod(np.arange(128), 2**bits)
+    values = (fraction / 2**bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    values[largest + 1] = np.inf
+    values[min(largest + 2, _NAN) :] = np.nan  # E4M3 has no code to spare for infinity.
+    return values.astype(np.float32)
+
+
+def decode(codes: np.ndarray, name: str) -> np.ndarray:
+    return np.concatenate([_magnitudes(name), -_magnitudes(name)])[codes.view(np.uint8)]
+
+
+def encode(values: np.ndarray, name: str) -> np.ndarray:
+    """To the nearest finite number, and on a tie to the even code."""
+    finite = _magnitudes(name)[: _FORMATS[name][2] + 1]
+    midpoints, sizes = (finite[:-1] + finite[1:]) / 2, np.abs(values)
+    down, up = np.searchsorted(midpoints, sizes, "left"), np.searchsorted(midpoints, sizes, "right")
+    codes = np.where(np.isnan(values), _NAN, np.where(down % 2, up, down))
+    return (codes + 0x80 * np.signbit(values)).astype(np.uint8)
+
 
 Patch = tuple[Any, str, Any]
 """An owner, the name of one of its attributes, and the value to give it."""
@@ -39,7 +67,7 @@ class BadIndex(IndexError, RuntimeError):
 def _widen(value: TensorHandle) -> TensorHandle:
     """The interpreter keeps bf16 as uint16 and would compute on those bits."""
     if value.dtype.scalar.is_fp8():
-        return TensorHandle(interpreter_fp8.decode(value.data, value.dtype.scalar.name), tl.float32)
+        return TensorHandle(decode(value.data, value.dtype.scalar.name), tl.float32)
     if value.dtype.scalar != tl.bfloat16:
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -107,9 +135,7 @@ class RepairedBuilder(InterpreterBuilder):
             if not wanted.scalar.is_fp8():
                 return self.cast_impl(source, wanted)
         if wanted.scalar.is_fp8() and getattr(rounding, "name", None) != "RTZ":
-            return TensorHandle(
-                interpreter_fp8.encode(_widen(source).data, wanted.scalar.name), wanted.scalar
-            )
+            return TensorHandle(encode(_widen(source).data, wanted.scalar.name), wanted.scalar)
         return super().create_fp_to_fp(source, wanted, rounding)
 
     def create_maxnumf(self, a: TensorHandle, b: TensorHandle) -> TensorHandle:

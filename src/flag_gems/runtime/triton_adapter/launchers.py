@@ -1,20 +1,60 @@
-"""Two ways to launch on a device: straight into the compiled kernel's launcher, or as any script would."""
+"""The ways to launch a compiled kernel on a device."""
 
 import copy
 import functools
 import inspect
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
+from packaging.version import Version
 
-from flag_gems.runtime.arguments import descriptor, pointer, resolve
 from flag_gems.runtime.plan import Launch
-from flag_gems.runtime.program import Action
+from flag_gems.runtime.program import Action, descriptor, pointer, resolve
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
-from flag_gems.runtime.triton_adapter.parameters import TensorMap, declared_parameters, machine_parameters
+
+# A launch's arguments as the compiled kernel takes them, each with Triton's name for its type.
+
+Typed = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """The 128 bytes that describe a tensor to TMA."""
+
+    spec: DescriptorSpec
+    metadata: Any
+    """The compiler's choices: the box, the swizzle and the element type."""
+
+
+def declared_parameters(launch: Launch, compiled: Any) -> Typed:
+    """Triton's versions differ in whether constants are among them, and in how the signature names them."""
+    names = launch.kernel.arg_names
+    return [
+        (kind, launch.arguments[names[key] if isinstance(key, int) else key])
+        for key, kind in compiled.src.signature.items()
+    ]
+
+
+def machine_parameters(launch: Launch, compiled: Any) -> Typed:
+    """With no constants, and with a map, a shape and strides for each descriptor."""
+    metadata = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+    expanded: Typed = []
+    for kind, value in declared_parameters(launch, compiled):
+        if isinstance(value, DescriptorSpec):
+            expanded.append(("nvTmaDesc", TensorMap(value, next(metadata))))
+            expanded += [("i32", size) for size in value.tensor.shape]
+            expanded += [("i64", stride) for stride in value.tensor.strides]
+        elif kind != "constexpr":
+            expanded.append((kind, value))
+    return expanded
+
+
+# Two ways to launch on a device: straight into the compiled kernel's launcher, or as any script would.
 
 _STREAM = object()
 _ALLOCATED_AT_LAUNCH = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
@@ -105,3 +145,57 @@ def _launcher_for(kinds: tuple[str, ...], compiled: Any) -> Any:
     """Triton's own launcher, less the wrapper that encodes every descriptor at every call."""
     source = types.SimpleNamespace(signature=dict(enumerate(kinds)), constants={})
     return triton.runtime.driver.active.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+
+
+# What the CUDA driver must be told to launch a compiled kernel, for launchers other than Triton's.
+
+# Each needs a launch attribute, or parameters that only Triton's launcher can supply.
+_SPECIAL = ("launch_pdl", "launch_cooperative_grid", "profile_scratch_size", "instrumentation_mode")
+_MOST_ORDINARY_SHARED_MEMORY = 228 * 1024
+_SMALL_TENSOR = 128 * 1024
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    name: str
+    folder: str
+    function: int
+    warps: int
+    shared_memory: int
+    scratch: int
+    """Bytes of global memory for each program."""
+
+
+def plain_kernel(compiled: Any) -> LoadedKernel | None:
+    """None unless a grid, a block and its parameters are all that the kernel needs."""
+    metadata = compiled.metadata
+    special = any(getattr(metadata, name, None) for name in _SPECIAL)
+    if special or getattr(metadata, "num_ctas", 1) != 1 or metadata.shared > _MOST_ORDINARY_SHARED_MEMORY:
+        return None
+    files = getattr(compiled, "metadata_group", {}).values()
+    return LoadedKernel(
+        name=compiled.name,
+        folder=next((str(Path(file).parent) for file in files), ""),
+        function=compiled.function,
+        warps=metadata.num_warps,
+        shared_memory=metadata.shared,
+        scratch=getattr(metadata, "global_scratch_size", 0),
+    )
+
+
+def map_layout(tensor_map: TensorMap) -> tuple[int, int, list[int], list[int], list[int], bool]:
+    """The element type, swizzle, shape, strides and box, innermost first; and whether Triton would mend
+    the map, as it does a small tensor's from 3.7.1 on."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    tensor, metadata = tensor_map.spec.tensor, tensor_map.metadata
+    size = metadata["elem_size"]
+    small = (tensor.span - 1) * size + 1 < _SMALL_TENSOR
+    return (
+        TMA_DTYPE_DEVICE_TO_HOST[metadata["elem_type"]],
+        metadata["swizzle"],
+        list(reversed(tensor.shape)),
+        [stride * size for stride in reversed(tensor.strides[:-1])],
+        list(reversed(metadata["block_size"])),
+        small and Version(triton.__version__).release >= (3, 7, 1),
+    )

@@ -7,8 +7,7 @@ from typing import Any
 
 from flag_gems.backends import Target
 from flag_gems.toolkit.audit.intent import Dot
-from flag_gems.toolkit.audit.loops import Instruction, hot_instructions
-from flag_gems.toolkit.audit.records import MachineCode
+from flag_gems.toolkit.audit.machine_code import Instruction, MachineCode, hot_instructions
 
 _LINE = re.compile(r"^(\.LBB\w+):|^\t([a-z]\w+)[ \t]*([^;\n]*)", re.MULTILINE)
 _ACCESS = re.compile(r"(?:buffer|global|flat)_(load|store)_(?:lds_)?[us]?(byte|short|dword)(?:x(\d))?")

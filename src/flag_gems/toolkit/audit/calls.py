@@ -110,7 +110,7 @@ def launch_check_call(target: Target) -> Call:
     ctx = Context(Conditions(target), first_buffer=2)
     out, scalar = TensorSpec((8,), (1,), torch.float32, slot=0), ScalarSpec(1, float)
     ctx.launch(echo_arguments, 2, absent=None, one=1, CONSTANT=3, out=out, number=7, scalar=scalar)
-    plan = Plan((), tuple(ctx.steps), out, flops=0, least_bytes=out.nbytes, choice=None, weakness=None)
+    plan = Plan((), tuple(ctx.steps), out, flops=0, least_bytes=out.nbytes, choice=None, why_slower=None)
     return Call("runtime", "float32", "launch check", plan)
 
 

@@ -12,8 +12,7 @@ import triton
 
 from flag_gems.backends import Target
 from flag_gems.toolkit.audit.intent import Dot
-from flag_gems.toolkit.audit.loops import Instruction, hot_instructions
-from flag_gems.toolkit.audit.records import MachineCode
+from flag_gems.toolkit.audit.machine_code import Instruction, MachineCode, hot_instructions
 
 _LINE = re.compile(r"^(\.L\w+):|^\s+/\*[0-9a-f]+\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*([^;]*);", re.MULTILINE)
 _MATRIX = re.compile(r"(?:UTC[A-Z]|[A-Z]G?)MMA")

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from flag_gems.backends import Target, active_backend, device_module
 from flag_gems.runtime.baseline import Call
 
 Name = TypeVar("Name", bound=Hashable)
@@ -131,3 +132,17 @@ def device_clock(device: torch.device) -> DeviceClock:
         return DeviceClock(_NoDevice(), torch.empty(16).zero_)
     buffer = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
     return DeviceClock(torch.get_device_module(device), buffer.zero_)
+
+
+# The device that this process measures on.
+
+
+def local_device() -> torch.device:
+    backend = active_backend()
+    if backend.interpreted:
+        return torch.device("cpu")
+    return torch.device(backend.device, device_module(backend).current_device())
+
+
+def training_dtype(target: Target) -> torch.dtype:
+    return torch.bfloat16 if "bfloat16" in target.dtypes else torch.float16

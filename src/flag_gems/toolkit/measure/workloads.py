@@ -5,8 +5,7 @@ from typing import Literal
 
 import torch
 
-from flag_gems.backends.errors import UnknownNameError
-from flag_gems.backends.section import not_among
+from flag_gems.backends.files import UnknownNameError, not_among
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.registry import Op

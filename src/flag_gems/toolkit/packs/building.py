@@ -13,15 +13,13 @@ import pyproject_hooks
 import triton
 
 from flag_gems.backends import Target
-from flag_gems.backends.section import not_among
-from flag_gems.install.errors import InstallError, RequestError
-from flag_gems.runtime.exact_calls import ExactCall, read_calls
+from flag_gems.backends.files import not_among
+from flag_gems.install.environment import InstallError, RequestError
 from flag_gems.runtime.packs import loading, precompiled
-from flag_gems.runtime.packs.manifest import MANIFEST, Pack, floating_dtypes, manifest_text
-from flag_gems.toolkit.packs.compiling import TargetFailure, compile_all
-from flag_gems.toolkit.packs.launches import launches_for
-from flag_gems.toolkit.packs.project import open_project
-from flag_gems.toolkit.packs.wheels import read_wheel
+from flag_gems.runtime.packs.discovery import MANIFEST, Pack, floating_dtypes, manifest_text
+from flag_gems.runtime.shapes_file import ExactCall, read_calls
+from flag_gems.toolkit.packs.compiling import TargetFailure, compile_all, launches_for
+from flag_gems.toolkit.packs.installing import open_project, read_wheel
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flag_gems.backends import Target
 from flag_gems.runtime.policy import device_seconds
 from flag_gems.toolkit.audit.calls import moved_bytes
-from flag_gems.toolkit.roofline.footprint import Call, Footprint
+from flag_gems.toolkit.roofline.steps import Call, Footprint
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,114 @@
-"""One step of Llama-3.2-1B in bf16, as transformers runs it."""
+"""One step of Llama-3.2-1B in bf16, as transformers runs it, followed on fake tensors."""
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
 from flag_gems.backends import Target, active_backend
 from flag_gems.dispatch.activation import use_gems
-from flag_gems.toolkit.roofline.footprint import Footprint
+from flag_gems.fusion.transformers.lazy_logits import LazyTensor
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.tracing import example
+from flag_gems.templates.forms import form
+
+# Follows the calls and the live memory of code that runs on fake tensors.
+
+aten = torch.ops.aten
+
+_MOVES_NOTHING = ("_unsafe_view", "_local_scalar_dense", "promote_types")
+_OVERLOADS = {overload: op for op in OPS.values() for overload in op.aten}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    shapes: str
+    plan: Plan | None
+    """None for a call that is left to PyTorch, which is taken to be one launch."""
+
+    @property
+    def launches(self) -> int:
+        return len(self.plan.launches) if self.plan else 1
+
+
+class Footprint(TorchDispatchMode):
+    """With a `target`, each call that we serve is planned for it, and its scratch buffers count too."""
+
+    def __init__(self, target: Target | None) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.live = self.peak = 0
+        self._target = target
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def restart(self) -> None:
+        self.calls, self.peak = [], self.live
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not isinstance(tensor, LazyTensor):
+                self._track(tensor.untyped_storage())
+        name, scratch = function.__name__.removesuffix(".default"), 0
+        is_free = function.is_view or torch.Tag.inplace_view in function.tags or "empty" in name
+        if function.namespace in ("aten", "flag_gems") and not is_free and name not in _MOVES_NOTHING:
+            if plan := self._plan(function, name, args, kwargs, result):
+                returned = {spec.slot for spec in tree_leaves(plan.outputs) if spec}
+                scratch = sum(buffer.nbytes for buffer in plan.buffers if buffer.slot not in returned)
+            self.calls.append(Call(name, _shapes(args, result), plan))
+        self.peak = max(self.peak, self.live + scratch)
+        return result
+
+    def _plan(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Plan | None:
+        if self._target is None:
+            return None
+        if function is aten.clone.default:  # PyTorch composes these two from ops of ours.
+            name, args, kwargs = "copy_", (result, args[0]), {}
+        elif function is aten.embedding.default:
+            touched = args[0][: args[1].numel()]  # Or the whole table would count as read.
+            name, args = "index.Tensor", (touched, [args[1]])
+        kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+        (args, kwargs), conditions = tree_map(example, (args, kwargs)), Conditions(self._target)
+        if function.namespace == "flag_gems":
+            return make_plan(OPS[name], args, kwargs, conditions)
+        if name in _OVERLOADS:
+            with contextlib.suppress(Decline):
+                return make_plan(form(_OVERLOADS[name], name), args, kwargs, conditions)
+        return None
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._storages:
+            self._storages.add(storage)
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+
+def _shapes(args: Any, result: Any) -> str:
+    if args and isinstance(args[0], list) and len(args[0]) > 3:
+        return f"{len(args[0])} tensors"
+    tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)] or tree_leaves(result)
+    return ", ".join("x".join(map(str, x.shape)) or "1" for x in tensors[:2])
+
+
+# One step of Llama-3.2-1B in bf16, as transformers runs it.
 
 LLAMA_3_2_1B: dict[str, Any] = {
     "vocab_size": 128256,

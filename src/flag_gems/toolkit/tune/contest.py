@@ -9,12 +9,20 @@ import torch
 
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.runtime.engine import Engine
-from flag_gems.runtime.evidence import kernels_of, libraries
 from flag_gems.runtime.program import Executor
+from flag_gems.runtime.tuning import kernels_of, libraries
 from flag_gems.runtime.tuning_table import Entry
-from flag_gems.toolkit.measure.check import Binder, Check, Refused, WrongResult, on_triton
+from flag_gems.toolkit.measure.check import (
+    Binder,
+    Check,
+    Refused,
+    WrongResult,
+    on_triton,
+    random_arguments,
+    scratch_arguments,
+    torch_settings,
+)
 from flag_gems.toolkit.measure.clocks import Clock, interleaved, medians
-from flag_gems.toolkit.measure.scratch import random_arguments, scratch_arguments, torch_settings
 from flag_gems.toolkit.tune.tasks import Task, plan_of
 
 _HEAT_SECONDS, _FINAL_SECONDS = 0.15, 0.3

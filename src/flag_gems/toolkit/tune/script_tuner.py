@@ -13,15 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from flag_gems.dispatch import activation
 from flag_gems.runtime import policy, stats, tuning
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
-from flag_gems.runtime.evidence import ClassKey, Evidence
+from flag_gems.runtime.tuning import ClassKey, Evidence
 from flag_gems.toolkit.measure import clocks
-from flag_gems.toolkit.measure.local_device import local_device
+from flag_gems.toolkit.measure.clocks import local_device
 from flag_gems.toolkit.tune.contest import Contest, Outcome
-from flag_gems.toolkit.tune.progress import showing_progress
-from flag_gems.toolkit.tune.script_classes import ScriptClasses
 from flag_gems.toolkit.tune.store import Store
-from flag_gems.toolkit.tune.tasks import Task
-from flag_gems.toolkit.tune.tuner import Summary, tune
+from flag_gems.toolkit.tune.tasks import ScriptClasses, Task
+from flag_gems.toolkit.tune.tuner import Summary, showing_progress, tune
 from flag_gems.toolkit.tune.workers import usual_jobs
 
 logger = logging.getLogger("flag_gems")

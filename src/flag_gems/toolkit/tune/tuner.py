@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from flag_gems.backends import Target
-from flag_gems.runtime.evidence import Evidence, kernels_of, libraries
+from flag_gems.runtime.tuning import Evidence, kernels_of, libraries
 from flag_gems.runtime.tuning_table import Failure
 from flag_gems.toolkit.tune.contest import Contest, Outcome
 from flag_gems.toolkit.tune.screening import Screen
-from flag_gems.toolkit.tune.standing import FATAL_DEATHS, Standing, deaths, standing
-from flag_gems.toolkit.tune.store import Store
+from flag_gems.toolkit.tune.store import FATAL_DEATHS, Standing, Store, deaths, standing
 from flag_gems.toolkit.tune.tasks import Task, plan_of
 
 _AHEAD = 24
@@ -97,3 +98,25 @@ def _answers(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+# Shows a tuner's progress on stderr.
+
+
+@contextlib.contextmanager
+def showing_progress(console: Console) -> Iterator[Callable[[Summary], None]]:
+    """A bar on a terminal. A log gets a line for each class."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # A thread that redraws would take the interpreter's lock from the launches being timed.
+    options = {"transient": True, "auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=console, disable=not console.is_terminal, **options) as progress:  # type: ignore[arg-type]
+        bar = progress.add_task("Tuning", total=None)
+
+        def show(summary: Summary) -> None:
+            done = len(summary.outcomes)
+            progress.update(bar, completed=done, total=done + summary.remaining, refresh=True)
+            if done and not console.is_terminal:
+                last = summary.outcomes[-1]
+                console.print(f"Tuning {done}/{done + summary.remaining}: {last.op}, {last.shape_class}")
+
+        yield show

@@ -1,7 +1,6 @@
 """Trials as a safetensors file, which holds only numbers and text. See docs/authoring.md."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,13 @@ import torch
 from torch import Tensor
 
 from flag_gems.backends import ConfigError
-from flag_gems.backends.limits import MOST_UNPACKED_BYTES, parse_json
-from flag_gems.install.errors import InstallError
-from flag_gems.runtime.call_text import decode_arguments, encode_arguments
+from flag_gems.backends.files import MOST_UNPACKED_BYTES, Section, check_format, parse_json, write_whole
+from flag_gems.install.environment import InstallError
 from flag_gems.runtime.registry import Case
-from flag_gems.toolkit.verify.trials import Expected, Trial
-from flag_gems.toolkit.verify.variations import Variation
+from flag_gems.runtime.shapes_file import decode_arguments, encode_arguments
+from flag_gems.toolkit.verify.trials import Expected, Trial, Variation
 
-FORMAT = "1"
+FORMAT = 1
 _KIND = "flag_gems golden"
 _PARTS = ("exact", "native", "allowed")
 
@@ -47,14 +45,9 @@ def write_golden(path: Path, trials: Mapping[str, Sequence[Trial]]) -> None:
         }
 
     ops = json.dumps({op: list(map(entry, own)) for op, own in trials.items()}, separators=(",", ":"))
-    metadata = {"kind": _KIND, "format": FORMAT, "torch": str(torch.__version__), "ops": ops}
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+    metadata = {"kind": _KIND, "format": str(FORMAT), "torch": str(torch.__version__), "ops": ops}
     try:
-        try:
-            draft.write_bytes(safetensors.torch.save(tensors, metadata))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, safetensors.torch.save(tensors, metadata))
     except OSError as error:
         raise InstallError(f"{path}: cannot be written: {error.strerror}") from None
 
@@ -71,8 +64,7 @@ def read_golden(path: Path) -> dict[str, list[Trial]]:
         raise ConfigError(f"{path}: cannot be read as a safetensors file: {error}") from None
     if metadata.get("kind") != _KIND:
         raise ConfigError(f"{path}: it was not written by `flaggems verify --save-golden`")
-    if metadata.get("format") != FORMAT:
-        raise ConfigError(f"{path}: its format is {metadata.get('format')}, and this version reads {FORMAT}")
+    check_format(Section(metadata, str(path)), FORMAT)
     try:
         return {op: [_trial(x, tensors) for x in own] for op, own in parse_json(metadata["ops"]).items()}
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:

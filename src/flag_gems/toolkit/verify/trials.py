@@ -1,18 +1,142 @@
 """Calls with their data, and with what the reference makes of them. All of it is on the CPU."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from flag_gems.backends.files import UnknownNameError, not_among
+from flag_gems.install.environment import RequestError
+from flag_gems.runtime.baseline import Baseline, plain_baseline
+from flag_gems.runtime.packs import loading
+from flag_gems.runtime.packs.operator import Operator
 from flag_gems.runtime.registry import Case, Op
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import TensorSpec, dense_strides
 from flag_gems.toolkit.comparer import Rounding, allowed_error
-from flag_gems.toolkit.verify.subject import Subject
-from flag_gems.toolkit.verify.variations import Variation, variations, with_tensors
+from flag_gems.toolkit.packs.installing import open_project
+
+# The ops that a name or a project's folder stands for.
+
+
+@dataclass(frozen=True)
+class Subject:
+    op: Op
+    baseline: Baseline
+    matches_strides: bool = False
+    """Whether its results must have the reference's strides, as those of an ATen op must."""
+
+
+def subjects(name_or_folder: str) -> list[Subject]:
+    """A pack's op is tried alone, so that no other provider answers for it."""
+    if Path(name_or_folder).expanduser().is_dir() or not name_or_folder.isidentifier():
+        declared = loading.declarations(open_project(Path(name_or_folder).expanduser()))
+        if not declared:
+            raise RequestError(f"the pack in {name_or_folder} has no ops")
+        return list(map(_declared, declared))
+    from flag_gems.ops.baselines import BASELINES  # It loads the packs, so a project must be opened before.
+    from flag_gems.ops.catalog import OPS
+
+    if declaration := loading.DECLARATIONS.get(name_or_folder):
+        return [_declared(declaration)]
+    if name_or_folder not in BASELINES:
+        hint = not_among(name_or_folder, [*BASELINES, *loading.DECLARATIONS]).partition(" Accepted")[0]
+        advice = hint if hint.endswith("?") else "`flaggems ops` lists the ops"
+        raise UnknownNameError(f"{name_or_folder!r} is neither an op nor a folder; {advice}")
+    return [Subject(OPS[name_or_folder], BASELINES[name_or_folder])]
+
+
+def _declared(declaration: Operator) -> Subject:
+    op = declaration.alone
+    return Subject(op, plain_baseline(op), matches_strides=bool(op.aten))
+
+
+# Awkward calls, made from an op's tiny case. Sizes that are equal in it are taken to belong together.
+
+_AWKWARD_SIZES = (0, 1, 256, 2051)
+"""Nothing; one; whole tiles; a little past whole tiles."""
+_MOST_VARIED, _MOST_ELEMENTS = 4, 2**18
+
+VALUES = ("large", "boundary", "non-finite")
+
+
+@dataclass(frozen=True)
+class Variation:
+    case: Case
+    layout: str = "declared"
+    values: str = "ordinary"
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return tensors_of(self.case)
+
+    def __str__(self) -> str:
+        shapes = " ".join(dict.fromkeys(str(list(x.shape)) for x in self.tensors))
+        layout = [] if self.layout == "declared" else [self.layout]
+        return ", ".join([shapes, *layout, *([] if self.values == "ordinary" else [f"{self.values} values"])])
+
+
+def tensors_of(case: Case) -> list[TensorSpec]:
+    return [x for x in tree_leaves((case.args, dict(case.kwargs))) if isinstance(x, TensorSpec)]
+
+
+def with_tensors(case: Case, change: Callable[[TensorSpec], Any]) -> Case:
+    return Case(case.label, *tree_map_only(TensorSpec, change, (case.args, dict(case.kwargs))))
+
+
+def _strided(x: TensorSpec) -> TensorSpec:
+    return replace(x, strides=tuple(2 * stride for stride in x.strides))
+
+
+def _transposed(x: TensorSpec) -> TensorSpec:
+    return replace(x, strides=dense_strides(x.shape, x.order[::-1]))
+
+
+def _broadcast(x: TensorSpec) -> TensorSpec:
+    return replace(x, strides=(0, *x.strides[1:])) if x.ndim > 1 and x.dtype.is_floating_point else x
+
+
+def _unaligned(x: TensorSpec) -> TensorSpec:
+    return replace(x, address=x.dtype.itemsize % 16)
+
+
+LAYOUTS = {"strided": _strided, "transposed": _transposed, "broadcast": _broadcast, "unaligned": _unaligned}
+
+
+def variations(tiny: Case, is_valid: Callable[[Variation], bool], writes: bool) -> Iterator[Variation]:
+    """Some may not be valid calls. Layouts and values are varied at a size of several tiles, if that is."""
+    sizes = list(dict.fromkeys(size for x in tensors_of(tiny) for size in x.shape if size > 1))
+    roomy = _resized(tiny, {size: size + 64 for size in sizes})
+    roomy = roomy if _is_small(roomy) and is_valid(Variation(roomy)) else tiny
+    cases = [tiny, roomy, _resized(tiny, dict.fromkeys(sizes, 1))]
+    cases += [_resized(tiny, {size: new}) for size in sizes[:_MOST_VARIED] for new in _AWKWARD_SIZES]
+    distinct = {repr(case): case for case in cases if case is tiny or _is_small(case)}
+    yield from map(Variation, distinct.values())
+    for layout, change in LAYOUTS.items():
+        if (changed := with_tensors(roomy, change)) != roomy and not (writes and layout == "broadcast"):
+            yield Variation(changed, layout=layout)
+    if any(x.dtype.is_floating_point for x in tensors_of(roomy)):
+        yield from (Variation(roomy, values=values) for values in VALUES)
+
+
+def _is_small(case: Case) -> bool:
+    return all(x.numel <= _MOST_ELEMENTS for x in tensors_of(case))
+
+
+def _resized(case: Case, sizes: Mapping[int, int]) -> Case:
+    def change(value: Any, listed: bool = False) -> Any:
+        if isinstance(value, TensorSpec):
+            shape = tuple(sizes.get(size, size) for size in value.shape)
+            return replace(value, shape=shape, strides=dense_strides(shape, value.order))
+        if isinstance(value, list | tuple):
+            return [change(item, listed=True) for item in value]
+        return sizes.get(value, value) if listed and type(value) is int else value  # A list may be a shape.
+
+    kwargs = {name: change(value) for name, value in case.kwargs.items()}
+    return Case(case.label, tuple(map(change, case.args)), kwargs)
 
 
 @dataclass(frozen=True)

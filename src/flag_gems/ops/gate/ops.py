@@ -1,0 +1,186 @@
+"""SwiGLU and GeGLU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.gate import kernels, workloads
+from flag_gems.runtime.context import Context
+from flag_gems.runtime.declaration import Gradient, Named, declare
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.templates.mapping import As, Constant, map_elements
+from flag_gems.templates.sizes import ALL_FLOATS, math_dtype
+
+# The gate in PyTorch: the fallback, the source of higher derivatives, and what tests compare with.
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+def gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation](gate) * up
+
+
+def gated_backward_reference(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    if activation == "silu":  # ATen's silu_backward has no derivative.
+        opened = torch.sigmoid(gate)
+        grad_gate = grad * up * opened * (1 + gate * (1 - opened))
+    else:
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate)
+    return grad_gate, gated_reference(gate, grad, activation)
+
+
+def clamped_gated_reference(gate: Tensor, up: Tensor, activation: str, *constants: float) -> Tensor:
+    slope, gate_max, up_min, up_max, shift = constants
+    opened = ACTIVATIONS[activation](gate.clamp(max=gate_max) * slope) / slope
+    return opened * (up.clamp(up_min, up_max) + shift)
+
+
+def clamped_gated_backward_reference(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str, *constants: float
+) -> tuple[Tensor, Tensor]:
+    slope, gate_max, up_min, up_max, shift = constants
+    clamped = gate.clamp(max=gate_max) * slope, up.clamp(up_min, up_max) + shift
+    grad_gate, grad_up = gated_backward_reference(grad, *clamped, activation)
+    return grad_gate.where(gate <= gate_max, 0), (grad_up / slope).where((up >= up_min) & (up <= up_max), 0)
+
+
+def _save(call: Any, result: Tensor) -> Named:
+    return {"gate": call.gate, "up": call.up}
+
+
+def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
+    gate, up = gated_backward_op(grad, saved.gate, saved.up, saved.activation)
+    return {"gate": gate, "up": up}
+
+
+def _clamped_gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
+    shaping = saved.slope, saved.gate_max, saved.up_min, saved.up_max, saved.shift
+    gate, up = clamped_gated_backward_op(grad, saved.gate, saved.up, saved.activation, *shaping)
+    return {"gate": gate, "up": up}
+
+
+@declare(
+    "gated",
+    aliases=("silu_and_mul", "gelu_and_mul", "swiglu", "geglu"),
+    reference=gated_reference,
+    cases=workloads.gated,
+    gradient=Gradient(_save, _gradients),
+)
+def gated_op(ctx: Context, gate: TensorSpec, up: TensorSpec, activation: str) -> TensorSpec:
+    return _map(ctx, kernels.gated, 1, activation, gate, up)[0]
+
+
+@declare("gated_backward", reference=gated_backward_reference, cases=workloads.gated_backward, custom_op=True)
+def gated_backward_op(
+    ctx: Context, grad: TensorSpec, gate: TensorSpec, up: TensorSpec, activation: str
+) -> tuple[TensorSpec, TensorSpec]:
+    return _map(ctx, kernels.gated_backward, 2, activation, grad, gate, up)
+
+
+@declare(
+    "clamped_gated",
+    reference=clamped_gated_reference,
+    cases=workloads.clamped_gated,
+    gradient=Gradient(_save, _clamped_gradients),
+)
+def clamped_gated_op(
+    ctx: Context,
+    gate: TensorSpec,
+    up: TensorSpec,
+    activation: str,
+    slope: float,
+    gate_max: float,
+    up_min: float,
+    up_max: float,
+    shift: float,
+) -> TensorSpec:
+    """activation(slope * gate) / slope * (up + shift), of the gate and `up` once they are clamped."""
+    numbers = _numbers(gate, slope, gate_max, up_min, up_max, shift)
+    return _map(ctx, kernels.clamped_gated, 1, activation, gate, up, numbers=numbers)[0]
+
+
+@declare(
+    "clamped_gated_backward",
+    reference=clamped_gated_backward_reference,
+    cases=workloads.clamped_gated_backward,
+    custom_op=True,
+)
+def clamped_gated_backward_op(
+    ctx: Context,
+    grad: TensorSpec,
+    gate: TensorSpec,
+    up: TensorSpec,
+    activation: str,
+    slope: float,
+    gate_max: float,
+    up_min: float,
+    up_max: float,
+    shift: float,
+) -> tuple[TensorSpec, TensorSpec]:
+    numbers = _numbers(gate, slope, gate_max, up_min, up_max, shift)
+    return _map(ctx, kernels.clamped_gated_backward, 2, activation, grad, gate, up, numbers=numbers)
+
+
+def _numbers(
+    x: TensorSpec, slope: float, gate_max: float, up_min: float, up_max: float, shift: float
+) -> list[As]:
+    require(slope != 0 and up_min <= up_max, "the slope is zero or the range is empty")
+    return [As(number, math_dtype(x.dtype)) for number in (slope, 1 / slope, gate_max, up_min, up_max, shift)]
+
+
+def _map(
+    ctx: Context,
+    function: Any,
+    results: int,
+    activation: str,
+    *inputs: TensorSpec,
+    numbers: Sequence[As] = (),
+) -> Any:
+    shape, dtype = inputs[0].shape, inputs[0].dtype
+    ctx.require_dtypes(ALL_FLOATS, *inputs)
+    require(all((x.shape, x.dtype) == (shape, dtype) for x in inputs), "shapes or dtypes differ")
+    require(activation in ACTIVATIONS, "no such activation")
+    outputs = [ctx.empty(shape, dtype) for _ in range(results)]
+    map_elements(
+        ctx,
+        function,
+        outputs,
+        *(As(x, math_dtype(dtype)) for x in inputs),
+        *numbers,
+        Constant(activation),
+        cost=results,
+    )
+    return tuple(outputs)
+
+
+def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if gate.shape != up.shape or gate.dtype != up.dtype:
+        dtype = torch.result_type(gate, up)
+        gate, up = torch.broadcast_tensors(gate.to(dtype), up.to(dtype))
+    return gated_op(gate, up, activation)
+
+
+@gated_op.public
+def silu_and_mul(A: Tensor, B: Tensor) -> Tensor:
+    """silu(A) * B."""
+    return _gated(A, B, "silu")
+
+
+@gated_op.public
+def gelu_and_mul(x: Tensor, y: Tensor, approximate: str = "none") -> Tensor:
+    """gelu(x) * y."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}; it must be 'none' or 'tanh'")
+    return _gated(x, y, "gelu" if approximate == "none" else "gelu_tanh")

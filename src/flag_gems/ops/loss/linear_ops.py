@@ -1,0 +1,362 @@
+"""A linear layer and its cross-entropy, a chunk of rows at a time.
+
+For a mean or a sum, the forward pass turns each chunk's logits into their gradient and multiplies that out at
+once, so that backward only scales. A loss for each row has to compute the logits again.
+
+It is host code over planned ops rather than one plan, so that each product follows its own tuning table.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.gemm.ops import addmm_op, mm_op
+from flag_gems.ops.loss.cross_entropy_ops import (
+    accumulate_product_op,
+    class_dim,
+    cross_entropy_in_place_op,
+    cross_entropy_op,
+    cross_entropy_reference,
+    logits,
+    options_of,
+    scale_gradient_op,
+)
+from flag_gems.ops.loss.ops import MEAN, NONE, REDUCTIONS, SUM
+from flag_gems.runtime import calls
+from flag_gems.runtime.calls import leave_to_pytorch
+from flag_gems.runtime.declaration import LIBRARY, Gradient, Named, implement
+from flag_gems.runtime.tracing import (
+    autocast,
+    hidden_from_dynamo,
+    is_autocasting,
+    is_traced,
+    needs_grad,
+    obstacle,
+)
+from flag_gems.templates.sizes import ceil_div, math_dtype
+
+# Each chunk reads and writes the weight's whole gradient in fp32, which only a tall product can hide.
+LEAST_ROWS, MOST_ROWS, ROW_STEP = 1024, 4096, 128
+_LOGITS_PER_CHUNK = 2**29
+
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+"""The loss, the sum of the rows' weights, and the unscaled gradients of x, the linear weight and the bias."""
+
+
+def chunk_rows(rows: int, classes: int) -> int:
+    """Chunks of about one height, so that the last is no sliver."""
+    most = min(max(_LOGITS_PER_CHUNK // max(classes, 1) // ROW_STEP * ROW_STEP, LEAST_ROWS), MOST_ROWS)
+    return min(ceil_div(rows, ceil_div(rows, most) * ROW_STEP) * ROW_STEP, rows) if rows else 1
+
+
+def _multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+    op, operands = (mm_op, (a, b)) if bias is None else (addmm_op, (bias, a, b))
+    if (
+        routed or calls.settings.routed or is_traced(out)
+    ):  # Through ATen, where the selection and the policy decide.
+        op.reference(*operands, out=out)
+    else:
+        calls.run(op, *operands, out=out)
+
+
+def _gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    real = math_dtype(x.dtype)
+    # The first chunk overwrites the weight's, if there is a chunk.
+    allocate = x.new_empty if x.shape[0] else x.new_zeros
+    return [
+        x.new_empty(x.shape) if wanted[0] else None,
+        allocate(linear_weight.shape, dtype=real) if wanted[1] else None,
+        x.new_zeros(linear_weight.shape[:1], dtype=real) if wanted[2] else None,
+    ]
+
+
+@hidden_from_dynamo
+def sweep(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    reduction: int,
+    wanted: Sequence[bool],
+    *options: Any,
+    routed: bool = False,
+) -> Results:
+    """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`.
+
+    `routed` puts its products under `policy="auto"` though nothing is enabled.
+    """
+    rows, classes = x.shape[0], linear_weight.shape[0]
+    height = chunk_rows(rows, classes)
+    grad_x, grad_weight, grad_bias = _gradient_sums(x, linear_weight, wanted)
+    # Rows are padded so that the products can use aligned accesses whatever the vocabulary.
+    scratch = x.new_empty((height, ceil_div(classes, 16) * 16))
+    losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
+    for first in range(0, max(rows, 1), height):
+        chunk = slice(first, first + height)
+        inputs, labels = x[chunk], target[chunk]
+        logits = scratch[: inputs.shape[0], :classes]
+        _multiply(routed, logits, inputs, linear_weight.T, bias)
+        if any(wanted):
+            upstream = None if grad is None else grad[chunk]
+            loss, total_weight = cross_entropy_in_place_op(logits, upstream, labels, weight, *options)
+        else:
+            partial = NONE if reduction == NONE else SUM
+            loss, _, total_weight, _ = cross_entropy_op(logits, labels, weight, partial, True, *options)
+        losses.append(loss)
+        weights.append(total_weight)
+        if grad_x is not None:
+            _multiply(routed, grad_x[chunk], logits, linear_weight)
+        if grad_weight is not None and rows:
+            accumulate_product_op(
+                grad_weight, logits.T, inputs, not first, routed=routed or calls.settings.routed
+            )
+        if grad_bias is not None:
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+    if cross_entropy_in_place_op.counter.triton > launched:
+        cross_entropy_op.counter.triton += 1  # The name by which a fused loss is selected.
+    if reduction == NONE:
+        return torch.cat(losses), None, None, None, None
+    loss, total_weight = torch.stack(losses).sum(), torch.stack(weights).sum()
+    return loss / total_weight if reduction == MEAN else loss, total_weight, grad_x, grad_weight, grad_bias
+
+
+def _fake_sweep(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    reduction: int,
+    wanted: Sequence[bool],
+    *options: Any,
+) -> tuple[Tensor | None, ...]:
+    real = math_dtype(x.dtype)
+    if reduction == NONE:
+        return x.new_empty(x.shape[:1], dtype=real), None, None, None, None
+    return x.new_empty((), dtype=real), x.new_empty((), dtype=real), *_gradient_sums(x, linear_weight, wanted)
+
+
+_LEARNED = ("x", "linear_weight", "bias")
+
+
+def _save(call: Any, loss: Tensor, total_weight: Tensor | None, *sums: Tensor | None) -> Named:
+    inputs = {name: getattr(call, name) for name in (*_LEARNED, "target", "weight")}
+    named_sums = {f"{name}_sum": each for name, each in zip(_LEARNED, sums, strict=True)}
+    return inputs | named_sums | {"total_weight": total_weight}
+
+
+def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
+    inputs = saved.x, saved.linear_weight, saved.bias, saved.target, saved.weight
+    wanted, options = [needs.x, needs.linear_weight, needs.bias], options_of(saved)
+    if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
+        leave_to_pytorch(cross_entropy_op, reason)
+        found = _differentiable_gradients(grad, inputs, wanted, saved.reduction, options)
+    elif saved.reduction == NONE:
+        _, _, *sums = _run(*inputs, grad, SUM, wanted, *options)
+        found = [None if each is None else each.to(saved.x.dtype) for each in sums]
+    else:
+        sums = [saved.total_weight, saved.x_sum, saved.linear_weight_sum, saved.bias_sum]
+        found = scaled(sums, grad, saved.reduction, saved.x)
+    return dict(zip(_LEARNED, found, strict=True))
+
+
+def scaled(sums: Sequence[Any], grad: Tensor, reduction: int, x: Tensor) -> list[Tensor | None]:
+    """The operands' gradients, from the results of a `sweep` that follow its loss."""
+    divisor = sums[0] if reduction == MEAN else None
+    return [None if each is None else scale_gradient_op(each, grad, divisor, x) for each in sums[1:]]
+
+
+def _differentiable_gradients(
+    grad: Tensor, tensors: Sequence[Any], wanted: Sequence[bool], reduction: int, options: Sequence[Any]
+) -> list[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
+        x, linear_weight, bias = (None if each is None else each.view_as(each) for each in tensors[:3])
+        loss = whole_loss(x, linear_weight, bias, *tensors[3:], reduction, *options)
+    leaves: list[Any] = [
+        each for each, needed in zip((x, linear_weight, bias), wanted, strict=True) if needed
+    ]
+    found = iter(torch.autograd.grad(loss, leaves, grad, create_graph=create_graph))
+    return [next(found) if needed else None for needed in wanted]
+
+
+# It has no planner, and so no declaration to derive these from.
+LIBRARY.define(
+    "linear_cross_entropy(Tensor x, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight,"
+    " Tensor? grad, int reduction, bool[] wanted, int ignore_index, float smoothing, float softcap,"
+    " float z_loss, float scale) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_overload = torch.ops.flag_gems.linear_cross_entropy.default
+_setup_context, _backward = Gradient(_save, _gradients).rules([x.name for x in _overload._schema.arguments])
+implement(_overload, sweep, _fake_sweep, (_setup_context, _backward))
+
+
+class _Sweep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Results:
+        results = sweep(*args)
+        _setup_context(ctx, args, results)
+        return results
+
+    backward = staticmethod(_backward)
+
+
+def _run(*args: Any) -> Any:
+    """A compiler sees one op. A dispatch mode sees every step, and so the scratch memory too."""
+    if torch.compiler.is_compiling():
+        return _overload(*args)
+    return _Sweep.apply(*args) if needs_grad(args) else sweep(*args)
+
+
+def chunked_loss(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    *options: Any,
+) -> Tensor:
+    wanted = [reduction != NONE and needs_grad((each,)) for each in (x, linear_weight, bias)]
+    return _run(x, linear_weight, bias, target, weight, None, reduction, wanted, *options)[0]
+
+
+def whole_loss(x: Any, linear_weight: Any, bias: Tensor | None, *rest: Any) -> Tensor:
+    """As `chunked_loss`, in PyTorch's own ops, with all the logits at once."""
+    target, weight, reduction, *options = rest
+    return cross_entropy_reference(
+        F.linear(x, linear_weight, bias), target, weight, reduction, True, *options
+    )[0]
+
+
+# Cross-entropy fused with its softmax, and with the linear layer before that.
+
+
+@cross_entropy_op.public
+def cross_entropy_loss(
+    inp: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    *,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """`F.cross_entropy` of softcap * tanh(inp / softcap), plus z_loss * logsumexp^2 for each row."""
+    how, options = _reduction(reduction), _options(ignore_index, label_smoothing, softcap, z_loss, 1.0)
+    if not inp.ndim or not inp.is_floating_point():
+        raise RuntimeError(
+            f"inp is {inp.dtype} of shape {tuple(inp.shape)}; it must be floats with a dimension of classes"
+        )
+    dim, widen = class_dim(inp.ndim), is_autocasting(inp)
+    if target.is_floating_point():
+        leave_to_pytorch(cross_entropy_op, "the targets are probabilities")
+        z = logits(inp, softcap or 0.0, 1.0)
+        loss = _against_probabilities(z, target, weight, reduction, ignore_index, label_smoothing, z_loss)
+        return loss if widen else loss.to(inp.dtype)
+    _check_classes(target, weight, inp.shape[:dim] + inp.shape[dim + 1 :], inp.shape[dim])
+    return cross_entropy_op(inp, target, weight, how, widen, *options)[0]
+
+
+@cross_entropy_op.public
+def linear_cross_entropy(
+    x: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+) -> Tensor:
+    """`cross_entropy_loss` of logit_scale * F.linear(x, linear_weight, bias), in fp32, chunk by chunk.
+
+    x is (..., hidden), `linear_weight` is (classes, hidden) and `target` is (...).
+    """
+    how, options = (
+        _reduction(reduction),
+        _options(ignore_index, label_smoothing, softcap, z_loss, logit_scale),
+    )
+    x, linear_weight, bias = autocast(x, linear_weight, bias)
+    _check_linear(x, linear_weight, bias)
+    _check_classes(target, weight, x.shape[:-1], linear_weight.shape[0])
+    tensors = (x.reshape(target.numel(), x.shape[-1]), linear_weight, bias, target.flatten(), weight)
+    if reason := obstacle(tensors):
+        leave_to_pytorch(cross_entropy_op, reason)
+    loss = (whole_loss if reason else chunked_loss)(*tensors, how, *options)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def _reduction(name: str) -> int:
+    if name not in REDUCTIONS:
+        raise ValueError(f"reduction is {name!r}; it must be 'none', 'mean' or 'sum'")
+    return REDUCTIONS[name]
+
+
+def _options(
+    ignore_index: int, smoothing: float, softcap: float | None, z_loss: float, scale: float
+) -> tuple[Any, ...]:
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {smoothing}; it must be from 0 to 1")
+    if softcap is not None and not 0 < softcap < float("inf"):
+        raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
+    return ignore_index, float(smoothing), float(softcap or 0), float(z_loss), float(scale)
+
+
+def _check_classes(target: Tensor, weight: Tensor | None, shape: Sequence[int], classes: int) -> None:
+    if target.shape != shape or target.is_floating_point() or target.dtype == torch.bool:
+        raise RuntimeError(
+            f"target is {target.dtype} of shape {tuple(target.shape)}; "
+            f"it must be integers of shape {tuple(shape)}"
+        )
+    if weight is not None and weight.shape != (classes,):
+        raise RuntimeError(
+            f"weight has shape {tuple(weight.shape)}; it must be ({classes},), one for each class"
+        )
+    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("weight requires a gradient; class weights have none, so detach it")
+
+
+def _check_linear(x: Tensor, linear_weight: Tensor, bias: Tensor | None) -> None:
+    fits = linear_weight.ndim == 2 and x.shape[-1:] == linear_weight.shape[1:]
+    if not fits or (bias is not None and bias.shape != linear_weight.shape[:1]):
+        raise RuntimeError(
+            f"x has shape {tuple(x.shape)}, linear_weight {tuple(linear_weight.shape)} and bias "
+            f"{None if bias is None else tuple(bias.shape)}; "
+            "they must be (..., hidden), (classes, hidden) and (classes,)"
+        )
+    dtypes = [tensor.dtype for tensor in (x, linear_weight, bias) if tensor is not None]
+    if not x.is_floating_point() or any(dtype != x.dtype for dtype in dtypes):
+        raise RuntimeError(f"x, linear_weight and bias are {dtypes}; they must share a floating-point dtype")
+
+
+def _against_probabilities(
+    z: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    smoothing: float,
+    z_loss: float,
+) -> Tensor:
+    weight = None if weight is None else weight.to(z.dtype)
+    terms = F.cross_entropy(
+        z, target, weight, ignore_index=ignore_index, reduction="none", label_smoothing=smoothing
+    )
+    if z_loss:
+        terms = terms + z_loss * z.logsumexp(class_dim(z.ndim)).square()
+    return terms if reduction == "none" else terms.mean() if reduction == "mean" else terms.sum()

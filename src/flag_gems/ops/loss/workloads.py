@@ -1,0 +1,206 @@
+"""Losses at real models' shapes, and what they are timed beside."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_reference
+from flag_gems.ops.loss.ops import MEAN, REDUCTIONS
+from flag_gems.runtime.baseline import (
+    Call,
+    Implementation,
+    backward_call,
+    compiled,
+    declare_baseline,
+    plain_baseline,
+)
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.templates.sizes import math_dtype
+
+# Losses over a language model's vocabulary and over a batch of images.
+
+dense = TensorSpec.dense
+
+IGNORED = -100
+
+
+def logits(dtype: torch.dtype, tiny: bool) -> tuple[str, TensorSpec, TensorSpec]:
+    rows, classes = (9, 96) if tiny else (4096, 128256)
+    return f"vocabulary {classes}", dense((rows, classes), dtype), dense((rows,), torch.int64)
+
+
+def nll_loss(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, x, target = logits(dtype, tiny)
+    yield Case(label, (x, target, None, MEAN, IGNORED))
+
+
+def nll_loss_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, x, target = logits(dtype, tiny)
+    yield Case(label, (dense((), dtype), x, target, None, MEAN, IGNORED, dense((), dtype)))
+
+
+def _images(dtype: torch.dtype, tiny: bool) -> TensorSpec:
+    return dense((9, 96) if tiny else (64, 3, 512, 512), dtype)
+
+
+def elementwise(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    x = _images(dtype, tiny)
+    yield Case("mean", (x, x))
+
+
+def mse_loss_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    x = _images(dtype, tiny)
+    yield Case("mean", (dense((), dtype), x, x, MEAN))
+
+
+def smooth_l1_loss_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    x = _images(dtype, tiny)
+    yield Case("mean", (dense((), dtype), x, x, MEAN, 1.0))
+
+
+def binary_cross_entropy_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    x = _images(dtype, tiny)
+    yield Case("mean", (dense((), dtype), x, x, None, MEAN))
+
+
+# The fused losses on one chunk of Llama 3's logits.
+
+
+_PLAIN = (IGNORED, 0.0, 0.0, 0.0, 1.0)
+_EVERY_OPTION = (IGNORED, 0.1, 30.0, 1e-4, 0.5)
+_HIDDEN = 2048
+
+
+def cross_entropy(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, x, target = logits(dtype, tiny)
+    yield Case(label, (x, target, None, MEAN, True, *_PLAIN))
+    yield Case(f"{label} options", (x, target, dense(x.shape[1:], dtype), MEAN, True, *_EVERY_OPTION))
+
+
+def cross_entropy_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    for case in cross_entropy(dtype, tiny):
+        x, target, weight, _, _, *options = case.args
+        scalar, lse = dense((), math_dtype(dtype)), dense(target.shape, math_dtype(dtype))
+        yield Case(case.label, (scalar, x, target, weight, lse, scalar, *options))
+
+
+def cross_entropy_in_place(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, x, target = logits(dtype, tiny)
+    yield Case(label, (x, None, target, None, *_PLAIN))
+
+
+def _head(dtype: torch.dtype, tiny: bool) -> tuple[str, int, int, int]:
+    label, x, _ = logits(dtype, tiny)
+    return label, x.shape[0], x.shape[1], 32 if tiny else _HIDDEN
+
+
+def accumulate_product(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, rows, classes, hidden = _head(dtype, tiny)
+    operands = (
+        dense((classes, hidden), torch.float32),
+        dense((classes, rows), dtype, (1, 0)),
+        dense((rows, hidden), dtype),
+    )
+    yield Case(label, (*operands, False))
+    yield Case(f"{label} first", (*operands, True))
+
+
+def scale_gradient(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, _, classes, hidden = _head(dtype, tiny)
+    real = math_dtype(dtype)
+    yield Case(label, (dense((classes, hidden), real), dense((), real), dense((), real), dense((0,), dtype)))
+
+
+# Valid inputs for the losses. Fused cross-entropy is timed beside `F.cross_entropy` and Inductor.
+
+
+def _probabilities(x: Tensor, target: Tensor, *_: Any) -> None:
+    x.sigmoid_()
+    target.sigmoid_()
+
+
+def _stock(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, widen: bool, *options: Any
+) -> tuple[Tensor]:
+    ignore_index, smoothing, softcap, z_loss, scale = options
+    if softcap or z_loss or scale != 1:
+        return (cross_entropy_reference(x, target, weight, reduction, widen, *options)[0],)
+    if widen:  # As transformers does.
+        x, weight = x.float(), None if weight is None else weight.float()
+    name = list(REDUCTIONS)[reduction]
+    return (
+        F.cross_entropy(
+            x, target, weight, ignore_index=ignore_index, reduction=name, label_smoothing=smoothing
+        ),
+    )
+
+
+def _positive_weights(x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> None:
+    if weight is not None:
+        weight.abs_().add_(0.5)
+
+
+def _save_forward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    lse: Tensor,
+    total_weight: Tensor,
+    *options: Any,
+) -> None:
+    _positive_weights(x, target, weight)
+    saved: Sequence[Any] = cross_entropy_reference(x, target, weight, MEAN, True, *options[:5])
+    for argument, value in zip((lse, total_weight, *options[5:]), saved[1:], strict=False):
+        if argument is not None:
+            argument.copy_(value)
+
+
+def _bind_backward(
+    forward: Implementation, grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
+) -> Call:
+    _lse, _total_weight, ignore_index, smoothing, softcap, z_loss, scale, *_ = rest
+    options = ignore_index, smoothing, softcap, z_loss, scale
+    return backward_call(lambda x: forward(x, target, weight, MEAN, True, *options), (x,), (grad,))
+
+
+def _with_first_argument(
+    results: Sequence[Tensor | None], written: Tensor, *_: Any
+) -> Sequence[Tensor | None]:
+    return [written, *results]
+
+
+declare_baseline(
+    OPS["binary_cross_entropy"],
+    plain_baseline(OPS["binary_cross_entropy"], make_valid=_probabilities),
+)
+declare_baseline(
+    OPS["binary_cross_entropy_backward"],
+    plain_baseline(OPS["binary_cross_entropy_backward"], make_valid=lambda _, *rest: _probabilities(*rest)),
+)
+
+_AGAINST: dict[str, Any] = {"stock": _stock, "compiled_rivals": {"torch.compile": compiled(_stock)}}
+declare_baseline(
+    OPS["cross_entropy"],
+    replace(
+        # What rounding took from the log-sum-exp is each side's own.
+        plain_baseline(OPS["cross_entropy"], make_valid=_positive_weights, comparable=lambda x, *_: x[:3]),
+        **_AGAINST,
+    ),
+)
+declare_baseline(
+    OPS["cross_entropy_backward"],
+    replace(
+        plain_baseline(OPS["cross_entropy_backward"], make_valid=_save_forward, bind=_bind_backward),
+        **_AGAINST,
+    ),
+)
+for _op in (OPS["cross_entropy_in_place"], OPS["accumulate_product"]):
+    declare_baseline(_op, plain_baseline(_op, comparable=_with_first_argument))
+declare_baseline(OPS["scale_gradient"], plain_baseline(OPS["scale_gradient"]))

@@ -1,1 +1,0 @@
-"""Applies a `@triton.jit` function at each element of a shape: the engine of pointwise ops and gathers."""

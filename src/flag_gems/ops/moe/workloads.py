@@ -1,0 +1,95 @@
+"""The router and the experts at real models' shapes, and what they are timed beside."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.gate.ops import gated_reference
+from flag_gems.runtime.baseline import Baseline, declare_baseline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+# Qwen3-30B-A3B and Mixtral-8x7B, on a prompt and while decoding.
+
+dense = TensorSpec.dense
+
+
+def topk_softmax(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    tokens = 6 if tiny else 16384
+    yield Case("8 of 128", (dense((tokens, 128), dtype), 8, True))
+    yield Case("2 of 8", (dense((tokens, 8), dtype), 2, False))
+
+
+def fused_experts(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    def case(label: str, tokens: int, k: int, experts: int, width: int, inner: int) -> Case:
+        matrices = dense((experts, 2 * inner, width), dtype), dense((experts, width, inner), dtype)
+        routing = dense((tokens, k), torch.float32), dense((tokens, k), torch.int32)
+        return Case(label, (dense((tokens, width), dtype), *matrices, *routing, None, "silu", False))
+
+    if tiny:
+        yield case("tiny", 12, 2, 3, 32, 16)
+    else:
+        yield case("Qwen3 decoding", 32, 8, 128, 2048, 768)
+        yield case("Mixtral prompt", 4096, 2, 8, 4096, 14336)
+
+
+# The router is timed beside softmax and topk, and the experts beside a sort and PyTorch's grouped GEMM.
+
+
+def _softmax_then_topk(logits: Tensor, k: int, renormalize: bool, *outs: Tensor) -> tuple[Tensor, Tensor]:
+    weights, ids = logits.softmax(1, dtype=torch.float32).topk(k)
+    return weights / weights.sum(1, keepdim=True) if renormalize else weights, ids.int()
+
+
+def _whichever_tie(results: Sequence[Tensor], logits: Tensor, *_: object) -> list[Tensor]:
+    return [results[0], logits.gather(1, results[1].long())]
+
+
+def _grouped(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    activation: str,
+    weigh_input: bool,
+    inplace: bool = False,
+) -> Tensor:
+    """For the ids that `_route` makes, which every expert map that it makes leaves as they are."""
+    ascending, order = ids.flatten().sort()
+    experts = torch.arange(len(w1), dtype=ids.dtype, device=x.device)
+    ends = torch.searchsorted(ascending, experts, right=True, out_int32=True)
+    rows, factors = x[order // ids.shape[1]], weights.reshape(-1, 1)[order]
+    rows = (rows * factors).to(x.dtype) if weigh_input else rows
+    gate, up = torch._grouped_mm(rows, w1.mT, ends).chunk(2, 1)
+    terms = torch._grouped_mm(gated_reference(gate, up, activation), w2.mT, ends)
+    terms = terms if weigh_input else terms * factors
+    by_slot = torch.empty_like(terms).index_copy_(0, order, terms)
+    return by_slot.unflatten(0, ids.shape).sum(1).to(x.dtype)
+
+
+def _route(
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, *_: object
+) -> None:
+    """Random routing, and matrices that keep activations within fp16."""
+    for matrices in (w1, w2):
+        matrices.mul_(matrices.shape[2] ** -0.5)
+    best, chosen = torch.randn(len(x), len(w1), device=x.device).topk(min(ids.shape[1], len(w1)))
+    weights[:, : best.shape[1]] = best.softmax(1)
+    ids[:, : best.shape[1]] = chosen
+    if expert_map is not None:
+        expert_map.copy_(torch.arange(len(expert_map)))
+
+
+declare_baseline(
+    OPS["topk_softmax"],
+    Baseline(_softmax_then_topk, functools.partial(topk_softmax, tiny=True), comparable=_whichever_tie),
+)
+declare_baseline(
+    OPS["fused_experts"],
+    Baseline(_grouped, functools.partial(fused_experts, tiny=True), make_valid=_route),
+)

@@ -1,0 +1,176 @@
+"""The launches of RMSNorm and LayerNorm. Both see a tensor as a matrix, and normalise its rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flag_gems.ops.norm import kernels
+from flag_gems.ops.norm.channels import Channels
+from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.specs import Scalar, TensorSpec
+from flag_gems.templates.mapping import As, as_matrix, contiguous, fill, map_elements
+from flag_gems.templates.rows import RowProblem, RowVariant, choose_variant
+from flag_gems.templates.sizes import ceil_div, math_dtype, power_of_two, triton_dtype
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Of the last `dims` dimensions of x. With no `mean` it is RMSNorm."""
+
+    x: TensorSpec
+    dims: int
+    weight: TensorSpec | None
+    rstd: TensorSpec
+    mean: TensorSpec | None = None
+    bias: TensorSpec | None = None
+
+
+def extent(x: TensorSpec, dims: int) -> tuple[int, int]:
+    return math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
+
+
+def forward(
+    ctx: Context,
+    norm: Norm,
+    residual: TensorSpec | None,
+    y: TensorSpec,
+    total: TensorSpec | None,
+    eps: Scalar,
+    round_first: bool = False,
+) -> None:
+    x, dims, mean = norm.x, norm.dims, norm.mean
+    dtype = torch.promote_types(x.dtype, (residual or x).dtype)
+    (rows, width), real = extent(x, dims), math_dtype(dtype)
+    if mean and not x.numel:
+        fill(ctx, mean, 0.0)
+        fill(ctx, norm.rstd, torch.nan)
+        return
+    matrices = _matrices(
+        ctx, dims, x=x, residual=residual, weight=norm.weight, bias=norm.bias, y=y, total=total
+    )
+    variant = _choose(ctx, matrices, real, backward=False)
+    looped = width > variant.block
+    if mean and looped and residual:
+        total = total or ctx.empty(x.shape, dtype)
+        map_elements(ctx, kernels.added, [total], As(x, real), As(residual, real))
+        matrices |= _matrices(ctx, dims, x=total, residual=None, total=None)
+    if mean and looped and rows < ctx.target.processors:
+        statistics = Channels(ctx, 1, x=matrices["x"].unsqueeze(0)).moments((mean, norm.rstd), eps)
+        per_row = [values.view((rows, 1), (1, 0)) for values in statistics]
+        tile, *affine = (matrices[name] and As(matrices[name], real) for name in ("x", "weight", "bias"))
+        map_elements(ctx, kernels.normalised, [matrices["y"]], tile, *per_row, *affine)
+        return
+    ctx.launch(
+        kernels.norm,
+        ceil_div(rows, variant.rows),
+        warps=variant.warps,
+        **matrices,
+        mean=mean,
+        rstd=norm.rstd,
+        eps=ctx.number(eps, real),
+        rows=rows,
+        width=width,
+        ROWS=variant.rows,
+        BLOCK=variant.block,
+        LOOPED=looped,
+        ROUND_TO=triton_dtype(dtype) if round_first else None,
+        SUM=triton_dtype(dtype),
+        REAL=triton_dtype(real),
+        INDEX=ctx.index_type(x, residual, norm.weight, norm.bias, y),
+    )
+
+
+def backward(
+    ctx: Context, norm: Norm, grad: TensorSpec, grad_total: TensorSpec | None, wanted: Sequence[bool]
+) -> tuple[Any, Any, Any]:
+    """The gradients of x, the weight and the bias, or None for one that is not `wanted`."""
+    x, weight = norm.x, norm.weight
+    (rows, width), real = extent(x, norm.dims), math_dtype(x.dtype)
+    grad_x, grad_weight, grad_bias = (
+        ctx.empty(like.shape, like.dtype) if like and needed else None
+        for like, needed in zip((x, weight, norm.bias), wanted, strict=True)
+    )
+    if not x.numel or not any(wanted):
+        return grad_x, grad_weight and fill(ctx, grad_weight, 0), grad_bias and fill(ctx, grad_bias, 0)
+
+    mean, rstd = norm.mean and contiguous(ctx, norm.mean), contiguous(ctx, norm.rstd)
+    matrices = _matrices(ctx, norm.dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
+    variant = _choose(ctx, matrices, real, backward=True)
+    blocks = ceil_div(width, variant.block)
+    shares = ceil_div(ctx.target.processors * variant.programs_per_processor, blocks)
+    shares = min(shares, ceil_div(rows, variant.rows))
+    index = ctx.index_type(grad, grad_total, x, weight, TensorSpec.dense(x.shape, x.dtype))
+    shared: dict[str, Any] = matrices | {"warps": variant.warps, "rstd": rstd, "rows": rows, "width": width}
+    shared |= {"BLOCK": variant.block, "INDEX": index}
+    shifts = slopes = None
+    if blocks > 1 and grad_x and mean:
+        wide = Channels(ctx, 1, x=matrices["x"].unsqueeze(0), grad=matrices["grad"].unsqueeze(0))
+        shifts, slopes = wide.corrections(wide.products((mean, rstd), column_weight=weight))
+    elif blocks > 1 and grad_x:
+        slopes = ctx.empty((rows,), torch.float32)
+        ctx.launch(kernels.rms_norm_slopes, rows, **shared, slopes=slopes)
+    weight_partials, bias_partials = (
+        out and ctx.empty((shares, width), real) for out in (grad_weight, grad_bias)
+    )
+    ctx.launch(
+        kernels.norm_backward,
+        shares * blocks,
+        **shared,
+        mean=mean,
+        shifts=shifts,
+        slopes=slopes,
+        grad_x=grad_x,
+        weight_partials=weight_partials,
+        bias_partials=bias_partials,
+        shares=shares,
+        ROWS=variant.rows,
+        STAGES=variant.stages,
+        REAL=triton_dtype(real),
+    )
+    for partials, out in ((weight_partials, grad_weight), (bias_partials, grad_bias)):
+        if partials and out:
+            _sum_columns(ctx, partials, out)
+    return grad_x, grad_weight, grad_bias
+
+
+def _matrices(ctx: Context, dims: int, **tensors: TensorSpec | None) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        matrix = None if tensor is None else as_matrix(ctx, tensor, tensor.ndim - dims)
+        arguments |= strided(name, matrix, "row", "col")
+    return arguments
+
+
+def _choose(ctx: Context, arguments: dict[str, Any], real: torch.dtype, backward: bool) -> RowVariant:
+    matrices, x = [value for value in arguments.values() if isinstance(value, TensorSpec)], arguments["x"]
+    rows, width = x.shape
+    gathered = width > 1 and any(each.strides[1] != 1 for each in matrices)
+    aligned = width % 16 == 0 and all(each.aligned and each.strides[0] % 16 == 0 for each in matrices)
+    held = (2 if backward else 1) * real.itemsize // 4
+    streamed = 3 if backward else 0  # Two gradients and x.
+    vectorised = aligned and not gathered
+    problem = RowProblem(
+        rows, width, x.dtype.itemsize, vectorised, gathered, held, shrink=2, streamed=streamed
+    )
+    return choose_variant(ctx, problem)
+
+
+def _sum_columns(ctx: Context, partials: TensorSpec, out: TensorSpec) -> None:
+    rows, width = partials.shape
+    # Narrow blocks, so that even one row of the weight spreads over the chip.
+    block = power_of_two(ceil_div(width, ctx.target.processors), 32, ctx.target.max_block // 64)
+    ctx.launch(
+        kernels.sum_columns,
+        ceil_div(width, block),
+        warps=8,
+        x=partials,
+        out=out,
+        rows=rows,
+        width=width,
+        ROWS=max(1, min(ctx.target.max_block // 2, 4096) // block),
+        BLOCK=block,
+        INDEX=ctx.index_type(partials),
+    )

@@ -1,0 +1,109 @@
+"""Optimizer steps at real models' shapes, and what they are timed beside."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.optim import foreach_ops
+from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+# The parameters of Llama-3.2-1B's first layers, or a few odd sizes for the interpreter.
+
+dense = TensorSpec.dense
+
+_ATTENTION = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), (2048,)]
+_MLP = [(8192, 2048), (8192, 2048), (2048, 8192), (2048,)]
+
+
+def _parameters(dtype: torch.dtype, tiny: bool) -> tuple[str, list[TensorSpec]]:
+    label, shapes = ("odd sizes", [(5, 7), (130,), ()]) if tiny else ("4 layers", (_ATTENTION + _MLP) * 4)
+    return label, [dense(shape, dtype) for shape in shapes]
+
+
+def lists(args: Sequence[Any], dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    """In `args`, "tensors" stands for the parameters, and "numbers" for a number for each."""
+    label, tensors = _parameters(dtype, tiny)
+    filled = {"tensors": tensors, "numbers": [0.5 + place / 64 for place in range(len(tensors))]}
+    yield Case(label, tuple(filled.get(arg, arg) for arg in args))
+
+
+def adam(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, tensors = _parameters(dtype, tiny)
+    one = dense((), torch.float32)
+    steps = [one] * len(tensors)
+    plain = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.1, "eps": 1e-8}
+    yield Case(label, (*[tensors] * 4, [], steps), plain | {"amsgrad": False, "maximize": False})
+    if not tiny:
+        options = {"amsgrad": True, "maximize": True, "grad_scale": one, "found_inf": one}
+        yield Case(f"{label} amsgrad scaled", (*[tensors] * 5, steps), plain | options)
+
+
+def unscale(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, tensors = _parameters(dtype, tiny)
+    yield Case(label, (tensors, dense((1,), torch.float32), dense((1,), torch.float32)))
+
+
+def update_scale(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    """The scale is fp32 whatever the model's dtype."""
+    one = dense((1,), torch.float32)
+    yield Case("one scale", (one, dense((1,), torch.int32), one, 2.0, 0.5, 2000))
+
+
+# Valid operands for the benchmarks, and where to find the results of ops that return nothing.
+
+Tensors = list[Tensor]
+
+
+def _first_list(results: Sequence[Tensor], xs: Tensors, *args: Any, **kwargs: Any) -> Tensors:
+    return xs
+
+
+def _positive(*args: Any) -> None:
+    """Every operand, so that it serves for roots and for divisors."""
+    for arg in args:
+        for x in arg if isinstance(arg, list) else ():
+            if isinstance(x, Tensor):
+                x.abs_().add_(1)
+
+
+def _mid_training(*lists: Tensors, **options: Any) -> None:
+    *_, squares, peaks, steps = lists
+    _positive(squares, peaks)
+    torch._foreach_zero_(steps)
+    torch._foreach_add_(steps, 10)
+    for name, value in (("grad_scale", 2), ("found_inf", 0)):
+        if options.get(name) is not None:
+            options[name].fill_(value)
+
+
+def _params_and_moments(results: Sequence[Tensor], *lists: Tensors, **options: Any) -> Tensors:
+    return [x for tensors in lists for x in tensors]
+
+
+def _stock_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """CUDA has no kernel for bf16."""
+    if grads[0].is_cuda and grads[0].dtype == torch.bfloat16:
+        torch._foreach_mul_(grads, inverse_scale.item())
+    else:
+        OPS["amp_foreach_non_finite_check_and_unscale_"].reference(grads, found_inf, inverse_scale)
+
+
+for _op in OPS.values():
+    if _op.planner.__module__ == foreach_ops.__name__:
+        _results = {"comparable": _first_list} if _op.writes else {}
+        declare_baseline(_op, plain_baseline(_op, make_valid=_positive, **_results))
+for _op in (OPS["fused_adam_"], OPS["fused_adamw_"]):
+    declare_baseline(_op, plain_baseline(_op, make_valid=_mid_training, comparable=_params_and_moments))
+declare_baseline(
+    OPS["amp_foreach_non_finite_check_and_unscale_"],
+    replace(
+        plain_baseline(OPS["amp_foreach_non_finite_check_and_unscale_"], comparable=_first_list),
+        stock=_stock_unscale,
+    ),
+)

@@ -1,0 +1,438 @@
+"""Quantising, products of 8-bit matrices, and linear layers made of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from flag_gems.ops.gemm.epilogue_ops import as_rows
+from flag_gems.ops.gemm.ops import mm
+from flag_gems.ops.quantized import kernels, workloads
+from flag_gems.ops.quantized.products import (
+    ALL_SCALINGS,
+    ATEN_SCALINGS,
+    BLOCK,
+    FP8,
+    LARGEST,
+    SCALINGS,
+    Scalings,
+    as_vector,
+    find_scalings,
+    multiply_bytes,
+    require_matrices,
+    scale_order,
+    scale_shape,
+    scaled_product,
+)
+from flag_gems.ops.reduce.ops import linalg_vector_norm
+from flag_gems.runtime.context import INT32_LIMIT, Context, strided
+from flag_gems.runtime.declaration import Gradient, Named, declare
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.tracing import autocast, needs_grad
+from flag_gems.templates.gemm import Epilogue, Variation, multiply
+from flag_gems.templates.mapping import As, Constant, fill, map_elements
+from flag_gems.templates.sizes import FLOATS, ceil_div, gather_cost, power_of_two, warps_for
+
+# Quantising and the scaled products in PyTorch, by way of float32.
+
+
+def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
+    """So that it broadcasts to `shape`."""
+    if scale.numel() == 1:
+        return scale.reshape(())
+    for dim, size in enumerate(shape):
+        if scale.shape[dim] not in (1, size):
+            scale = scale.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
+    return scale
+
+
+def dequantize(q: Tensor, scale: Tensor) -> Tensor:
+    return q.float() * _spread(scale, q.shape)
+
+
+def quantize_reference(x: Tensor, dtype: torch.dtype, scaling: str) -> tuple[Tensor, Tensor]:
+    x, (rows, cols) = x.detach().float(), x.shape
+    down, across = scale_shape(scaling, rows, cols)
+    if not x.numel():
+        return x.to(dtype), x.new_ones(down, across)
+    height, width = {"tensor": (rows, cols), "row": (1, cols), "group": (1, BLOCK), "block": (BLOCK, BLOCK)}[
+        scaling
+    ]
+    padded = F.pad(x.abs(), (0, across * width - cols, 0, down * height - rows))
+    magnitude = padded.reshape(down, height, across, width).amax((1, 3))
+    scale = (magnitude * (1 / LARGEST[dtype])).clamp(min=2.0**-126).where(magnitude.isfinite(), torch.nan)
+    x = x * _spread(scale.reciprocal(), x.shape)
+    return (x.nan_to_num(0).round() if dtype == torch.int8 else x).to(dtype).contiguous(), scale
+
+
+def quantized_mm_reference(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    out = dequantize(a, scale_a) @ dequantize(b, scale_b)
+    return (out if bias is None else out + bias).to(out_dtype)
+
+
+def int8_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    out = (x @ weight.to(x.dtype).T) * scale.reshape(-1)
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+# Quantises a matrix.
+
+_PER_THREAD = 32
+_BUFFER_COST = 8
+"""Ascend narrows to 8 bits through some 400 bytes of its buffer for each column, so tiles must be narrow."""
+
+
+@declare(
+    "quantize",
+    reference=quantize_reference,
+    cases=workloads.quantize,
+    custom_op=True,
+    orders=lambda call: [None, scale_order(call.scaling)],
+    falls_back=False,
+)
+def quantize_op(
+    ctx: Context, x: TensorSpec, dtype: torch.dtype, scaling: str
+) -> tuple[TensorSpec, TensorSpec]:
+    """q has contiguous rows whatever x has, so quantising a transposed view transposes too."""
+    ctx.require_dtypes(FLOATS, x)
+    ctx.require_dtypes(tuple(LARGEST), dtype)
+    require(x.ndim == 2 and max(x.shape) < INT32_LIMIT, "x must be a matrix with sides under 2^31")
+    require(scaling in SCALINGS, "no such scaling")
+    rows, cols = x.shape
+    q = ctx.empty(x.shape, dtype)
+    scale = ctx.empty(scale_shape(scaling, rows, cols), torch.float32, scale_order(scaling))
+    elements = ctx.target.max_block // 4 // (1 if x.strides[1] == 1 else gather_cost(ctx.target))
+    buffered = ctx.target.has_vector_buffer
+    require(scaling != "block" or not buffered, f"{ctx.target.name} cannot quantise by blocks")
+    if not x.numel:
+        fill(ctx, scale, 1.0)
+    elif scaling == "block":
+        _launch_tiles(ctx, x, q, scale, BLOCK, BLOCK, one_scale=True)
+    elif scaling == "group":
+        _launch_tiles(ctx, x, q, scale, power_of_two(rows, 1, elements // BLOCK), BLOCK)
+    elif scaling == "row" and x.strides[1] == 1 and cols <= ctx.target.max_block and not buffered:
+        width = power_of_two(cols, 16)
+        _launch_tiles(ctx, x, q, scale, power_of_two(rows, 1, elements // width), width)
+    else:
+        _in_two_passes(ctx, x, q, scale, (0, 1) if scaling == "tensor" else (1,))
+    return q, scale
+
+
+def _launch_tiles(
+    ctx: Context,
+    x: TensorSpec,
+    q: TensorSpec,
+    scale: TensorSpec,
+    height: int,
+    width: int,
+    one_scale: bool = False,
+) -> None:
+    rows, cols = x.shape
+    ctx.launch(
+        kernels.quantize_tiles,
+        ceil_div(rows, height) * ceil_div(cols, width),
+        warps=warps_for(height * width, _PER_THREAD, ctx.target.warp_size),
+        **strided("x", x, "row", "col"),
+        **strided("scale", scale, "row", "col"),
+        q=q,
+        rows=rows,
+        cols=cols,
+        ROWS=height,
+        COLS=width,
+        ONE_SCALE=one_scale,
+        LARGEST=LARGEST[q.dtype],
+        INTEGER=q.dtype == torch.int8,
+        INDEX=ctx.index_type(x, q),
+    )
+
+
+def _in_two_passes(
+    ctx: Context, x: TensorSpec, q: TensorSpec, scale: TensorSpec, dims: tuple[int, ...]
+) -> None:
+    magnitude = linalg_vector_norm.planner(ctx, x, math.inf, dims, True)
+    inverse = ctx.empty(scale.shape, torch.float32)
+    largest, integer = Constant(LARGEST[q.dtype]), Constant(q.dtype == torch.int8)
+    map_elements(ctx, kernels.scale_and_inverse, [scale, inverse], As(magnitude, torch.float32), largest)
+    cost = _BUFFER_COST if ctx.target.has_vector_buffer else 1
+    map_elements(ctx, kernels.scaled_down, [q], As(x, torch.float32), inverse, integer, cost=cost)
+
+
+# ATen's 8-bit products, and ours, which has none of cuBLAS's limits on shapes and layouts.
+
+_RECIPES = {0: "tensor", 1: "row", 4: "group", 5: "block"}
+"""By the value of `torch.nn.functional.ScalingType`."""
+
+
+@declare(
+    "quantized_mm",
+    reference=quantized_mm_reference,
+    cases=workloads.quantized_mm,
+    custom_op=True,
+    falls_back=False,
+)
+def quantized_mm_op(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    scale_a: TensorSpec,
+    scale_b: TensorSpec,
+    bias: TensorSpec | None,
+    out_dtype: torch.dtype,
+    use_fast_accum: bool,
+) -> TensorSpec:
+    scalings = find_scalings(a, b, scale_a, scale_b, ALL_SCALINGS)
+    return scaled_product(ctx, a, b, scale_a, scale_b, scalings, bias, out_dtype, use_fast_accum)
+
+
+@declare("scaled_mm", aten=("_scaled_mm", "_scaled_mm.out"), cases=workloads.scaled_mm)
+def scaled_mm(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    scale_a: TensorSpec,
+    scale_b: TensorSpec,
+    bias: TensorSpec | None = None,
+    scale_result: TensorSpec | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> TensorSpec:
+    require(scale_result is None, "scale_result is given")
+    scalings = find_scalings(a, b, scale_a, scale_b, ATEN_SCALINGS)
+    return _aten_product(ctx, a, b, scale_a, scale_b, scalings, bias, out_dtype, use_fast_accum)
+
+
+@declare("scaled_mm_v2", aten=("_scaled_mm_v2", "_scaled_mm_v2.out"), cases=workloads.scaled_mm_v2)
+def scaled_mm_v2(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    scale_a: Sequence[TensorSpec],
+    recipe_a: Sequence[int],
+    swizzle_a: Sequence[int],
+    scale_b: Sequence[TensorSpec],
+    recipe_b: Sequence[int],
+    swizzle_b: Sequence[int],
+    bias: TensorSpec | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> TensorSpec:
+    """What `F.scaled_mm` calls."""
+    require(all(len(x) == 1 for x in (scale_a, recipe_a, scale_b, recipe_b)), "scales have several levels")
+    require(recipe_a[0] in _RECIPES and recipe_b[0] in _RECIPES, "no kernel for MX or NVFP4 scales")
+    require(not any([*swizzle_a, *swizzle_b]), "scales are swizzled")
+    require(tuple(contraction_dim) in ((), (1, 0)), "other dimensions are contracted")
+    require_matrices(a, b)
+    scalings = _RECIPES[recipe_a[0]], _RECIPES[recipe_b[0]]
+    require(scalings in ATEN_SCALINGS, "the recipes do not go together")
+    left = _by_lines(scale_a[0], scalings[0], a.shape[1])
+    right = _by_lines(scale_b[0], scalings[1], a.shape[1])
+    right = right.transpose(0, 1) if scalings[1] in ("group", "block") else right
+    find_scalings(a, b, left, right, (scalings,))
+    return _aten_product(ctx, a, b, left, right, scalings, bias, out_dtype, use_fast_accum)
+
+
+def _by_lines(scale: TensorSpec, scaling: str, k: int) -> TensorSpec:
+    """With k last. This overload puts it first in the scales of blocks, and pads it to a multiple of 4."""
+    require(scaling == "tensor" or scale.ndim == 2, "a scale is not a matrix")
+    if scaling != "block":
+        return scale
+    groups = ceil_div(k, BLOCK)
+    require(scale.shape[0] == ceil_div(groups, 4) * 4, "the scales of blocks are not padded")
+    return scale.narrow(0, 0, groups).transpose(0, 1)
+
+
+def _aten_product(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    scale_a: TensorSpec,
+    scale_b: TensorSpec,
+    scalings: Scalings,
+    bias: TensorSpec | None,
+    out_dtype: torch.dtype | None,
+    fast: bool,
+) -> TensorSpec:
+    ctx.require_dtypes(FP8, a, b)
+    dtype = out_dtype or a.dtype
+    require(dtype in FLOATS, "the result is not float16, bfloat16 or float32")
+    if not ctx.conditions.on_cpu:
+        require(b.shape[0] % 16 == b.shape[1] % 16 == 0, "k and n must be multiples of 16")
+        require(a.strides[1] == b.strides[0] == 1, "a must be row-major and b column-major")
+        require(torch.float8_e4m3fn in (a.dtype, b.dtype), "both operands are E5M2")
+        require(
+            bias is None or bias.dtype == dtype != torch.float32, "the bias must be of the result's half type"
+        )
+    return scaled_product(ctx, a, b, scale_a, scale_b, scalings, bias, dtype, fast)
+
+
+@declare("int_mm", aten=("_int_mm", "_int_mm.out"), cases=workloads.int_mm)
+def int_mm(ctx: Context, a: TensorSpec, b: TensorSpec) -> TensorSpec:
+    ctx.require_dtypes((torch.int8,), a, b)
+    m, n = require_matrices(a, b)
+    suits_cublas = m > 16 and all(size and size % 8 == 0 for size in b.shape)
+    require(suits_cublas or ctx.conditions.on_cpu, "m must be over 16, and k and n multiples of 8")
+    out = ctx.empty((m, n), torch.int32)
+    multiply_bytes(ctx, a, b, out, Epilogue(), Variation("int8", precision="int8"))
+    return out
+
+
+@declare("weight_int8pack_mm", aten=("_weight_int8pack_mm",), cases=workloads.weight_int8pack_mm)
+def weight_int8pack_mm(ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec) -> TensorSpec:
+    require(
+        scale.ndim == 1 and (scale.dtype == x.dtype or not ctx.conditions.on_cpu), "the scales do not suit x"
+    )
+    return _weight_only_product(ctx, x, weight, scale, None)
+
+
+def _int8_gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
+    # The scales now vary along the sum. Scaling the gradient instead could underflow in float16.
+    grad_x = mm(grad, (saved.weight * saved.scale.reshape(-1, 1)).to(grad.dtype)) if needs.x else None
+    return {"x": grad_x, "bias": grad if needs.bias else None}
+
+
+@declare(
+    "int8_linear",
+    reference=int8_linear_reference,
+    cases=workloads.int8_linear,
+    gradient=Gradient(lambda call, result: {"weight": call.weight, "scale": call.scale}, _int8_gradients),
+    falls_back=False,
+)
+def int8_linear_op(
+    ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None
+) -> TensorSpec:
+    return _weight_only_product(ctx, x, weight, scale, bias)
+
+
+def _weight_only_product(
+    ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None
+) -> TensorSpec:
+    """x @ (weight * scale).T + bias, for a scale on each row of the weight."""
+    ctx.require_dtypes(FLOATS, x, scale, bias)
+    require(weight.dtype == torch.int8 and weight.ndim == 2, "the weight must be a matrix of int8")
+    b = weight.transpose(0, 1)
+    m, n = require_matrices(x, b)
+    require(scale.shape in ((n,), (n, 1)), "there must be a scale for each row of the weight")
+    require(bias is None or bias.shape == (n,), "there must be a bias for each row of the weight")
+    out = ctx.empty((m, n), x.dtype)
+    epilogue = Epilogue(
+        kernels.scale_by_lines, bias and bias.expand((1, m, n)), None, as_vector(ctx, scale, n)
+    )
+    # The widened weights take registers, as a second tile of sums would.
+    variation = Variation("int8 weights", {"add_step": kernels.add_widened_step}, two_sums=True)
+    multiply(ctx, x.unsqueeze(0), b.unsqueeze(0), out.unsqueeze(0), epilogue, variation)
+    return out
+
+
+@quantize_op.public
+def quantize(
+    x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, scaling: str = "row"
+) -> tuple[Tensor, Tensor]:
+    """(q, scale), such that q times its scales is near the matrix x. Neither has a gradient."""
+    if x.ndim != 2:
+        raise ValueError(f"x must be a matrix; found shape {tuple(x.shape)}")
+    if dtype not in LARGEST:
+        raise ValueError(f"dtype is {dtype}; it must be one of {tuple(LARGEST)}")
+    if scaling not in SCALINGS:
+        raise ValueError(f"scaling is {scaling!r}; it must be one of {SCALINGS}")
+    return quantize_op(x.detach(), dtype, scaling)
+
+
+@quantized_mm_op.public
+def quantized_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """(a * scale_a) @ (b * scale_b) + bias, for two FP8 matrices or two of INT8."""
+    if needs_grad((a, b, scale_a, scale_b, bias)):
+        raise RuntimeError("quantized_mm has no gradient, and an input requires one. fp8_linear trains.")
+    return quantized_mm_op(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum)
+
+
+RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
+"""The scalings of what varies by token, and of the weight."""
+
+
+@quantized_mm_op.public
+def fp8_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, scaling: str = "row", use_fast_accum: bool = False
+) -> Tensor:
+    """`F.linear`, with its three products in FP8: E5M2 for the incoming gradient, E4M3 for the rest."""
+    if scaling not in RECIPES:
+        raise ValueError(f"scaling is {scaling!r}; it must be one of {tuple(RECIPES)}")
+    _check_linear(x, weight)
+    x, weight, bias = autocast(x, weight, bias)
+    out = _Fp8Linear.apply(as_rows(x), weight, bias, scaling, use_fast_accum)
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def _check_linear(x: Tensor, weight: Tensor) -> None:
+    if not x.ndim or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        found = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise ValueError(f"x must be (..., inputs) and the weight (outputs, inputs); found {found}")
+
+
+def _fp8_product(
+    left: Tensor,
+    right: Tensor,
+    left_dtype: torch.dtype,
+    scalings: Sequence[str],
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+    fast: bool = False,
+) -> Tensor:
+    """left @ right.T. A scale must not vary within a sum, so each product quantises its operands anew."""
+    # Dynamo lets a backward pass ask little of its tensors, so it gets the dispatcher ops with no checks.
+    ops, bare = torch.ops.flag_gems, torch.compiler.is_dynamo_compiling()
+    narrow, multiply = (ops.quantize, ops.quantized_mm) if bare else (quantize_op, quantized_mm_op)
+    a, scale_a = narrow(left, left_dtype, scalings[0])
+    b, scale_b = narrow(right, torch.float8_e4m3fn, scalings[1])
+    return multiply(a, b.T, scale_a, scale_b.T, bias, out_dtype, fast)
+
+
+class _Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scaling: str, fast: bool) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.scaling = scaling
+        return _fp8_product(x, weight, torch.float8_e4m3fn, RECIPES[scaling], x.dtype, bias, fast)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        scalings, wide = RECIPES[ctx.scaling], torch.float8_e5m2
+        grad_x = _fp8_product(grad, weight.T, wide, scalings, x.dtype) if needs_x else None
+        grad_weight = (
+            _fp8_product(grad.T, x.T, wide, scalings[:1] * 2, weight.dtype) if needs_weight else None
+        )
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None, None
+
+
+@int8_linear_op.public
+def int8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on an INT8 weight with a scale for each row. x and the bias have gradients."""
+    _check_linear(x, weight)
+    if needs_grad((scale,)):
+        raise RuntimeError("int8_linear has no gradient for the scale, which requires one")
+    x, bias = autocast(x, bias)
+    return int8_linear_op(as_rows(x), weight, scale, bias).view(*x.shape[:-1], weight.shape[0])

@@ -1,0 +1,137 @@
+"""8-bit products at real models' shapes, and what they are timed beside."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.quantized import ops
+from flag_gems.ops.quantized.products import scale_order, scale_shape
+from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+# Llama-3-8B's up projection in 8 bits. `dtype` is that of whatever is not quantised.
+
+dense = TensorSpec.dense
+_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def _sizes(tiny: bool) -> tuple[int, int, int]:
+    return (80, 512, 144) if tiny else (4096, 4096, 14336)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _operands(
+    sizes: tuple[int, int, int], scalings: tuple[str, str], dtypes: tuple[torch.dtype, ...] = (_E4M3, _E4M3)
+) -> tuple[TensorSpec, ...]:
+    m, k, n = sizes
+    left, right = (
+        dense(scale_shape(scaling, lines, k), torch.float32, scale_order(scaling))
+        for scaling, lines in zip(scalings, (m, n), strict=True)
+    )
+    return dense((m, k), dtypes[0]), dense((k, n), dtypes[1], (1, 0)), left, right.transpose(0, 1)
+
+
+def _bias(dtype: torch.dtype, length: int) -> TensorSpec | None:
+    return None if dtype == torch.float32 else dense((length,), dtype)
+
+
+def quantize(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    x = dense(_sizes(tiny)[:2], dtype)
+    yield Case("INT8 rows", (x, torch.int8, "row"))
+    for scaling in ("tensor", "group", "block"):
+        yield Case(f"E4M3 {scaling}", (x, _E4M3, scaling))
+    yield Case("E5M2 columns", (x.transpose(0, 1), _E5M2, "row"))
+
+
+def scaled_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    m, k, n = _sizes(tiny)
+    for label, rows, scalings, fast in (
+        ("tensor scales, fast", m, ("tensor", "tensor"), True),
+        ("row scales", m, ("row", "row"), False),
+        ("row scales, 16 rows", 16, ("row", "row"), True),
+        ("block scales", m, ("group", "block"), False),
+    ):
+        bias = _bias(dtype, n) if scalings[0] == "tensor" else None
+        yield Case(
+            f"{label} to {_name(dtype)}", (*_operands((rows, k, n), scalings), bias, None, dtype, fast)
+        )
+
+
+def scaled_mm_v2(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    a, b, left, right = _operands(_sizes(tiny), ("tensor", "tensor"))
+    args = (a, b, [left], [0], [0], [right], [0], [0], _bias(dtype, b.shape[1]), dtype, [1, 0], True)
+    yield Case(f"tensor scales, fast to {_name(dtype)}", args)
+
+
+def quantized_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    m, k, n = _sizes(tiny)
+    integers = _operands((m, k, n), ("row", "row"), (torch.int8, torch.int8))
+    yield Case(f"INT8 rows to {_name(dtype)}", (*integers, dense((n,), dtype), dtype, False))
+    gradient = _operands((n, m, k), ("group", "group"), (_E5M2, _E4M3))
+    yield Case(f"weight gradient in groups to {_name(dtype)}", (*gradient, None, dtype, False))
+
+
+def int_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    yield Case("up", _operands(_sizes(tiny), ("row", "row"), (torch.int8, torch.int8))[:2])
+
+
+def weight_int8pack_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    _, k, n = _sizes(tiny)
+    yield Case("up 16 rows", (dense((16, k), dtype), dense((n, k), torch.int8), dense((n,), dtype)))
+
+
+def int8_linear(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    m, k, n = _sizes(tiny)
+    for rows in (1, m):
+        weight, scale = dense((n, k), torch.int8), dense((n, 1), torch.float32)
+        yield Case(f"up {rows} rows", (dense((rows, k), dtype), weight, scale, None))
+
+
+# 8-bit products are timed beside ATen's. Where it has none, they are timed beside a dequantised product.
+
+
+def _fill_integers(*args: Any) -> None:
+    """Zeros would pass any check."""
+    for x in args:
+        if isinstance(x, Tensor) and x.dtype == torch.int8:
+            x.random_(-127, 128)
+    for x in args[2:4]:
+        if isinstance(x, Tensor) and x.dtype == torch.float32:
+            x.abs_().div_(127)  # Scales that keep the result within float16.
+
+
+def _scaled_mm(a: Tensor, b: Tensor, left: Tensor, right: Tensor, bias: Any, _: None, *rest: Any) -> Tensor:
+    if a.is_cpu:  # Its kernel lacks the scales of blocks.
+        return ops.quantized_mm_reference(a, b, left, right, bias, *rest)
+    return torch._scaled_mm(a, b, left, right, bias, None, *rest)
+
+
+def _scaled_mm_v2(*args: Any) -> Tensor:
+    a, b, (left,), _, _, (right,), _, _, bias, out_dtype, *_ = args
+    if a.is_cpu:  # Only newer versions have a kernel for it.
+        return ops.quantized_mm_reference(a, b, left, right, bias, out_dtype)
+    return OPS["scaled_mm_v2"].reference(*args)
+
+
+def _dequantized(results: Any, *_: Any) -> list[Tensor]:
+    return [ops.dequantize(*results), results[1].clone()]
+
+
+declare_baseline(OPS["quantize"], plain_baseline(OPS["quantize"], comparable=_dequantized))
+for _op, _stock in ((OPS["scaled_mm"], _scaled_mm), (OPS["scaled_mm_v2"], _scaled_mm_v2)):
+    declare_baseline(_op, dataclasses.replace(plain_baseline(_op), stock=_stock))
+for _op in (
+    OPS["quantized_mm"],
+    OPS["int_mm"],
+    OPS["weight_int8pack_mm"],
+    OPS["int8_linear"],
+):
+    declare_baseline(_op, plain_baseline(_op, make_valid=_fill_integers))

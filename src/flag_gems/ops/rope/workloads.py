@@ -1,0 +1,168 @@
+"""RoPE at real models' shapes, and what it is timed beside."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.rope import ops
+from flag_gems.runtime.baseline import (
+    Baseline,
+    Call,
+    Implementation,
+    backward_call,
+    compiled,
+    declare_baseline,
+)
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+# RoPE on Llama-3's heads: transformers' layout for training, and tables with positions for serving.
+
+dense = TensorSpec.dense
+
+_BATCH, _LENGTH, _HEADS = 4, 4096, (32, 8)
+
+
+def rope(dtype: torch.dtype) -> Iterator[Case]:
+    for dim in (64, 128):
+        q, k = (dense((_BATCH, _LENGTH, heads, dim), dtype).transpose(1, 2) for heads in _HEADS)
+        angles = dense((1, _LENGTH, dim), dtype)
+        yield Case(f"transformers head {dim}", (q, k, angles, angles, None, False, True, dtype))
+    q, k = (dense((_BATCH, _LENGTH, heads, 128), dtype) for heads in _HEADS)
+    angles = dense((1, _LENGTH, 64, 2), torch.float32)
+    yield Case("neighbours", (q, k, angles, angles, None, True, False, dtype))
+    for case in rope_(dtype):
+        yield Case(case.label, (*case.args, False, dtype))
+
+
+def norm_rope(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    batch, length, counts = (2, 5, (4, 2)) if tiny else (_BATCH, _LENGTH, _HEADS)
+    for label, dim, turned, round_first in (("Qwen3", 128, 128, True), ("Qwen3.5", 256, 64, False)):
+        q, k = (dense((batch, length, heads, dim), dtype) for heads in counts)
+        weight, angles = dense((dim,), dtype), dense((1, length, turned), dtype)
+        yield Case(label, (q, k, weight, weight, angles, angles, 1e-6, round_first, False, dtype))
+
+
+def rope_(dtype: torch.dtype) -> Iterator[Case]:
+    q, k = (dense((_BATCH, _LENGTH, heads, 128), dtype) for heads in _HEADS)
+    table, positions = dense((8192, 64), dtype), dense((_BATCH, _LENGTH), torch.int64)
+    yield Case("positions", (q, k, table, table, positions, False))
+    yield Case("interleaved", (q, k, table, table, None, True))
+    q, k = (dense((64, 1, heads, 128), dtype) for heads in _HEADS)
+    for interleaved in (False, True):
+        label = "interleaved decoding" if interleaved else "decoding"
+        yield Case(label, (q, k, table, table, dense((64, 1), torch.int64), interleaved))
+
+
+# ATen has no RoPE, so it is timed beside the elementary ops that transformers runs; Liger; Inductor.
+
+
+def _stock(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool,
+    heads_first: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    """In the operands' own dtype, as models do; the reference widens them, which is slower."""
+    dim = q.shape[-1]
+    if cos.ndim == 4 or cos.shape[-1] != (dim if cos.ndim == 3 else dim / 2):
+        return ops.rope_reference(q, k, cos, sin, positions, interleaved, heads_first, dtype or q.dtype)
+
+    def per_feature(table: Tensor) -> Tensor:
+        if table.ndim == 2:
+            rows = table[None, : q.shape[2 if heads_first else 1]] if positions is None else table[positions]
+            table = rows.repeat_interleave(2, -1) if interleaved else torch.cat([rows, rows], -1)
+        return table.unsqueeze(1 if heads_first else 2)
+
+    def quarter_turn(x: Tensor) -> Tensor:
+        if interleaved:
+            return torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+        return torch.cat([-x[..., dim // 2 :], x[..., : dim // 2]], -1)
+
+    cos, sin = per_feature(cos), per_feature(sin)
+    return tuple(x * cos + quarter_turn(x) * sin for x in (q, k))
+
+
+def _liger(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Any,
+    interleaved: bool,
+    heads_first: bool,
+    _: Any,
+) -> tuple[Tensor, Tensor]:
+    from liger_kernel.transformers.functional import liger_rope
+
+    if cos.ndim != 3 or not heads_first:
+        raise NotImplementedError("it takes transformers' layout only")
+    return liger_rope(q, k, cos, sin)
+
+
+def _distinct(x: Tensor) -> Tensor:
+    """Less its broadcast dimensions, so that it can be written."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+
+
+def _make_valid(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, *_: Any) -> None:
+    """True rotations, so that repeating one in place stays finite."""
+    if positions is not None:
+        _distinct(positions).random_(cos.shape[0])
+    angles = torch.rand(_distinct(cos).shape, device=cos.device) * math.tau
+    if cos.ndim == 3:
+        angles = torch.cat([angles.chunk(2, -1)[0]] * 2, -1)
+    _distinct(cos).copy_(angles.cos())
+    _distinct(sin).copy_(angles.sin())
+
+
+def _bind_backward(forward: Implementation, grad_q: Tensor, grad_k: Tensor, *rest: Any) -> Call:
+    # Copies, because Liger's forward overwrites q and k.
+    inputs = (grad_q.clone(), grad_k.clone())
+    return backward_call(lambda q, k: forward(q, k, *rest), inputs, (grad_q, grad_k))
+
+
+def _at_length(dtype: torch.dtype, length: int, width: int) -> Case:
+    q, k = (dense((1, length, heads, 64), dtype).transpose(1, 2) for heads in (width // 64, -(-width // 256)))
+    angles = dense((1, length, 64), dtype)
+    return Case(f"length {length}", (q, k, angles, angles, None, False, True, dtype))
+
+
+def _tiny_in_place(dtype: torch.dtype) -> Iterator[Case]:
+    q, k, table = dense((2, 5, 4, 32), dtype), dense((2, 5, 2, 32), dtype), dense((12, 16), dtype)
+    yield Case("tiny positions", (q, k, table, table, dense((2, 5), torch.int64), False))
+    yield Case("tiny interleaved", (q, k, table, table, None, True))
+
+
+def _tiny(dtype: torch.dtype) -> Iterator[Case]:
+    yield Case("tiny transformers", _at_length(dtype, 9, 128).args)
+    for case in _tiny_in_place(dtype):
+        yield Case(case.label, (*case.args, False, dtype))
+
+
+_LIGER = {"Liger": _liger}
+_COMPILED = {"torch.compile": compiled(_stock)}
+
+declare_baseline(OPS["rope"], Baseline(_stock, _tiny, _LIGER, _COMPILED, _make_valid, at_length=_at_length))
+declare_baseline(
+    OPS["rope_backward"], Baseline(_stock, _tiny, _LIGER, _COMPILED, _make_valid, _bind_backward)
+)
+declare_baseline(OPS["rope_"], Baseline(_stock, _tiny_in_place, {}, _COMPILED, _make_valid))
+declare_baseline(
+    OPS["norm_rope"],
+    Baseline(
+        ops.norm_rope_reference,
+        functools.partial(norm_rope, tiny=True),
+        {},
+        {"torch.compile": compiled(ops.norm_rope_reference)},
+    ),
+)

@@ -1,5 +1,0 @@
-"""Ops that order elements, or look one up among others."""
-
-from flag_gems.ops.on_demand import kernel_modules
-
-__getattr__ = kernel_modules(__name__)

@@ -1,0 +1,191 @@
+"""A CSR matrix times a vector or a matrix."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.backends import Target
+from flag_gems.ops.sparse import kernels, workloads
+from flag_gems.runtime import calls
+from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.declaration import declare
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import Adapter
+from flag_gems.runtime.specs import Scalar, ScalarSpec, TensorSpec, equals, fits
+from flag_gems.templates.mapping import contiguous, with_contiguous_rows
+from flag_gems.templates.sizes import (
+    ALL_FLOATS,
+    ceil_div,
+    math_dtype,
+    power_of_two,
+    search_block,
+    triton_dtype,
+)
+
+# Tiles for a CSR product. They are reasoned from register counts, not measured.
+
+
+@dataclass(frozen=True)
+class CsrVariant:
+    rows: int
+    lanes: int
+    """Entries of one row that are read at once."""
+    cols: int
+    chunk: int
+    """A power of two, and at least `lanes`."""
+
+
+def default_variant(rows: int, depth: int, width: int, entries: int, target: Target) -> CsrVariant:
+    # The longest row walks two chunks and then depth / chunk sums, which this about balances.
+    chunk = power_of_two(math.isqrt(depth) // 2, 64, 1024)
+    if target.sizes_tiles_per_call:
+        cols = power_of_two(width, most=128)
+        return CsrVariant(power_of_two(rows, most=max(target.max_block // 64 // cols, 1)), 64, cols, chunk)
+    if target.has_vector_buffer:
+        cols = power_of_two(width, most=64)
+        return CsrVariant(max(16 // cols, 2), 8, cols, chunk)
+    cols = power_of_two(width, most=128)
+    lanes = power_of_two(ceil_div(entries, max(rows, 1)), 4, max(32 // cols, 4))
+    per_thread = 4 if cols < 8 else 16
+    return CsrVariant(4 * target.warp_size * per_thread // (lanes * cols), lanes, cols, chunk)
+
+
+def candidates(default: CsrVariant) -> Iterator[CsrVariant]:
+    yield default
+    for lanes in (default.lanes // 2, min(default.lanes * 2, 64)):
+        yield replace(default, lanes=lanes, rows=ceil_div(default.rows * default.lanes, lanes))
+    yield replace(default, rows=ceil_div(default.rows, 2))
+    yield replace(default, chunk=max(default.chunk // 4, 64))
+
+
+# A CSR matrix, given as its three tensors and its number of columns, times a vector or a matrix.
+
+
+def csr_mm_reference(
+    values: Tensor,
+    starts: Tensor,
+    columns: Tensor,
+    depth: int,
+    dense: Tensor,
+    bias: Tensor | None = None,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Tensor:
+    rows = torch.repeat_interleave(starts.diff(), output_size=len(values))
+    terms = dense[columns].to(math_dtype(dense.dtype)) * values.view(-1, *[1] * (dense.ndim - 1))
+    total = alpha * terms.new_zeros(len(starts) - 1, *dense.shape[1:]).index_add(0, rows, terms)
+    return (total if bias is None or beta == 0 else total.add(bias, alpha=beta)).to(dense.dtype)
+
+
+def _attempt(dense_rank: int, *tensors: Tensor, routed: bool, **factors: Any) -> Tensor | None:
+    """ATen's `mv`, `mm` or `addmm` of a sparse matrix, or None when PyTorch must compute it."""
+    *bias, matrix, dense = tensors
+    if matrix.layout != torch.sparse_csr or any(x.layout != torch.strided for x in (dense, *bias)):
+        calls.fall_back(csr_mm, "not a CSR matrix times a dense one")
+    elif dense.ndim != dense_rank:
+        calls.fall_back(csr_mm, "shapes do not multiply")
+    else:
+        parts = matrix.values(), matrix.crow_indices(), matrix.col_indices(), matrix.shape[-1]
+        if prepared := calls.prepare(csr_mm, (*parts, dense, *bias), factors, routed):
+            program, slots = prepared
+            return program(slots)
+    return None
+
+
+_DENSE_RANKS = {"mv": 1, "mm": 2, "addmm": 2}
+
+
+@declare(
+    "csr_mm",
+    runtime_scalars=("beta", "alpha"),
+    reference=csr_mm_reference,
+    cases=workloads.csr_mm,
+    adapter=Adapter(
+        {name: functools.partial(_attempt, rank) for name, rank in _DENSE_RANKS.items()}, "SparseCsr"
+    ),
+)
+def csr_mm(
+    ctx: Context,
+    values: TensorSpec,
+    starts: TensorSpec,
+    columns: TensorSpec,
+    depth: int,
+    dense: TensorSpec,
+    bias: TensorSpec | None = None,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> TensorSpec:
+    ctx.require_dtypes(ALL_FLOATS, values, dense, bias)
+    ctx.require_dtypes((torch.int32, torch.int64), starts, columns)
+    require(all(x is None or x.dtype == values.dtype for x in (dense, bias)), "dtypes differ")
+    require(starts.ndim == values.ndim == 1, "the sparse tensor has batch or dense dimensions")
+    require(starts.numel and columns.shape == values.shape, "the sparse tensor is malformed")
+    require(dense.ndim in (1, 2) and dense.shape[0] == depth, "shapes do not multiply")
+    total = math_dtype(values.dtype)
+    require(
+        all(isinstance(x, ScalarSpec | int | float) for x in (alpha, beta)), "a factor is not a real number"
+    )
+    require(all(fits(x, total) for x in (alpha, beta)), "a factor overflows the dtype")
+    require(not equals(alpha, 0), "alpha is 0, where PyTorch's kernels differ over NaN")
+    rows, entries = starts.numel - 1, values.numel
+    shape = (rows, *dense.shape[1:])
+    require(bias is None or (bias.broadcasts_to(shape) and not bias.on_host), "the bias does not broadcast")
+
+    out = ctx.empty(shape, values.dtype)
+    if not out.numel:
+        return out
+    width = out.numel // rows
+    bias = None if bias is None or equals(beta, 0) else _as_matrix(bias.expand(shape))
+    # Each entry reads a whole row of `dense`.
+    dense = with_contiguous_rows(ctx, _as_matrix(dense))
+    default = default_variant(rows, depth, width, entries, ctx.target)
+    sizes = f"m{power_of_two(rows)} n{power_of_two(width)} row{power_of_two(ceil_div(entries, rows))}"
+    bits = f"{values.dtype.itemsize * 8}bit index{columns.dtype.itemsize * 8}"
+    tile = ctx.choose(f"{bits} {sizes}", default, lambda: candidates(default))
+    ctx.flops += 2 * entries * width
+    ctx.why_slower = "not measured against the vendor's sparse library"
+
+    chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
+    partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
+    shared: dict[str, Any] = {
+        "checks_indices": True,
+        "starts": contiguous(ctx, starts),
+        "columns": contiguous(ctx, columns),
+        "values": contiguous(ctx, values),
+        **strided("dense", dense, "row", "col"),
+        "partials": partials,
+        "rows": rows,
+        "depth": depth,
+        "width": width,
+        "entries": entries,
+        "shift": tile.chunk.bit_length() - 1,
+        "SUM": triton_dtype(total),
+        "ROWS": tile.rows,
+        "LANES": tile.lanes,
+        "COLS": tile.cols,
+        "INDEX": ctx.index_type(starts, values, dense, bias, partials, out),
+    }
+    if partials:
+        marks, block = ctx.empty((chunks,), torch.int8), search_block(chunks, ctx.target)
+        search: dict[str, Any] = {"marks": marks, "probes": rows.bit_length(), "BLOCK": block}
+        ctx.launch(kernels.mark_chunks, ceil_div(chunks, block), **shared, **search)
+        ctx.launch(kernels.sum_chunks, ceil_div(chunks, tile.rows) * blocks, **shared, marks=marks)
+    ctx.launch(
+        kernels.sum_rows,
+        ceil_div(rows, tile.rows) * blocks,
+        **shared,
+        **strided("bias", bias, "row", "col"),
+        out=out,
+        alpha=None if equals(alpha, 1) else ctx.number(alpha, total),
+        beta=bias and ctx.number(beta, total),
+    )
+    return out
+
+
+def _as_matrix(x: TensorSpec) -> TensorSpec:
+    return x if x.ndim == 2 else x.unsqueeze(1)

@@ -1,0 +1,129 @@
+"""Sparse products at real models' shapes, and what they are timed beside."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.catalog import OPS
+from flag_gems.ops.sparse import csr_ops, ops
+from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline, plain_baseline
+from flag_gems.runtime.registry import Case
+from flag_gems.runtime.specs import TensorSpec
+
+# Graphs about the size of ogbn-arxiv and of LiveJournal, and a projection of Llama-3-8B's MLP.
+
+dense = TensorSpec.dense
+
+
+def csr_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    def graph(label: str, nodes: int, edges: int, index: torch.dtype, *features: int) -> Case:
+        nodes, edges = (300, 1500) if tiny else (nodes, edges)
+        matrix = dense((edges,), dtype), dense((nodes + 1,), index), dense((edges,), index), nodes
+        return Case(label, (*matrix, dense((nodes, *features), dtype)))
+
+    yield graph("128 features", 169_343, 1_166_243, torch.int64, 128)
+    yield graph("vector", 4_847_571, 68_993_773, torch.int32)
+
+
+def _weight(tiny: bool) -> tuple[int, int]:
+    return (48, 128) if tiny else (4096, 14336)
+
+
+def pack_2_4(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    yield Case("projection", (dense(_weight(tiny), dtype),))
+
+
+def unpack_2_4(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    n, k = _weight(tiny)
+    yield Case("projection", (dense((n, k // 2), dtype), dense((n, k // 8), torch.uint8)))
+
+
+def linear_2_4(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    (packed,) = unpack_2_4(dtype, tiny)
+    for rows in (1, 16):
+        yield Case(f"batch {rows}", (dense((rows, _weight(tiny)[1]), dtype), *packed.args, None))
+
+
+# CSR products are timed beside PyTorch's own, and a 2:4 product beside the dense one.
+
+
+def _skewed_graph(
+    values: Tensor, starts: Tensor, columns: Tensor, depth: int, *_: object, **__: object
+) -> None:
+    """Lengths fall as the root of a row's rank, in random order. Each row's columns are spread evenly."""
+    if values.is_meta:
+        return
+    rows, entries = len(starts) - 1, len(values)
+    ends = (torch.arange(rows + 1, dtype=torch.float64).div(rows).sqrt() * entries).long()
+    # Where a row would overflow, those after it take the rest.
+    lengths = ends.minimum(torch.arange(rows + 1) * depth).diff()[torch.randperm(rows)].to(values.device)
+    starts.copy_(F.pad(lengths.cumsum(0), (1, 0)))
+    row = torch.repeat_interleave(lengths)
+    gap = depth // lengths[row]
+    rank = torch.arange(entries, device=values.device) - starts[row]
+    columns.copy_(rank * gap + torch.randint_like(gap, depth) % gap)
+
+
+def _sparse_product(matrix: Tensor, dense: Tensor, bias: Tensor | None, beta: float, alpha: float) -> Tensor:
+    if bias is None:
+        return matrix @ dense
+    return (torch.addmv if dense.ndim == 1 else torch.addmm)(bias, matrix, dense, beta=beta, alpha=alpha)
+
+
+def _bind_matrix(
+    product: Implementation,
+    values: Tensor,
+    starts: Tensor,
+    columns: Tensor,
+    depth: int,
+    dense: Tensor,
+    bias: Tensor | None = None,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Call:
+    if values.is_meta or (values.is_cpu and values.itemsize == 2):  # PyTorch has no such sparse kernel.
+        return functools.partial(
+            csr_ops.csr_mm_reference, values, starts, columns, depth, dense, bias, beta, alpha
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        matrix = torch.sparse_csr_tensor(
+            starts, columns, values, (len(starts) - 1, depth), check_invariants=True
+        )
+    return functools.partial(product, matrix, dense, bias, beta, alpha)
+
+
+def _random_positions(values: Tensor, positions: Tensor) -> None:
+    positions.copy_(ops.pack_2_4_reference(values.new_empty(len(values), 2 * values.shape[1]).normal_())[1])
+
+
+def _bind_dense(
+    linear: Implementation, x: Tensor, values: Tensor, positions: Tensor, bias: Tensor | None
+) -> Call:
+    return functools.partial(linear, x, ops.unpack_2_4_reference(values, positions), bias)
+
+
+declare_baseline(
+    OPS["csr_mm"],
+    Baseline(
+        _sparse_product,
+        functools.partial(csr_mm, tiny=True),
+        make_valid=_skewed_graph,
+        bind=_bind_matrix,
+    ),
+)
+declare_baseline(OPS["pack_2_4"], plain_baseline(OPS["pack_2_4"]))
+declare_baseline(OPS["unpack_2_4"], plain_baseline(OPS["unpack_2_4"], make_valid=_random_positions))
+declare_baseline(
+    OPS["linear_2_4"],
+    Baseline(
+        F.linear,
+        functools.partial(linear_2_4, tiny=True),
+        make_valid=lambda x, values, positions, bias: _random_positions(values, positions),
+        bind=_bind_dense,
+    ),
+)

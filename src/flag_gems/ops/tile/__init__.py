@@ -1,1 +1,0 @@
-"""Device and host helpers that every tiled kernel uses."""

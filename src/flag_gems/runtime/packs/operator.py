@@ -1,0 +1,176 @@
+"""`flag_gems.authoring.Operator`: an op as a user or a pack declares it."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.backends.files import UnknownNameError
+from flag_gems.runtime import calls
+from flag_gems.runtime.calls import leave_to_pytorch
+from flag_gems.runtime.context import Context
+from flag_gems.runtime.declaration import declare
+from flag_gems.runtime.packs.discovery import NAME_RULE, is_name
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.registry import Case, Op, Planner, Provider, aten_overload
+from flag_gems.runtime.specs import ScalarSpec, TensorSpec
+from flag_gems.runtime.tracing import is_traced, needs_grad, obstacle
+
+# Which ATen overloads a pack may take over, and the arguments that its planner gets for them.
+
+
+def _variants(name: str) -> list[str]:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    variants = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    spelled = (name if variant == "default" else f"{name}.{variant}" for variant in variants)
+    # The rest exist only in TorchScript.
+    return [overload for overload in spelled if torch._C._dispatch_has_kernel(f"aten::{overload}")]
+
+
+def _is_composed(overload: str) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
+    return has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def overridable(written: str) -> str:
+    """The overload's name as ops declare it. Raises ValueError if a pack cannot take it over."""
+    overload = written.removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
+    overload = overload.removesuffix(".default")
+    if overload not in (variants := _variants(overload.partition(".")[0])):
+        others = f"; it has {', '.join(variants)}" if variants else ""
+        raise UnknownNameError(f"ATen has no overload {written!r}{others}")
+    schema = aten_overload(overload)._schema
+    if any(argument.alias_info for argument in schema.arguments):
+        raise ValueError(
+            f"{overload} writes or views an argument. Name an overload that returns new tensors; "
+            "its in-place and out= forms follow"
+        )
+    if _is_composed(overload):
+        raise ValueError(f"PyTorch composes {overload} from other ops, with their gradients; override those")
+    if not (schema.returns and all(str(result.type) == "Tensor" for result in schema.returns)):
+        raise ValueError(f"{overload} returns something other than tensors")
+    return overload
+
+
+def forms_of(overload: str) -> tuple[str, ...]:
+    """`overload`, then the `out=` and in-place overloads that take the same arguments."""
+
+    def inputs(of: str) -> list[tuple[str, str]]:
+        return [(x.name, str(x.type)) for x in aten_overload(of)._schema.arguments if not x.is_out]
+
+    name = overload.partition(".")[0]
+    others = (each for each in (*_variants(name), *_variants(f"{name}_")) if each != overload)
+    return overload, *(x for x in others if inputs(x) == inputs(overload) and not _is_composed(x))
+
+
+def in_full(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Each of the schema's arguments with its value. The Python dispatcher omits those at their defaults."""
+    arguments = aten_overload(overload)._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs)
+    if unknown := [*args[len(arguments) :], *(given.keys() - {argument.name for argument in arguments})]:
+        raise TypeError(f"{overload} takes no argument {unknown[0]!r}")
+    if missing := [x.name for x in arguments if x.name not in given and not x.has_default_value()]:
+        raise TypeError(f"{overload} needs the argument {missing[0]!r}")
+    return [(argument, given.get(argument.name, argument.default_value)) for argument in arguments]
+
+
+# An op as a pack declares it. Declaring registers nothing; loading the pack does.
+
+
+class Operator:
+    """An op of your own, from `planner(ctx, *arguments)`. See docs/authoring.md.
+
+    Called, it runs the plan. `reference` computes the calls that are declined, traced or differentiated.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        planner: Planner,
+        *,
+        reference: Callable[..., Any],
+        cases: Callable[..., Iterable[Case]],
+        aten: str | None = None,
+        runtime_scalars: Sequence[str] = (),
+    ) -> None:
+        if not is_name(name):
+            raise ValueError(f"{name!r} cannot be an op's name, which has {NAME_RULE}")
+        self.name, self._planner = name, planner
+        self._aten = None if aten is None else overridable(aten)
+        self._signature = inspect.signature(planner)
+        self.parameters = list(self._signature.parameters)[1:]
+        plan, overloads = self._adapted(), forms_of(self._aten) if self._aten else ()
+        op = declare(
+            name,
+            reference=reference,
+            cases=cases,
+            aten=overloads,
+            runtime_scalars=runtime_scalars,
+            listed=False,
+        )(plan)
+        self.alone: Op = replace(op, providers=[Provider(name, plan, from_pack=True)])
+        """With no other provider before or after it."""
+        self.called: Op = self.alone
+        """What a direct call runs. Packs that declare one name share one op."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if reason := _needs_pytorch([*args, *kwargs.values()]):
+            leave_to_pytorch(self.alone, reason)
+            return self.alone.reference(*args, **kwargs)
+        _load_packs()
+        return calls.run(self.called, *args, **kwargs)
+
+    def _adapted(self) -> Planner:
+        """The planner gets what it declared, whichever op it is attached to."""
+
+        @functools.wraps(self._planner)
+        def plan(ctx: Context, *args: Any, **kwargs: Any) -> Any:
+            if self._aten:
+                args, kwargs = _as_in_schema(self._aten, args, kwargs)
+            bound = self._signature.bind(ctx, *args, **kwargs)
+            for name, value in bound.arguments.items():
+                if name not in self.alone.runtime_scalars:
+                    bound.arguments[name] = _constant(name, value)
+            return self._planner(*bound.args, **bound.kwargs)
+
+        return plan
+
+
+def _as_in_schema(
+    overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    values = in_full(overload, args, kwargs)
+    for argument, value in values:
+        if str(argument.type) == "Tensor":  # `x * 0.5` is mul.Tensor too.
+            require(isinstance(value, TensorSpec) and not value.on_host, f"{argument.name} is a number")
+    positional = tuple(value for argument, value in values if not argument.kwarg_only)
+    return positional, {argument.name: value for argument, value in values if argument.kwarg_only}
+
+
+def _constant(name: str, value: Any) -> Any:
+    """Another provider of the op may have made a run-time scalar of what this one takes as a constant."""
+    if isinstance(value, list):
+        return [_constant(name, item) for item in value]
+    if not isinstance(value, ScalarSpec):
+        return value
+    require(value.low == value.high, f"{name} is not among its runtime_scalars")
+    return value.kind(value.low)
+
+
+@functools.cache
+def _load_packs() -> None:
+    # Not on import: the pack that declares this op would be loaded while it was half imported.
+    importlib.import_module("flag_gems.ops.catalog")
+
+
+def _needs_pytorch(values: list[Any]) -> str | None:
+    leaves = (x for value in values for x in (value if isinstance(value, list | tuple) else (value,)))
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    if needs_grad(tensors):
+        return "a gradient is needed"
+    return obstacle(tensors) or ("it is being traced" if any(map(is_traced, tensors)) else None)

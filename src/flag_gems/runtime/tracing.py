@@ -1,0 +1,97 @@
+"""Tells plain eager calls from those that one of PyTorch's other subsystems is watching."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from flag_gems.runtime.specs import TensorSpec
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_REAL = (Tensor, torch.nn.Parameter)
+_KNOWN = (*_REAL, FakeTensor, FunctionalTensor)
+
+
+def needs_grad(args: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
+
+
+def will_be_recomputed() -> bool:
+    """Reentrant checkpointing runs its first pass in an autograd function, where no mode has gradients."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def obstacle(args: Sequence[Any]) -> str | None:
+    """Why only PyTorch's own ops can compute this call, if that is so."""
+    for value in args:
+        if isinstance(value, Tensor):
+            if type(value) not in _KNOWN:
+                return "a tensor subclass"
+            if value.layout != torch.strided or value.is_nested:
+                return "not a dense tensor"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "under torch.func or forward-mode autograd"
+    if is_exporting():
+        return "an exported graph must run without flag_gems"
+    return None
+
+
+def is_exporting() -> bool:
+    # Older releases keep this flag, and their Dynamo takes the function to be true whenever it traces.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return (torch.compiler.is_exporting() if flag is None else flag) or torch.jit.is_tracing()
+
+
+def is_traced(first: Tensor) -> bool:
+    """Whether the call must be one dispatcher op, for a compiler or a dispatch mode to see."""
+    return (
+        torch.compiler.is_compiling() or type(first) not in _REAL or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def example(value: Any) -> Any:
+    """A traced value at the sizes that it has in this call, read without making the graph depend on them."""
+    if isinstance(value, Tensor):
+        return TensorSpec(tuple(map(example, value.shape)), tuple(map(example, value.stride())), value.dtype)
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        # A size that depends on data has no example; any ordinary one will do.
+        return 64 if value.node.hint is None else value.node.hint
+    return value
+
+
+def hidden_from_dynamo(function: Function, recursively: bool = True) -> Function:
+    """After a graph break, Dynamo would trace into a Python kernel.
+
+    `torch.compiler.disable` does the same, but imports Dynamo and adds to every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    strategy = frames._FrameExecStrategy(skip, skip if recursively else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_autocasting(x: Tensor) -> bool:
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """Casts as autocast does for a matrix product."""
+    if not is_autocasting(tensors[0]):
+        return tensors
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
+    return [
+        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in tensors
+    ]

@@ -1,0 +1,278 @@
+"""Plans c = epilogue(a @ b) on the GEMM kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from flag_gems.runtime.context import INT32_LIMIT, Context, strided
+from flag_gems.runtime.plan import require
+from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, describable
+from flag_gems.runtime.triton_adapter.source import bind_hooks
+from flag_gems.templates import gemm_kernels, gemm_tiles
+from flag_gems.templates.sizes import ceil_div, math_dtype, power_of_two
+
+_DIMS = ("batch", "row", "col")
+PLAIN_PRECISIONS = {torch.float64: "fp64", torch.int64: "int64"}
+HOOK_ARGUMENTS = tuple(f"arg{place}" for place in range(8))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A function with the signature of `gemm_kernels.epilogue`, and what to pass it."""
+
+    function: Any = field(default_factory=lambda: gemm_kernels.epilogue)
+    extra: TensorSpec | None = None
+    """Of c's shape, broadcast as need be."""
+    alpha: TensorSpec | ScalarSpec | float | None = None
+    beta: TensorSpec | ScalarSpec | float | None = None
+
+    def bind(self, kernel: Any, **others: Any) -> Any:
+        hooks = others if self.function is gemm_kernels.epilogue else {"epilogue": self.function, **others}
+        return bind_hooks(kernel, **hooks) if hooks else kernel
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        extra = strided("extra", self.extra, *_DIMS)
+        return {**extra, "extra_row": extra["extra_row"] or None, "alpha": self.alpha, "beta": self.beta}
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a product departs from the plain one, beyond its epilogue."""
+
+    name: str = ""
+    """Keeps its shape classes apart."""
+    hooks: Mapping[str, Any] = field(default_factory=dict)
+    """Functions to stand for `gemm_kernels.add_step` and `gemm_kernels.finish`."""
+    values: tuple[Any, ...] = ()
+    """What they are passed."""
+    up: TensorSpec | None = None
+    """A second b, with the same shape and strides."""
+    precision: str | None = None
+    """Of `gemm_kernels`, for 8-bit operands."""
+    two_sums: bool = False
+    """Whether a step's product is held apart before it is added."""
+    moves_tile: bool = False
+    """Whether `finish` loads or stores a whole tile."""
+    longest_side: int = 2**31
+    config: Mapping[str, Any] | None = None
+    """Fields to impose on the heuristic's variant. If given, no tuning table applies."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict.fromkeys(HOOK_ARGUMENTS) | dict(zip(HOOK_ARGUMENTS, self.values, strict=False))
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [value for value in (*self.values, self.up) if isinstance(value, TensorSpec)]
+
+
+_PLAIN = Variation()
+
+
+def multiply(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    epilogue: Epilogue,
+    variation: Variation = _PLAIN,
+) -> None:
+    """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
+    if not c.numel:
+        return
+    problem = _varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    ctx.flops += 2 * c.numel * problem.k * (1 + problem.gated)
+    variant = _choose(ctx, problem, variation.config)
+    require(variant.splits == 1 or not problem.gated, "a gated product cannot split k")
+    require(problem.describable or not variant.tma, "TMA cannot address the operands")
+    ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
+    if variant.splits == 1:
+        _launch_tiles(ctx, a, b, c, epilogue, problem, variant, variation)
+    else:
+        dtype = torch.int32 if variation.precision == "int8" else sum_dtype(a.dtype)
+        parts = ctx.empty((problem.batch * variant.splits, problem.m, problem.n), dtype)
+        hooks = {name: hook for name, hook in variation.hooks.items() if name != "finish"}
+        _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, replace(variation, hooks=hooks))
+        _launch_sum(ctx, parts, c, epilogue, variation)
+
+
+def _varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Problem:
+    if variation.precision:
+        problem = replace(problem, matrix_units=True, plain=False)
+    if up := variation.up:
+        vectorised, described = problem.vectorised and up.aligned, problem.describable and up.aligned
+        problem = replace(problem, gated=True, vectorised=vectorised, describable=described)
+    return replace(
+        problem,
+        variation=variation.name,
+        two_sums=variation.two_sums or problem.gated,
+        loads_tile=problem.loads_tile or variation.moves_tile,
+        longest_side=variation.longest_side,
+    )
+
+
+def _choose(
+    ctx: Context, problem: gemm_tiles.Problem, config: Mapping[str, Any] | None
+) -> gemm_tiles.GemmVariant:
+    default = gemm_tiles.default_variant(problem, ctx.target)
+    if config is None:
+        return ctx.choose(problem.shape_class, default, lambda: gemm_tiles.candidates(problem, ctx.target))
+    variant = replace(default, **config)
+    # A lower bound, since some chips keep one stage in registers. The compiler has the last word.
+    needed, limit = (
+        gemm_tiles.stage_bytes(variant, problem) * max(variant.stages - 1, 1),
+        ctx.target.shared_memory,
+    )
+    require(
+        needed <= limit,
+        f"a tile of {variant.block_m} x {variant.block_n} x {variant.block_k} in {variant.stages} stages "
+        f"does not fit: it needs at least {needed} bytes of shared memory, and {ctx.target.name} has {limit}",
+    )
+    return variant
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return math_dtype(dtype) if dtype.is_floating_point else torch.int64
+
+
+def precision_for(ctx: Context, dtype: torch.dtype) -> str:
+    """The PRECISION of `gemm_kernels`."""
+    return PLAIN_PRECISIONS.get(sum_dtype(dtype)) or ctx.dot_precision(dtype)
+
+
+def describe_problem(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue
+) -> gemm_tiles.Problem:
+    (batch, m, k), n = a.shape, b.shape[2]
+    plain = sum_dtype(a.dtype) in PLAIN_PRECISIONS
+    return gemm_tiles.Problem(
+        batch,
+        m,
+        n,
+        k,
+        a.dtype.itemsize,
+        matrix_units=not plain and (a.dtype != torch.float32 or ctx.dot_precision(a.dtype) != "ieee"),
+        layout=_layout(a) + _layout(b),
+        vectorised=_vectorised(a) and _vectorised(b),
+        describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
+        loads_tile=epilogue.arguments["extra_row"] is not None,
+        gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
+        widens=c.dtype.itemsize > max(a.dtype.itemsize, 2),
+        plain=plain,
+    )
+
+
+def _layout(x: TensorSpec) -> str:
+    return "n" if x.strides[2] == 1 else "t" if x.strides[1] == 1 else "s"
+
+
+def _stored(x: TensorSpec) -> TensorSpec:
+    """The distinct matrices of x, with the contiguous dimension last."""
+    x = x.transpose(1, 2) if _layout(x) == "t" else x
+    return x if x.strides[0] else x.view((1, *x.shape[1:]), x.strides)
+
+
+def _vectorised(x: TensorSpec) -> bool:
+    x = _stored(x.expand(x.shape))
+    steps = (x.shape[2], *x.strides[:2])
+    return x.aligned and x.strides[2] == 1 and all(step % 16 == 0 for step in steps)
+
+
+def operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:
+    """The kernel's arguments for a, b or c."""
+    access = f"{name.upper()}_ACCESS"
+    if not tma:
+        return {**strided(name, x, *_DIMS), access: "pointers"}
+    stored, transposed = _stored(x), _layout(x) == "t"
+    return {
+        **strided(name, None, *_DIMS),
+        name: ctx.descriptor(stored, (1, *(block[::-1] if transposed else block))),
+        f"{name}_batch": int(stored.shape[0] > 1),
+        access: "tma_transposed" if transposed else "tma",
+    }
+
+
+def _result(ctx: Context, c: TensorSpec, variant: gemm_tiles.GemmVariant, widens: bool) -> dict[str, Any]:
+    # A staging buffer for a whole tile of parts, or of a widened result, would not fit beside the pipeline.
+    tma = variant.tma and variant.splits == 1 and not widens and describable(c)
+    # TMA writes in 16-byte units, and what follows a row may belong to another tensor.
+    tma = tma and c.shape[2] * c.dtype.itemsize % ALIGNMENT == 0
+    if tma and variant.halve_store:
+        return {
+            **operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),
+            "C_ACCESS": "tma_halves",
+        }
+    return operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
+
+
+def _launch_tiles(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    epilogue: Epilogue,
+    problem: gemm_tiles.Problem,
+    variant: gemm_tiles.GemmVariant,
+    variation: Variation,
+) -> None:
+    units = gemm_tiles.units(variant, problem)
+    require(max(units, problem.m, problem.n, problem.k) < INT32_LIMIT, "a dimension is too long")
+    steps = ceil_div(problem.k, variant.block_k * variant.splits)
+    programs = min(units, ctx.target.processors if variant.persistent else ctx.target.max_programs)
+    if variant.persistent and variant.tma:
+        schedule = "pipelined"
+    else:
+        schedule = "looped" if variant.persistent or programs < units else "single"
+    overruns = not variant.tma and steps * variant.block_k * variant.splits > problem.k
+    b_block, up = (variant.block_k, variant.block_n), variation.up
+    ctx.launch(
+        epilogue.bind(gemm_kernels.gemm, **variation.hooks),
+        programs,
+        warps=variant.warps,
+        stages=variant.stages,
+        **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
+        **operand(ctx, "b", b, b_block, variant.tma),
+        up=up and operand(ctx, "up", up, b_block, variant.tma)["up"],
+        **_result(ctx, c, variant, problem.widens),
+        **epilogue.arguments,
+        **variation.arguments,
+        m=problem.m,
+        n=problem.n,
+        k=problem.k if overruns else None,
+        units=units,
+        steps=steps,
+        splits=variant.splits,
+        BLOCK_M=variant.block_m,
+        BLOCK_N=variant.block_n,
+        BLOCK_K=variant.block_k,
+        GROUP=variant.group,
+        PRECISION=variation.precision or precision_for(ctx, a.dtype),
+        SCHEDULE=schedule,
+        INDEX=ctx.index_type(a, b, c, epilogue.extra, *variation.tensors),
+    )
+
+
+def _launch_sum(
+    ctx: Context, parts: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
+) -> None:
+    batch, m, n = c.shape
+    elements = power_of_two(ctx.target.max_block // 16)
+    block_n = power_of_two(n, 16, elements)
+    block_m = elements // block_n
+    ctx.launch(
+        epilogue.bind(gemm_kernels.add_splits, **variation.hooks),
+        batch * ceil_div(m, block_m) * ceil_div(n, block_n),
+        **strided("parts", parts, "batch", "row"),
+        **strided("c", c, *_DIMS),
+        **epilogue.arguments,
+        **variation.arguments,
+        m=m,
+        n=n,
+        splits=parts.shape[0] // batch,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        INDEX=ctx.index_type(parts, c, epilogue.extra, *variation.tensors),
+    )

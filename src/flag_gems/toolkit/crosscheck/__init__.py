@@ -1,1 +1,0 @@
-"""Compares each call that runs on Triton with PyTorch's own result, while a program runs."""
