@@ -1,84 +1,112 @@
-"""A training step on the stand-in for CUDA: its launches, its memory and its host time. Prints JSON.
+"""A training step on the stand-in for CUDA: its launches and memory, or its host time. Prints JSON.
 
-Llama-3.2-1B's sizes in bf16, 4 x 2,048 tokens and default AdamW. The counts are never speeds.
+    python -m benchmark.counted_step JOB {PyTorch,Liger,flag_gems,host}
+
+The counts are never speeds.
 """
 
 import contextlib
 import json
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
-import transformers
+import triton
 
 import flag_gems
-from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
+from benchmark.jobs import JOBS, Job, optimizer_of
 from tests.fusion import handwritten
-from tests.launch.stand_in import launch_counts
+from tests.launch import stand_in
 
 _TURNS, _WARMING_STEPS, _STEPS = 60, 3, 3
+_DEVICE, _DTYPE = torch.device("cuda"), torch.bfloat16
+_FULL = JOBS["full"]
+_SMOLLM3 = {name: x for name, x in _FULL.sizes.items() if name != "rope_parameters"} | {"pad_token_id": 0}
+COUNTED = JOBS | {
+    "smollm3": replace(_FULL, title="SmolLM3 at Llama-3.2-1B's sizes", family="smollm3", sizes=_SMOLLM3),
+    "gpt-fast": replace(_FULL, title="A Llama in gpt-fast's style, with no output layer", family="gpt-fast"),
+}
 
 
-def _step_of(family: str) -> Callable[[], None]:
-    sizes = {name: x for name, x in LLAMA_3_2_1B.items() if name != "rope_parameters"}
-    with torch.device("cuda"):
-        tokens = torch.zeros(4, 2048, dtype=torch.long)
-        model: Any
-        if family in handwritten.ROTATIONS:
-            model = handwritten.Decoder(family, 16, 2048, 8192, 32, 8, sizes["vocab_size"]).bfloat16()
-        else:
-            config = transformers.AutoConfig.for_model(family, **sizes, use_cache=False, pad_token_id=0)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    optimizer = torch.optim.AdamW(model.parameters())
+def _step_of(job: Job) -> Callable[[], None]:
+    is_bare, inputs = job.family in handwritten.ROTATIONS, job.inputs(_DEVICE)
+    if is_bare:
+        with _DEVICE:
+            model = handwritten.Decoder(job.family, 16, 2048, 8192, 32, 8, job.sizes["vocab_size"]).to(_DTYPE)
+    else:
+        model = job.model(_DEVICE, _DTYPE)
+    optimizer = optimizer_of(model)
+    # The stand-in computes nothing. Steps read how many labels there are, and Liger how many tiles the
+    # experts' tokens fill.
+    stand_in.answer_counts(8, job.batch * (job.length - 1))
+    stand_in.answer_counts(4, job.batch * job.length * job.sizes.get("num_experts_per_tok", 0) // 64)
 
     def step() -> None:
-        is_bare = family in handwritten.ROTATIONS  # It has no output layer.
-        (model(tokens).sum() if is_bare else model(input_ids=tokens, labels=tokens).loss).backward()
+        if job.documents > 1:
+            stand_in.answer_next_read(bytes(1))  # Whether each row is one document.
+        (model(inputs["input_ids"]).sum() if is_bare else job.loss(model, inputs, _DTYPE)).backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
 
 
-def _counted(step: Callable[[], None]) -> dict[str, float]:
+def _counts(job: Job, side: str) -> dict[str, float]:
+    """Of the second step."""
+
     def totals() -> tuple[int, int]:
-        return sum(launch_counts()), torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+        return sum(stand_in.launch_counts()), torch.cuda.memory_stats()["requested_bytes.all.allocated"]
 
-    torch.cuda.reset_peak_memory_stats()
-    before, start = totals(), time.process_time()
+    if side == "Liger":
+        from liger_kernel.transformers.monkey_patch import _apply_liger_kernel
+
+        _apply_liger_kernel(job.family)
+        # There is no clock to tune by.
+        mock.patch.object(
+            triton.runtime.Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]
+        ).start()
+        mock.patch.object(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [1.0] * 3).start()
+    elif side == "flag_gems":
+        flag_gems.enable()
+    step = _step_of(job)
     step()
-    seconds, after = time.process_time() - start, totals()
+    torch.cuda.reset_peak_memory_stats()
+    launches, allocated = totals()
+    step()
+    launches_after, allocated_after = totals()
     return {
-        "launches": after[0] - before[0],
-        "GiB allocated": (after[1] - before[1]) / 2**30,
+        "launches": launches_after - launches,
+        "GiB allocated": (allocated_after - allocated) / 2**30,
         "peak GiB": torch.cuda.max_memory_allocated() / 2**30,
-        "host ms": seconds * 1e3,
     }
 
 
-def main(family: str) -> None:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It does not start on the stand-in.
-    step = _step_of(family)
-    sides: dict[str, Any] = {"PyTorch": contextlib.nullcontext, "flag_gems": flag_gems.use_gems}
-    samples: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
-    for _ in range(_TURNS):
-        for side, scope in sides.items():
-            with scope():
-                counts = [_counted(step) for _ in range(_WARMING_STEPS + _STEPS)][_WARMING_STEPS:]
-            samples[side].append(min(counts, key=lambda x: x["host ms"]))
-    # A shared machine's speed drifts, so each turn is compared with PyTorch's turn beside it.
-    for each in samples.values():
-        for turn, stock in zip(each, samples["PyTorch"], strict=True):
-            turn["host ratio"] = turn["host ms"] / stock["host ms"]
-    medians = {
-        side: {name: statistics.median(turn[name] for turn in each) for name in each[0]}
-        for side, each in samples.items()
-    }
-    print(json.dumps(medians))
+def _host_ratio(job: Job) -> dict[str, float]:
+    """A shared machine's speed drifts, so each turn is compared with PyTorch's turn beside it."""
+    step = _step_of(job)
+
+    def seconds(scope: Any) -> float:
+        samples = []
+        with scope():
+            for _ in range(_WARMING_STEPS + _STEPS):
+                start = time.process_time()
+                step()
+                samples.append(time.process_time() - start)
+        return min(samples[_WARMING_STEPS:])
+
+    turns = [(seconds(contextlib.nullcontext), seconds(flag_gems.use_gems)) for _ in range(_TURNS)]
+    return {"host time over PyTorch's": statistics.median(ours / stock for stock, ours in turns)}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    _, name, side = sys.argv
+    # In recent torch each product allocates a workspace, which would count as 32 MiB written.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":0:0"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It does not start on the stand-in.
+    print(json.dumps(_host_ratio(COUNTED[name]) if side == "host" else _counts(COUNTED[name], side)))

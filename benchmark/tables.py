@@ -78,10 +78,11 @@ def _mean_speedup(rows: Sequence[Row], name: str) -> str:
 
 
 def training_table(rows: Sequence[Row]) -> Cells:
-    cells = [["Model", "Batch", "Dtype", "With", "Tokens/s", "vs PyTorch", "Peak memory"]]
+    cells = [["Model", "Batch", "Dtype", "With", "Tokens/s", "vs PyTorch", "vs Liger", "Peak memory"]]
     for row in rows:
         for name, seconds in row.seconds.items():
-            figures = [f"{row.tokens / seconds:,.0f}", _ratio(row.seconds[STOCK] / seconds)]
+            rivals = (row.seconds.get(rival) for rival in (STOCK, "Liger"))
+            figures = [f"{row.tokens / seconds:,.0f}", *(_ratio(x and x / seconds) for x in rivals)]
             cells.append([row.op, row.case, row.dtype, name, *figures, _gibibytes(row.peak_bytes.get(name))])
     return cells
 

@@ -1,21 +1,23 @@
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
 
-from flag_gems.backends.backend import installed_version
 
+@pytest.mark.parametrize("name", ["full", "lora", "packed", "experts", "checkpointed"])
+def test_training_step(name, bench, bench_dtype, keep):
+    pytest.importorskip("transformers")
+    from benchmark.timed_step import TIMED, time_training
 
-@pytest.mark.skipif(not installed_version("transformers"), reason="transformers is not installed")
-def test_llama_training_step(bench, bench_dtype, keep):
-    from benchmark.llama_step import BATCH, LENGTH, LLAMA_3_2_1B, TINY, time_training
-
+    if (job := TIMED[name]).lora:
+        pytest.importorskip("peft")
     if bench.interpreted:
-        keep(*time_training(bench, TINY, bench_dtype, batch=1, length=16))
+        keep(*time_training(bench, job.tiny(), bench_dtype))
         return
-    for batch in (BATCH, BATCH // 2, 1):  # Stock PyTorch needs an 80 GB device for the first.
+    for batch in (job.batch, job.batch // 2, 1):  # Stock PyTorch needs 80 GB or more for the first.
         try:
-            keep(*time_training(bench, LLAMA_3_2_1B, bench_dtype, batch, LENGTH))
+            keep(*time_training(bench, replace(job, batch=batch), bench_dtype))
             return
         except torch.OutOfMemoryError:
             pass

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from flag_gems.backends import active_backend, named_target
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
+from flag_gems.runtime.triton_adapter.interpreter_repairs import RepairedBuilder
 from flag_gems.toolkit.comparer import Rounding, difference
 
 DEVICE = flag_gems.device
@@ -138,3 +140,16 @@ def check(function, *inputs, reference=None, roundings=1.0, form=None, terms=Non
     for ours, theirs, sizes in zip(got, wanted, terms(*wanted) if terms else wanted, strict=True):
         assert_accurate(ours, theirs, roundings=roundings, dtype=coarsest, terms=sizes)
     return witness
+
+
+@contextlib.contextmanager
+def counting_multiply_adds():
+    """Gives a list that gets those of each `tl.dot` in the interpreter."""
+    counts, dot = [], RepairedBuilder.create_dot
+
+    def counted(builder, a, b, *rest):
+        counts.append(a.data.size * b.data.shape[-1])
+        return dot(builder, a, b, *rest)
+
+    with mock.patch.object(RepairedBuilder, "create_dot", counted):
+        yield counts

@@ -7,7 +7,7 @@ FIRST=(compile training headline repeats) SECOND=(kernels tune) THIRD=(cpp bench
 STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
 # Seconds. They add up to 500 for each of the three commands. What a stage leaves goes to the next.
 declare -A SHARES=(
-    [compile]=80 [training]=120 [headline]=250 [repeats]=50
+    [compile]=80 [training]=220 [headline]=170 [repeats]=30
     [kernels]=200 [tune]=300
     [cpp]=140 [benchmark]=190 [tests]=70 [sanitizer]=40 [rivals]=60
 )
@@ -20,7 +20,7 @@ usage: tools/qualify.sh [OPTION...] [first | second | third | STAGE...]
 
 Stages, most valuable first. With none named, all run, in 25 minutes. Any other choice takes at most 500 seconds.
   first   compile    the kernels of the next three stages, on every core
-          training   a Llama-3.2-1B training step, beside PyTorch and Liger
+          training   training steps (full, LoRA, packed, experts, checkpointed), beside PyTorch and Liger
           headline   GEMM, attention, RMSNorm and RoPE at every shape, beside PyTorch and Liger
           repeats    attention many times over, comparing bits
   second  kernels    the kernels' tests

@@ -143,13 +143,13 @@ def test_peak_memory_is_counted_for_each_side_apart(monkeypatch):
 
 def test_the_training_step_is_llama_3_2_1b_and_checks_every_gradient():
     transformers = pytest.importorskip("transformers")
-    from benchmark.llama_step import LLAMA_3_2_1B, TINY, time_training
+    from benchmark.timed_step import TIMED, time_training
 
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_3_2_1B))
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TIMED["full"].sizes))
     assert model.num_parameters() == 1_235_814_400
     with using_engine(spoiling("attention_grad_q")), pytest.raises(WrongResult, match="q_proj"):
-        time_training(self_test(), TINY, torch.float32, batch=1, length=8)
+        time_training(self_test(), TIMED["full"].tiny(), torch.float32)
 
 
 def test_the_sanitizer_sees_every_variant_that_model_shapes_use():

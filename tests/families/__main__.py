@@ -21,6 +21,8 @@ COLUMNS = {
     "Residual": "residual add with its norm",
     "RoPE": "RoPE",
     "Gate": "gated activation",
+    "Experts": "experts",
+    "Projections": "projections of one input",
     "GELU": "GELU as one op",
     "Attention": "attention written out",
     "Loss": "output layer with cross-entropy",

@@ -22,7 +22,9 @@ def test_one_model_is_patched_and_its_neighbour_is_not():
         "": "output layer with cross-entropy",
         "model.layers.0": "residual add with its norm",
         "model.layers.0.self_attn": "RoPE",
+        "model.layers.0.self_attn.v_proj": "projections of one input",
         "model.layers.0.mlp": "gated activation",
+        "model.layers.0.mlp.up_proj": "projections of one input",
         "model.layers.0.input_layernorm": "RMSNorm",
         "model.layers.0.post_attention_layernorm": "RMSNorm",
         "model.norm": "RMSNorm",
@@ -126,7 +128,7 @@ def test_a_layer_is_known_by_what_it_computes_and_not_by_its_name_or_its_values(
         "norm": "RMSNorm",
         "clamped": "gated activation",
         "plain": "gated activation",
-    }
+    } | dict.fromkeys(["clamped.a", "plain.a", "twice.b"], "projections of one input")
     torch.testing.assert_close([layer(x) for layer in layers.values()], wanted)
     assert [flag_gems.stats()[op].triton for op in ("rms_norm", "gated", "clamped_gated")] == [1, 1, 1]
 

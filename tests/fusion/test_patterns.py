@@ -406,5 +406,6 @@ def test_a_hand_written_llama(style):
         "residual add with its norm": 2,
         "RoPE": 2,
         "gated activation": 2,
+        "projections of one input": 2,
         **({"attention written out": 2} if style == "nanoGPT" else {}),
     }

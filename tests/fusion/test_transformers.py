@@ -20,9 +20,9 @@ FAMILIES = [*DECODERS, "gpt2", "bert"]
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
 
-def assert_whole_model_on_triton(layers):
+def assert_whole_model_on_triton(layers, attention="attention"):
     stats = flag_gems.stats()
-    for name, calls in {"attention": layers, "rope": layers, "rms_norm": 2 * layers + 1}.items():
+    for name, calls in {attention: layers, "rope": layers, "rms_norm": 2 * layers + 1}.items():
         assert (stats[name].triton, stats[f"{name}_backward"].triton) == (calls, calls)
     assert stats["mm"].triton >= 3 * 7 * layers + 2
     assert not any(record.native for record in stats.values())
@@ -39,7 +39,7 @@ def test_a_padded_batch_under_autocast_matches_pytorch():
     padding[0, :5] = 0
     autocast = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
     assert_as_accurate_as_stock(tiny(), tokens(), autocast, torch.bfloat16, attention_mask=padding)
-    assert_whole_model_on_triton(LAYERS)
+    assert_whole_model_on_triton(LAYERS, "programmable_attention")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -72,7 +72,9 @@ def test_logits_match_at_every_position_and_the_window_is_used(family, implement
     with torch.inference_mode():
         launched = compare(lambda: model(IDS, use_cache=False, **INPUTS[inputs]).logits)
     masked, cap = inputs != "plain", CAP if family == "gemma2" else None
-    second = {"mistral": [(WINDOW - 1, None, masked)], "gemma2": [(None, CAP, masked)]}.get(family, [])
+    second = [(WINDOW - 1 if family == "mistral" else None, cap, masked)]
+    if family != "mistral" and implementation == "sdpa" and not masked:
+        second = []  # Plain causal attention needs no mask.
     assert launched == [(WINDOW - 1, cap, masked), *second]
 
 
@@ -97,7 +99,7 @@ def test_gradients_match_under_checkpointing(family, implementation, inputs):
         loss = model(IDS, labels=IDS, use_cache=False, **INPUTS[inputs]).loss
         return torch.autograd.grad(loss, list(model.parameters()))
 
-    assert len(compare(gradients)) == (4 if family == "gemma2" else 2)
+    assert len(compare(gradients)) == (2 if (family, inputs) == ("qwen2", "plain") else 4)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -94,16 +94,21 @@ def test_whoever_asks_for_our_kernel_gets_it(scope, multiply):
 @pytest.mark.parametrize("policy", ["auto", pytest.param("triton", marks=pytest.mark.slow)])
 def test_a_llama_3_2_1b_step_completes(policy):
     pytest.importorskip("transformers")
-    from benchmark.llama_step import LLAMA_3_2_1B, random_llama
+    from benchmark.jobs import JOBS
 
     flag_gems.enable(policy=policy)
-    model, tokens = random_llama(torch.device("cuda"), LLAMA_3_2_1B, torch.bfloat16, 4, 2048)
+    job, device = JOBS["full"], torch.device("cuda")
+    model = job.model(device, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters())
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    model(**job.inputs(device)).loss.backward()
     optimizer.step()
     counts = flag_gems.stats()
     assert all(parameter.grad is not None for parameter in model.parameters())
-    assert [counts[op].triton for op in ("rms_norm", "rope", "gated")] == [33, 16, 16]
+    assert [counts[op].triton for op in ("rms_norm", "rope", "gated")] == [
+        33 + 32,
+        16,
+        16,
+    ]  # Some are recomputed.
     assert counts["cross_entropy_in_place"].triton
     for op in ("mm", "attention", "accumulate_product"):
         assert (bool(counts[op].triton), bool(counts[op].native)) == (policy == "triton", policy == "auto")

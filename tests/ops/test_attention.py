@@ -131,7 +131,7 @@ def test_padded_batches_and_fully_masked_rows(dtype, form, kind):
     fill = -math.inf if kind == "additive" else torch.finfo(dtype).min
     mask = keep if kind == "boolean" else r(2, 1, 40, 40).masked_fill(~keep, fill)
     ran = check_attention(*qkv(r, 40, 40, 16, heads=1, batch=2), mask, form=form, forced=SMALL_TILE)
-    assert ran.kernels == ALL_THREE
+    assert [name for name in ran.kernels if name != "list_tiles"] == ALL_THREE
 
 
 @pytest.mark.parametrize("shape", [(20, 35), (1, 35), (2, 1, 1, 35), (1, 3, 20, 35), (3, 20, 1)])

@@ -84,11 +84,12 @@ def test_few_rows_stream_the_weight_two_programs_at_a_time(label, mnemonic):
     ],
 )
 def test_attention_uses_warpgroups_and_the_copy_engine(op, label):
-    for code in sound_code(op, label):
+    products = [code for code in sound_code(op, label) if code.matrix]  # Not those that list a mask's tiles.
+    assert len(products) == (1 if op == "attention" else 2)
+    for code in products:
         assert_asynchronous(code)
-        assert (
-            code.occupancy >= 256 / 2048
-        )  # Two warpgroups, so that one multiplies during the other's softmax.
+        # Two warpgroups, so that one multiplies during the other's softmax.
+        assert code.occupancy >= 256 / 2048
 
 
 @pytest.mark.parametrize(

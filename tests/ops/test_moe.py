@@ -7,19 +7,23 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
-from flag_gems.ops.moe import ops
-from flag_gems.ops.moe.ops import fused_experts_impl, topk_softmax
-from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, every_form, exact, running_as
+from flag_gems.ops.moe import expert_ops
+from flag_gems.ops.moe.expert_ops import fused_experts_impl
+from flag_gems.ops.moe.ops import topk_softmax
+from tests.harness import (
+    DEVICE,
+    DTYPES,
+    INTERPRETED,
+    Tensors,
+    assert_accurate,
+    check,
+    every_form,
+    exact,
+    running_as,
+)
 
 OPS = ("topk_softmax", "fused_experts")
-KERNELS = [
-    "place_slots",
-    "spread_tokens",
-    "gemm_row_groups",
-    "map_gated",
-    "gemm_row_groups",
-    "collect_tokens",
-]
+KERNELS = ["place_slots", "project_tokens", "gemm_row_groups", "collect_tokens"]
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 
@@ -95,7 +99,7 @@ def test_the_experts_match_a_loop_over_tokens(seed):
     wanted = token_by_token(*inputs, *options)
     # The projection, the gate and each expert's result are rounded before the sum is.
     assert_accurate(got, wanted, roundings=2)
-    torch.testing.assert_close(ops.fused_experts_reference(*exact(*inputs), None, *options), wanted)
+    torch.testing.assert_close(expert_ops.fused_experts_reference(*exact(*inputs), None, *options), wanted)
 
 
 @every_form
@@ -128,7 +132,7 @@ def test_the_shards_of_an_expert_map_add_up_to_the_layer():
         with running_as(ops=OPS) as ran:
             got = fused_experts_impl(*shard, global_num_experts=4, expert_map=expert_map, w1_scale=None)
         assert ran.kernels == KERNELS
-        assert_accurate(got, ops.fused_experts_reference(*exact(*shard, expert_map), "silu", False))
+        assert_accurate(got, expert_ops.fused_experts_reference(*exact(*shard, expert_map), "silu", False))
         total += got
     assert_accurate(total, token_by_token(x, w1, w2, weights, ids))
 
@@ -155,14 +159,47 @@ def test_a_tracer_sees_one_op_for_each_and_no_read_of_the_device():
     assert_accurate(got, token_by_token(*inputs, *logits.softmax(1).topk(2)))
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_the_experts_run_on_parameters_but_refuse_a_gradient(inplace):
-    inputs = layer()
-    inputs[1].requires_grad_()
-    out = fused_experts_impl(*inputs, inplace=inplace)
-    assert flag_gems.stats()["fused_experts"].triton == 1
-    with pytest.raises(NotImplementedError, match="fused_experts_impl has no gradient"):
-        out.sum().backward()
+@pytest.mark.parametrize("seed", range(8))
+def test_the_experts_gradients(seed):
+    pick = random.Random(seed)
+    sizes = [pick.randint(1, most) for most in (20, 4, 5, 50, 30)] if seed < 6 else [150, 3, 2, 64, 64]
+    *learned, ids = layer(DTYPES[seed % 3], *sizes, seed)
+    ids[0, 0] = -1
+    for place, x in enumerate(learned):
+        x.requires_grad_(seed < 4 or place != seed - 4)
+    options = pick.choice(list(ACTIVATIONS)), seed % 2 == 1
+    ran = check(
+        lambda *inputs: fused_experts_impl(*inputs, False, *options),
+        *learned,
+        ids,
+        reference=lambda *inputs: expert_ops.fused_experts_reference(*inputs, None, *options),
+        roundings=4,
+        form=[None, None, "ascend910b" if INTERPRETED else None, "sm_90"][seed // 2],
+        ops=OPS,
+    )
+    assert "gate_slots_backward" in ran.kernels
+    assert ("spread_tokens" in ran.kernels) == (INTERPRETED and seed // 2 == 2)
+
+
+@pytest.mark.parametrize("weigh_input", [False, True])
+def test_the_backward_reference_is_the_derivative(weigh_input):
+    *learned, ids = exact(*layer(tokens=3, width=4, inner=2))
+    learned = [x.requires_grad_() for x in learned]
+
+    def run(*inputs):
+        return fused_experts_impl(*inputs, ids, apply_router_weight_on_input=weigh_input)
+
+    assert torch.autograd.gradcheck(run, learned, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, learned, fast_mode=True)
+
+
+def test_tokens_that_are_overwritten_keep_their_gradient():
+    x, *rest = layer()
+    x.requires_grad_()
+    grads = [
+        torch.autograd.grad(fused_experts_impl(x * 1, *rest, inplace).sum(), x) for inplace in (False, True)
+    ]
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
 
 
 def test_bad_arguments_are_refused_by_name():

@@ -176,7 +176,7 @@ def request(
 
     def is_open(route: Route) -> bool:
         if route.overload is None:
-            return models and route.op in choices.OPS
+            return route.op == choices.OPTIMIZER or (models and route.op in choices.OPS)
         if not aten.has_keys(OPS[route.op]):
             return False
         return OPS[route.op].heavy or backend.light_ops or cpp or not routed

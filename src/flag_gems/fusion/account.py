@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
 from flag_gems.runtime import stats
@@ -16,16 +17,17 @@ if TYPE_CHECKING:
     Outcome = Sequence[Site] | str
     """The sites of the graph that ran, or why the layer's own code did."""
 
-_outcomes: "dict[int, tuple[weakref.ref[nn.Module], Outcome]]" = {}
+_outcomes: "dict[int, tuple[weakref.ref[nn.Module], Outcome, int]]" = {}
 stats.on_reset.append(_outcomes.clear)
 
 
 def record(module: nn.Module, outcome: "Outcome") -> None:
-    """A later call that is not captured, as in decoding, does not hide one that was."""
-    _, before = _outcomes.get(key := id(module), (None, None))
-    if before is outcome or (isinstance(outcome, str) and not isinstance(before, str | None)):
+    """A later call hides none that says more: decoding no captured one, and evaluation no training."""
+    _, before, rank_before = _outcomes.get(key := id(module), (None, None, 0))
+    rank = 0 if isinstance(outcome, str) else 1 + torch.is_grad_enabled()
+    if before is outcome or rank < rank_before:
         return
-    _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome
+    _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome, rank
     if not isinstance(outcome, str) and not hasattr(module, "get_output_embeddings"):
         for inner in list(module.modules())[1:]:
             _outcomes.pop(id(inner), None)
@@ -51,7 +53,7 @@ class Summary:
 
 def summary() -> Summary:
     found = Summary()
-    for module, outcome in list(_outcomes.values()):
+    for module, outcome, _ in list(_outcomes.values()):
         if isinstance(outcome, str):
             found.uncaptured[type(module()).__name__, outcome] += 1
         for description, _, reason in credits(outcome):

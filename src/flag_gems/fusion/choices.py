@@ -6,9 +6,11 @@ from flag_gems.backends import active_backend
 from flag_gems.runtime import calls
 
 OPS = frozenset(
-    {"attention", "clamped_gated", "cross_entropy", "gated", "gated_gemm", "gelu"}
+    {"attention", "clamped_gated", "cross_entropy", "fused_experts", "gated", "gated_gemm", "gelu", "gemm"}
     | {"native_layer_norm", "rms_norm", "rope", "skip_layer_norm"}
 )
+OPTIMIZER = "adam_step"
+"""Selected as those are, though it needs no layer."""
 MARK = "_flag_gems_patch"
 """An attribute of the layers that `patch(model)` chose. It holds that call's `fused_loss`."""
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from flag_gems.fusion import choices, linear_loss, structure, swaps
+from flag_gems.fusion import adam, choices, linear_loss, structure, swaps
 from flag_gems.fusion.captures import Captures
 from flag_gems.fusion.layers import Layer, Method
-from flag_gems.fusion.transformers import attention, loss_fusion
+from flag_gems.fusion.transformers import attention, experts, loss_fusion
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _METHODS = ("forward", "_apply_gate")
@@ -37,10 +37,9 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied
     choices.fused_loss = fused_loss
-    wanted = choices.OPS.intersection(ops)
-    if wanted == _applied:
+    if (chosen := frozenset(ops)) == _applied:
         return
-    _applied, choices.selected = None, wanted
+    _applied, choices.selected = None, (wanted := choices.OPS & chosen)
     setattr(nn.Module, _FIRST_CALL, None)
     torch_modules._global_module_registration_hooks.pop(__name__, None)  # type: ignore[call-overload]
     swaps.remove_unpinned()
@@ -59,7 +58,9 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
         for kind in filter(None, pending):
             loss_fusion.install(kind)
             pending += kind.__subclasses__()
-    _applied = wanted
+    if choices.OPTIMIZER in chosen:
+        adam.install()
+    _applied = chosen
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
@@ -78,6 +79,8 @@ def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _see(model: nn.Module) -> None:
     if "attention" in choices.selected:
         attention.install()
+    if experts.OP in choices.selected:
+        experts.install(model)
     for module in model.modules():
         _seen[id(module)] = module
         vars(module).setdefault(_FIRST_CALL, None)

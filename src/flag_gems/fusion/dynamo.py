@@ -23,6 +23,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import torch as torch_variables
 from torch._subclasses import fake_impls
 
+from flag_gems.fusion.transformers.experts import stock_experts
+
 Arguments = dict[str, Any]
 """`forward`, `module`, `args` and `kwargs`."""
 Backend = Callable[[fx.GraphModule], Callable[..., Any] | str]
@@ -181,7 +183,8 @@ def _as_eager_code_runs() -> Iterator[None]:
     def stays_one_call(value: Any) -> bool:
         """Tracing an autograd function fixes its backward pass. transformers' are safe on fake tensors."""
         is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
-        return (is_function and value.__module__.startswith("transformers.")) or is_allowed(value)
+        is_kept = value is stock_experts or (is_function and value.__module__.startswith("transformers."))
+        return is_kept or is_allowed(value)
 
     with contextlib.ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)

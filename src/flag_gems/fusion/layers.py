@@ -13,6 +13,7 @@ from flag_gems.backends import active_backend
 from flag_gems.fusion import account, choices, structure
 from flag_gems.fusion.captures import Captures, Fused
 from flag_gems.fusion.transformers import cache
+from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle, will_be_recomputed
 
 Visit = Callable[[nn.Module], None]
@@ -116,6 +117,8 @@ class Layer:
             cache.current.cache, blank = real, cache.blank(real.__class__)
             args = tuple(blank if x is real else x for x in args)
             kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
+        args = tuple(x.placeholder if type(x) is LazyMask else x for x in args)
+        kwargs = {name: x.placeholder if type(x) is LazyMask else x for name, x in kwargs.items()}
         arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}
         return self.captures.graph_for(arguments, choices.ops_for(module))
 

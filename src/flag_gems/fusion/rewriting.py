@@ -89,7 +89,7 @@ class _Rewriter:
                 self._accepted.append((match, inside, site))
                 self._note(site, set(inside) - self._kept(match, inside))
                 return
-            refused = site, inside
+            refused = (site, inside) if match.description else refused
         if refused:
             # Its shorter chains would be refused, or counted, once more.
             self._note(refused[0], refused[1])

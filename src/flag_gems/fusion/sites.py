@@ -13,7 +13,7 @@ from flag_gems.fusion.terms import Term
 @dataclass(frozen=True)
 class Match:
     description: str
-    """The fusion's name in reports. Empty for a shortcut that most calls cannot take."""
+    """The fusion's name in reports. Empty for a shortcut, whose refusal is no news and claims no node."""
     op: str
     """Its name in a selection."""
     inputs: Sequence[Term | None]
@@ -26,6 +26,8 @@ class Match:
     """Other fusions that it includes, each with a term of the layer that it is credited to."""
     writes: Sequence[fx.Node] = ()
     """In-place calls that it replaces."""
+    recipe: Any = None
+    """A `projections.Recipe`, if its first output is cheaper to compute again than to save."""
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _cast(out: Any, x: Term, *args: Any, **kwargs: Any) -> Any:
 
 @_spelled("dropout")
 def _dropout(out: Tensor, x: Term, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
-    return x if p == 0 or training is False else ("dropout", x)
+    return x if p == 0 or training is False else ("dropout", x, p, object())  # No two are equal.
 
 
 def _reduction(op: str) -> Rule:

@@ -335,7 +335,7 @@ def _under_autograd(
     def forward(ctx: Any, *args: Any) -> Any:
         program, slots = args[-1]
         results = program(slots)
-        setup_context(ctx, args, results)
+        setup_context(ctx, args[:-1], results)
         return results
 
     @hidden_from_dynamo

@@ -83,7 +83,7 @@ def multiply(
     """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
     if not c.numel:
         return
-    problem = _varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    problem = varied(describe_problem(ctx, a, b, c, epilogue), variation)
     ctx.flops += 2 * c.numel * problem.k * (1 + problem.gated)
     variant = _choose(ctx, problem, variation.config)
     require(variant.splits == 1 or not problem.gated, "a gated product cannot split k")
@@ -99,7 +99,7 @@ def multiply(
         _launch_sum(ctx, parts, c, epilogue, variation)
 
 
-def _varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Problem:
+def varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Problem:
     if variation.precision:
         problem = replace(problem, matrix_units=True, plain=False)
     if up := variation.up:

@@ -88,15 +88,38 @@ def finish(tile, up_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg
 
 
 @triton.jit
+def picked_rows(x, picks, row, rows, x_row, ROWS: tl.constexpr, INDEX: tl.constexpr):
+    """A column of pointers, which stands for a matrix whose row stride is 0."""
+    places = row + tl.arange(0, ROWS)
+    return x + (tl.load(picks + places, places < rows, other=0).to(INDEX) * x_row)[:, None]
+
+
+@triton.jit
 def _operand(
     x, batch, row, col, rows, cols, x_batch, x_row, x_col,
     ROWS: tl.constexpr, COLS: tl.constexpr, ACCESS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """With a descriptor, `x_batch` is 1, or 0 where one matrix serves the whole batch."""
+    """With a descriptor, `x_batch` is 1, or 0 where one matrix serves the whole batch.
+
+    Gathered, it points to the numbers of the rows to take.
+    """
     if ACCESS == "tma":
         tile = x.load([batch * x_batch, row, col]).reshape(ROWS, COLS)
     elif ACCESS == "tma_transposed":
         tile = tl.trans(x.load([batch * x_batch, col, row]).reshape(COLS, ROWS))
+    elif ACCESS == "gathered":
+        tile = load_tile(
+            picked_rows(x, x_batch, row, rows, x_row, ROWS, INDEX),
+            row,
+            col,
+            rows,
+            cols,
+            0,
+            x_col,
+            ROWS,
+            COLS,
+            INDEX,
+        )
     else:
         tile = load_tile(
             x + tl.cast(batch, INDEX) * x_batch, row, col, rows, cols, x_row, x_col, ROWS, COLS, INDEX
@@ -129,7 +152,7 @@ def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def _sum_steps(
+def sum_steps(
     a, b, up, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
     arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -160,7 +183,7 @@ def main_loop(
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """The tile of a @ b whose corner is (row, col). `k` is None where no step can pass the end."""
-    acc, _unused = _sum_steps(
+    acc, _unused = sum_steps(
         a, b, None, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
         None, None, None, None, None, None, None, None,
         BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
@@ -180,7 +203,7 @@ def _multiply_tile(
     matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
     batch = matrix // splits
     first_step = (matrix - batch * splits) * steps
-    acc, up_acc = _sum_steps(
+    acc, up_acc = sum_steps(
         a, b, up, batch, row, col, first_step, steps, m, n, k, a_batch, a_row, a_col, b_batch, b_row, b_col,
         arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
         BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,

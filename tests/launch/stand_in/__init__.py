@@ -92,6 +92,11 @@ def answer_next_read(data):
     _library().stand_in_answer_next_read(data, ctypes.c_size_t(len(data)))
 
 
+def answer_counts(size, count):
+    """From now on, every lone integer of `size` bytes that the host reads is `count`."""
+    _library().stand_in_answer_counts(ctypes.c_size_t(size), ctypes.c_longlong(count))
+
+
 def launch_counts():
     """How many kernels of Triton's, and how many of PyTorch's own, this process has launched."""
     library = _library()

@@ -15,6 +15,7 @@ atomic_long native_launches;
 static atomic_long handles;
 static char answer[256];
 static size_t answer_size;
+static long long count_answers[sizeof(long long) + 1];  // By the size of the read.
 
 long stand_in_native_launches(void) { return native_launches; }
 
@@ -71,12 +72,14 @@ cudaError_t cudaDeviceGetAttribute(int* value, enum cudaDeviceAttr attribute, in
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* attributes, const void* function) {
-  *attributes = (struct cudaFuncAttributes){.ptxVersion = 90, .binaryVersion = 90, .maxThreadsPerBlock = 1024};
+  *attributes =
+      (struct cudaFuncAttributes){.ptxVersion = 90, .binaryVersion = 90, .maxThreadsPerBlock = 1024};
   return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function, int threads,
-                                                                   size_t shared_memory, unsigned flags) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function,
+                                                                   int threads, size_t shared_memory,
+                                                                   unsigned flags) {
   *blocks = 1;
   return cudaSuccess;
 }
@@ -103,11 +106,14 @@ void stand_in_answer_next_read(const void* bytes, size_t size) {
   memcpy(answer, bytes, answer_size);
 }
 
+void stand_in_answer_counts(size_t size, long long count) { count_answers[size] = count; }
+
 // A read gives zeros, but a lone bool is true: transformers would otherwise take every batch for packed.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
   if (kind == cudaMemcpyDeviceToHost) {
     memset(to, size == 1, size);
+    if (size == 4 || size == 8) memcpy(to, &count_answers[size], size);
     memcpy(to, answer, answer_size < size ? answer_size : size);
     answer_size = 0;
   }

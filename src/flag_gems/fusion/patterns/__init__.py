@@ -1,11 +1,13 @@
 """Each module finds one kind of computation in the canonical form. docs/patterns.md says how to add one."""
 
-from flag_gems.fusion.patterns import attention, gate, norm, rope
+from flag_gems.fusion.patterns import attention, experts, gate, norm, projections, rope
 
 PATTERNS = (
     attention.WRITTEN_OUT,
     attention.MASKED_SDPA,
+    experts.EXPERTS,
     rope.ROTATION,
+    projections.PROJECTIONS,
     norm.NORM,
     gate.GATE,
     gate.SPELLED_GELU,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, narrowest, same_shape, scaled
-from flag_gems.fusion.transformers.attention import attend, attend_in_window
+from flag_gems.fusion.transformers.attention import attend, attend_by_rule
 
 _SWALLOWS_SCORES = -1e9
 """A score that is filled with this or less has no weight beside any that is not."""
@@ -146,7 +146,7 @@ def _find_sdpa(graph: Graph, term: Term) -> Iterator[Match]:
 
 
 def _run_sdpa(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Any:
-    out = attend_in_window(q, k, v, mask, scale)
+    out = attend_by_rule(q, k, v, mask, scale)
     return out if out is None else [out]
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.fusion import choices
+from flag_gems.fusion.projections import Recipe
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import (
     Term,
@@ -23,7 +24,7 @@ from flag_gems.fusion.terms import (
     same_shape,
     scaled,
 )
-from flag_gems.ops.gate.ops import clamped_gated_op, gated_op
+from flag_gems.ops.gate.ops import clamped_gated_op, gated_backward_and_product, gated_op
 from flag_gems.ops.gemm.epilogue_ops import gated_gemm
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
@@ -135,9 +136,15 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
                 if {"gated", "gated_gemm"} <= graph.ops and not term.value.requires_grad:
                     run = functools.partial(gated_product, activation.name)
                     yield Match(_GATE, "gated", (x, of_gate[0], of_up[0], of_gate[1], of_up[1]), (term,), run)
-        yield Match(
-            _GATE, "gated", (gate, up), (term,), functools.partial(_run, gated_op, (activation.name,))
-        )
+        run = functools.partial(_run, gated_op, (activation.name,))
+        yield Match(_GATE, "gated", (gate, up), (term,), run, recipe=_recipe(activation.name))
+
+
+def _recipe(activation: str) -> Recipe:
+    return Recipe(
+        lambda gate, up: gated_op(gate, up, activation),
+        lambda grad, gate, up: (*gated_backward_and_product(grad, gate, up, activation), grad),
+    )
 
 
 def _run(op: Any, constants: tuple[Any, ...], gate: Tensor, up: Tensor) -> Any:

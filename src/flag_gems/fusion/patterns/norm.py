@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.fusion.projections import Recipe
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, factorings, is_number, narrowest, plus_number, same_shape
 from flag_gems.ops.norm.ops import default_eps, rms_norm_op, skip_layer_norm_op
@@ -92,6 +93,7 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
     if norm.centred:
         name, op, fused_op = "LayerNorm", "native_layer_norm", "skip_layer_norm"
         run = functools.partial(_layer_norm, float(norm.eps), term.dtype != x.dtype)
+        again = None if term.dtype != x.dtype else functools.partial(_layer_norm_again, float(norm.eps))
     else:
         name, op, fused_op = "RMSNorm", "rms_norm", "rms_norm"
         rounds_first = norm.rounded_to == x.dtype
@@ -101,12 +103,16 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         # The kernel gives that dtype. A wider result must not pass through it.
         widened = term.dtype if term.dtype.itemsize > promoted.itemsize else None
         run = functools.partial(_rms_norm, float(norm.eps), rounds_first, widened)
+        again = None if widened else functools.partial(_rms_norm_again, float(norm.eps), rounds_first)
+    recipe = again and Recipe(again)
     match x:
         case Term("add", (Term() as a, Term() as b)) if same_shape(a.shape, b.shape):
             if norm.centred or (a.dtype == b.dtype and not widened):
-                yield Match(name, fused_op, (a, b, *parameters), (term, x), run, also=[(_RESIDUAL, x)])
+                yield Match(
+                    name, fused_op, (a, b, *parameters), (term, x), run, also=[(_RESIDUAL, x)], recipe=recipe
+                )
     if not norm.is_one_call:
-        yield Match(name, op, (x, None, *parameters), (term,), run)
+        yield Match(name, op, (x, None, *parameters), (term,), run, recipe=recipe)
 
 
 def _rms_norm(
@@ -119,6 +125,14 @@ def _rms_norm(
     _: None,
 ) -> Any:
     return rms_norm_op.attempt(x.to(widened) if widened else x, residual, weight, 1, eps, rounds_first)
+
+
+def _rms_norm_again(eps: float, rounds_first: bool, x: Tensor, weight: Any, _: None) -> Tensor:
+    return rms_norm_op(x, None, weight, 1, eps, rounds_first)[0]
+
+
+def _layer_norm_again(eps: float, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return _layer_norm(eps, False, x, None, weight, bias)[0].to(x.dtype)
 
 
 def _layer_norm(eps: float, widen: bool, x: Tensor, residual: Any, weight: Any, bias: Any) -> Any:

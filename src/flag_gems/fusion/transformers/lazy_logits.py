@@ -1,6 +1,5 @@
 """Logits that nobody has computed, on the path from the hidden states to a fused loss."""
 
-import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,106 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
 
+from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.loss import cross_entropy_ops, linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.ops import MEAN
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.tracing import obstacle
-
-# A tensor that is computed when it is first read.
-
-aten = torch.ops.aten
-
-
-class _Memory:
-    """Shared by a lazy tensor and its aliases."""
-
-    def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self.compute: Callable[[], Tensor] | None = compute
-        self._value: Any = None
-
-    def read(self) -> Tensor:
-        if self.compute is not None:
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-                self._value = self.compute()
-            self.compute = None
-        return self._value
-
-
-class LazyTensor(Tensor):
-    """It lies below autograd, so hooks, DDP and FSDP treat it as any other tensor."""
-
-    _memory: _Memory
-
-    @staticmethod
-    def __new__(
-        cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> Any:
-        """`compute` must give a new tensor each time."""
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._memory = _Memory(compute)
-        return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def is_read(self) -> bool:
-        return self._memory.compute is None
-
-    def plain(self) -> Tensor:
-        return self._memory.read()
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, x = kwargs or {}, args[0]
-        compute = x._memory.compute if isinstance(x, LazyTensor) else None
-        if compute and function is aten.detach.default:
-            alias = LazyTensor(compute, x.shape, x.dtype, x.device)
-            alias._memory = x._memory
-            return alias
-        # Accelerate casts every output to fp32, whether or not anyone reads it.
-        if compute and function is aten._to_copy.default and kwargs.keys() == {"dtype"}:
-            return LazyTensor(lambda: compute().to(kwargs["dtype"]), x.shape, kwargs["dtype"], x.device)
-        plain_args, plain_kwargs = tree_map_only(LazyTensor, LazyTensor.plain, (args, kwargs))
-        result = function(*plain_args, **plain_kwargs)
-        if torch.Tag.inplace_view in function.tags:
-            return return_and_correct_aliasing(function, args, kwargs, x)
-        return result
-
-    @property
-    def data(self) -> Tensor:
-        return self.plain().data if self.is_read else Tensor.data.__get__(self)  # type: ignore[attr-defined]
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        value = value.plain() if isinstance(value, LazyTensor) else value.detach()
-        layout: Any = {"dtype": value.dtype, "device": value.device, "storage_offset": value.storage_offset()}
-        wrapper = Tensor._make_wrapper_subclass(LazyTensor, value.shape, value.stride(), **layout)
-        Tensor.data.__set__(self, wrapper)  # type: ignore[attr-defined]
-        self._memory = _Memory(lambda: value)
-        self._memory.read()
-
-    def _as_plain(self) -> Tensor:
-        return self.plain().detach().requires_grad_(self.requires_grad)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._as_plain())
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return copy.deepcopy(self._as_plain(), memo)
-
-
-def _reading_memory(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self._as_plain(), name)(*args, **kwargs)
-
-
-# These reach for the memory without going through the dispatcher.
-for _name in ("__array__", "__dlpack__", "__reduce_ex__", "data_ptr", "numpy", "tolist", "untyped_storage"):
-    setattr(LazyTensor, _name, _reading_memory(_name))
-
 
 # Logits that nobody has computed, on the path from the hidden states to a fused loss.
 #

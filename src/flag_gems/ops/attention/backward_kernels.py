@@ -7,7 +7,6 @@
 Each kernel recomputes p and owns all that it writes. With no atomics, every run gives the same bits.
 """
 
-import triton
 import triton.language as tl
 
 from flag_gems.ops.attention.kernels import (
@@ -18,7 +17,9 @@ from flag_gems.ops.attention.kernels import (
     Packing,
     Rows,
     Scoring,
+    Segments,
     Statistics,
+    TileList,
     Window,
     apply_mask,
     chunked_product,
@@ -31,10 +32,13 @@ from flag_gems.ops.attention.kernels import (
     hooked_scores,
     kept,
     key_range,
+    listed_tiles,
     load_rows,
     locate,
     other_side,
+    same_segment,
     scaled_scores,
+    segment_ids,
     store_rows,
     times_prob_mod,
     times_score_mod_grad,
@@ -50,7 +54,8 @@ from flag_gems.templates.tile_kernels import load_tile, store_tile
 def attention_grad_q(
     q: Rows, k: Rows, v: Rows, out: Rows, grad: Rows, grad_q: Rows, saved: Statistics,
     sinks, grad_lse, grad_mask, grad_slopes, grad_sinks, stats, stats_row,
-    mask: Mask, scoring: Scoring, dropout: Dropout, window: Window, packing: Packing,
+    mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing,
+    scoring: Scoring, dropout: Dropout,
     batches, heads, group, queries, keys, band, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ONE_LOOP: tl.constexpr, CHUNK: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
@@ -121,22 +126,25 @@ def attention_grad_q(
     acc = tl.zeros((BLOCK_Q, k.BLOCK_DIM), tl.float32)
     slope_terms = tl.zeros((BLOCK_Q,), tl.float32)
     positions = (rows + shift)[:, None]
-    begin, start, whole, end = key_range(
-        row + shift,
-        row + BLOCK_Q - 1 + shift,
-        keys,
-        ahead,
-        window.left,
-        BLOCK_K,
-        window.CAUSAL,
-        ONE_LOOP,
-        (window.offset is not None) or (packing.sequences is not None),
-    )
+    if listed.base is None:
+        begin, start, whole, end = key_range(
+            row + shift, row + BLOCK_Q - 1 + shift, keys, ahead, window.left,
+            BLOCK_K, window.CAUSAL, ONE_LOOP, (window.offset is not None) or (packing.sequences is not None),
+        )  # fmt: skip
+    else:
+        # The loops then run along the list, as if its tiles were adjacent.
+        entries, plain, count = listed_tiles(listed, batch, head, tile, INDEX)
+        begin, start, whole, end = 0, 0, 0 if ONE_LOOP else plain * BLOCK_K, count * BLOCK_K
+    if segments.q is not None:
+        q_ids = segment_ids(segments.q, segments.q_batch, batch, rows, queries, INDEX)[:, None]
     origin = begin if ONE_LOOP else 0
     for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         low = whole - (start - begin) if edge else start
         for step in range(low - origin, (end if edge else whole) - origin, BLOCK_K):
-            col = edge_tile(origin + step, start, whole, window.left if edge else None, BLOCK_K)
+            if listed.base is None:
+                col = edge_tile(origin + step, start, whole, window.left if edge else None, BLOCK_K)
+            else:
+                col = tl.multiple_of(tl.load(entries + (origin + step) // BLOCK_K), BLOCK_K)
             cols = col + tl.arange(0, BLOCK_K)[None, :]
             key = load_rows(k, batch, kv_head, col, keys if edge else None, BLOCK_K)
             value = load_rows(v, batch, kv_head, col, keys if edge else None, BLOCK_K)
@@ -154,16 +162,19 @@ def attention_grad_q(
                 scores, scoring, None if scoring.slopes is None else slope, positions, cols
             )
             scores = hooked_scores(scaled, scoring, batch, head, positions, cols)
-            if mask.base is not None:
-                bias = load_tile(
-                    mask.base, row, col, queries, keys, mask.row, mask.col, BLOCK_Q, BLOCK_K, INDEX
-                )
-                scores = apply_mask(scores, bias)
+            if edge:
+                if mask.base is not None:
+                    bias = load_tile(
+                        mask.base, row, col, queries, keys, mask.row, mask.col, BLOCK_Q, BLOCK_K, INDEX
+                    )
+                    scores = apply_mask(scores, bias)
             p = weights(scores, peak, log_sum[:, None], scoring)
             if edge:
-                p = tl.where(
-                    visible(rows + shift, col, keys, ahead, window.left, BLOCK_K, window.CAUSAL), p, 0.0
-                )
+                seen = visible(rows + shift, col, keys, ahead, window.left, BLOCK_K, window.CAUSAL)
+                if segments.q is not None:
+                    k_ids = segment_ids(segments.k, segments.k_batch, batch, cols, keys, INDEX)
+                    seen = seen & same_segment(q_ids, k_ids)
+                p = tl.where(seen, p, 0.0)
             if dropout.seed is not None:
                 dp = tl.where(kept(row_keys, cols, dropout.threshold), dp * dropout.keep_scale, 0.0)
             if scoring.PROB_MOD:
@@ -183,26 +194,28 @@ def attention_grad_q(
     store_rows(grad_q, acc * scoring.scale, batch, head, row, queries)
 
 
-@triton.jit
+@jit_with_groups
 def _load_stat(
-    stats, plane, row, length, stats_row, OTHER: tl.constexpr, ROWS: tl.constexpr, INDEX: tl.constexpr
-):
-    """Statistics that are not padded have a `length`, and OTHER past it."""
+    stats, stats_row, plane, row, queries, packing: Packing,
+    OTHER: tl.constexpr, ROWS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Those of packed sequences are not padded, and give OTHER past the last query."""
     if stats_row is None:
         values = stats.load([plane, row]).reshape(ROWS)
     else:
         pointers = stats + plane.to(INDEX) * stats_row + row + tl.arange(0, ROWS)
-        if length is None:
+        if packing.sequences is None:
             values = tl.load(pointers)
         else:
-            values = tl.load(pointers, row + tl.arange(0, ROWS) < length, other=OTHER)
+            values = tl.load(pointers, row + tl.arange(0, ROWS) < queries, other=OTHER)
     return values[None, :]
 
 
 @jit_with_groups(do_not_specialize=UNSPECIALISED)
 def attention_grad_kv(
     q: Rows, k: Rows, v: Rows, grad: Rows, grad_k: Rows, grad_v: Rows, stats, stats_row,
-    mask: Mask, scoring: Scoring, dropout: Dropout, window: Window, packing: Packing,
+    mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing,
+    scoring: Scoring, dropout: Dropout,
     batches, heads, group, queries, keys, band, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
@@ -232,9 +245,8 @@ def attention_grad_kv(
         v.base += k_first.to(INDEX) * v.row
         grad_k.base += k_first.to(INDEX) * grad_k.row
         grad_v.base += k_first.to(INDEX) * grad_v.row
-    reach = (
-        shift if window.right is None else shift + window.right
-    )  # From a query's row to the last key that it sees.
+    # From a query's row to the last key that it sees.
+    reach = shift if window.right is None else shift + window.right
 
     col = tile * BLOCK_K
     cols = col + tl.arange(0, BLOCK_K)[:, None]
@@ -245,21 +257,27 @@ def attention_grad_kv(
 
     acc_k = tl.zeros((BLOCK_K, k.BLOCK_DIM), tl.float32)
     acc_v = tl.zeros((BLOCK_K, v.BLOCK_DIM), tl.float32)
-    stop = queries if window.left is None else clamp(col + BLOCK_K + window.left - shift, 0, queries)
-    # Every head takes at least one step, even if it hides all its scores: see `key_range`.
-    row_tiles = tl.maximum(tl.cdiv(stop, BLOCK_Q), 1)
-    hidden = (
-        col
-        if ((window.offset is None) and (window.right is None)) and (packing.sequences is None)
-        else tl.maximum(col - reach, 0)
-    )
-    skipped = tl.minimum(hidden // BLOCK_Q, row_tiles - 1) if window.CAUSAL else 0
+    if listed.base is None:
+        stop = queries if window.left is None else clamp(col + BLOCK_K + window.left - shift, 0, queries)
+        # Every head takes at least one step, even if it hides all its scores: see `key_range`.
+        row_tiles = tl.maximum(tl.cdiv(stop, BLOCK_Q), 1)
+        if ((window.offset is None) and (window.right is None)) and (packing.sequences is None):
+            hidden = col
+        else:
+            hidden = tl.maximum(col - reach, 0)
+        skipped = tl.minimum(hidden // BLOCK_Q, row_tiles - 1) if window.CAUSAL else 0
+    else:
+        # The loop then runs along the list, as if its tiles were adjacent.
+        entries, plain, row_tiles = listed_tiles(listed, batch, kv_head, tile, INDEX)
+        skipped, stop = 0, row_tiles * BLOCK_Q
+    if segments.q is not None:
+        k_ids = segment_ids(segments.k, segments.k_batch, batch, cols, keys, INDEX)
     start = tl.cast(skipped * BLOCK_Q, tl.int32)
     head = kv_head * group
-    row = start
+    step = start
     # One loop over heads and rows together, so that the loads stay ahead from one head to the next.
     for _ in range(tl.maximum((row_tiles - skipped) * group, 1)):
-        row = tl.multiple_of(row, BLOCK_Q)
+        row = tl.multiple_of(step if listed.base is None else tl.load(entries + step // BLOCK_Q), BLOCK_Q)
         query = load_rows(q, batch, head, row, queries, BLOCK_Q)
         upstream = load_rows(grad, batch, head, row, queries, BLOCK_Q)
         if CHUNK is None:
@@ -290,28 +308,10 @@ def attention_grad_kv(
             scores = apply_mask(scores, bias)
         # Loaded only now, and delta later still: at head size 128 no register is to spare.
         plane = (batch * heads + head) * (3 if scoring.NATURAL else 2)
-        log_sum = _load_stat(
-            stats,
-            plane,
-            row,
-            None if packing.sequences is None else queries,
-            stats_row,
-            float("inf"),
-            BLOCK_Q,
-            INDEX,
-        )
+        log_sum = _load_stat(stats, stats_row, plane, row, queries, packing, float("inf"), BLOCK_Q, INDEX)
         peak = 0.0
         if scoring.NATURAL:
-            peak = _load_stat(
-                stats,
-                plane + 2,
-                row,
-                None if packing.sequences is None else queries,
-                stats_row,
-                0.0,
-                BLOCK_Q,
-                INDEX,
-            )
+            peak = _load_stat(stats, stats_row, plane + 2, row, queries, packing, 0.0, BLOCK_Q, INDEX)
         p = weights(scores, peak, log_sum, scoring)
         # Branches, where the other kernels have a second loop: that would not fit in the registers.
         # They act on p because Ascend's compiler cannot pass a product's own result through a branch.
@@ -321,6 +321,10 @@ def attention_grad_kv(
         if window.left is not None:
             if row + BLOCK_Q - 1 + shift - window.left > col:
                 p = tl.where(cols >= rows + (shift - window.left), p, 0.0)
+        if segments.q is not None:
+            if True if listed.base is None else step >= plain * BLOCK_Q:
+                q_ids = segment_ids(segments.q, segments.q_batch, batch, rows, queries, INDEX)
+                p = tl.where(same_segment(q_ids, k_ids), p, 0.0)
         used = p
         if dropout.seed is not None:
             keep = kept(dropout_keys(dropout.seed, batch * heads + head, rows), cols, dropout.threshold)
@@ -329,16 +333,7 @@ def attention_grad_kv(
         if scoring.PROB_MOD:
             used = times_prob_mod(used, p, batch, head, rows + shift, cols)
             dp = times_prob_mod(dp, p, batch, head, rows + shift, cols)
-        delta = _load_stat(
-            stats,
-            plane + 1,
-            row,
-            None if packing.sequences is None else queries,
-            stats_row,
-            0.0,
-            BLOCK_Q,
-            INDEX,
-        )
+        delta = _load_stat(stats, stats_row, plane + 1, row, queries, packing, 0.0, BLOCK_Q, INDEX)
         ds = p * (dp - delta)
         if scoring.SCORE_MOD:
             ds = times_score_mod_grad(ds, scaled, batch, head, rows + shift, cols)
@@ -346,8 +341,8 @@ def attention_grad_kv(
             ds *= through_cap
         acc_v = dot(used.to(upstream.dtype), upstream, acc_v, PRECISION)
         acc_k = dot(ds.to(query.dtype), query, acc_k, PRECISION)
-        finished = row + BLOCK_Q >= stop
+        finished = step + BLOCK_Q >= stop
         head += finished.to(tl.int32)
-        row = tl.where(finished, start, row + BLOCK_Q)
+        step = tl.where(finished, start, step + BLOCK_Q)
     store_rows(grad_k, acc_k * scoring.scale, batch, kv_head, col, keys)
     store_rows(grad_v, acc_v * dropout.keep_scale, batch, kv_head, col, keys)

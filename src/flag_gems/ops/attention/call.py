@@ -100,6 +100,9 @@ class Options(Generic[Values]):
     slopes: Values | None = None
     sinks: Values | None = None
     hooks: Hooks = field(default_factory=Hooks)
+    q_segments: Values | None = None
+    k_segments: Values | None = None
+    """(batch, length). A query sees only the keys of its own segment, and a negative one is no segment."""
 
     @property
     def changes_scores(self) -> bool:
@@ -164,6 +167,7 @@ class Call(Options[TensorSpec]):
             "alibi": self.slopes,
             "sinks": self.sinks,
             "hooks": self.hooks.given,
+            "segments": self.q_segments,
             "packed": self.sequences,
             "paged": self.table,
         }
@@ -192,6 +196,9 @@ def check(ctx: Context, call: Call) -> None:
         f"alibi_slopes must have the shape ({heads},) or ({batch}, {heads})",
     )
     require(call.sinks is None or call.sinks.shape == (heads,), f"sinks must have the shape ({heads},)")
+    for ids, x in ((call.q_segments, q), (call.k_segments, k)) if call.q_segments or call.k_segments else ():
+        fits = ids and (ids.shape, ids.dtype) == ((batch, x.shape[2]), torch.int32)
+        require(fits, "segments must be int32, with one for each query and each key of each batch")
     if mask is not None:
         accepted = (torch.bool, torch.float32, q.dtype)
         require(mask.dtype in accepted, "the mask's dtype is not bool, float32 or q's")

@@ -10,7 +10,9 @@ from flag_gems.ops.attention.kernels import (
     Pages,
     Rows,
     Scoring,
+    Segments,
     Statistics,
+    TileList,
     Window,
     apply_mask,
     chunked_product,
@@ -24,11 +26,14 @@ from flag_gems.ops.attention.kernels import (
     hooked_scores,
     kept,
     key_range,
+    listed_tiles,
     load_rows,
     locate,
     other_side,
+    same_segment,
     scaled_scores,
     scatter_rows,
+    segment_ids,
     share_of_range,
     store_rows,
     store_statistics,
@@ -43,10 +48,11 @@ from flag_gems.templates.tile_kernels import load_tile
 @jit_with_groups(do_not_specialize=[*UNSPECIALISED, "splits", "pages_total", "pages_table_row"])
 def attention(
     q: Rows, k: Rows, v: Rows, out: Rows, saved: Statistics, lse, sinks,
-    mask: Mask, scoring: Scoring, dropout: Dropout, window: Window, packing: Packing, pages: Pages,
+    mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing, pages: Pages,
+    scoring: Scoring, dropout: Dropout,
     batches, heads, group, queries, keys, splits, band, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, PACK: tl.constexpr, CHUNK: tl.constexpr,
-    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    ONE_LOOP: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """out = softmax(scale * q @ k^T + mask) @ v, on (batch, head, length, dim); `group` heads share k and v.
 
@@ -113,26 +119,29 @@ def attention(
         total = tl.where(peak == float("-inf"), 0.0, 1.0)
 
     positions = rows + shift
-    begin, start, whole, end = key_range(
-        row // PACK + shift,
-        (row + BLOCK_Q - 1) // PACK + shift,
-        keys,
-        ahead,
-        window.left,
-        BLOCK_K,
-        window.CAUSAL,
-        mask.base is not None,
-        (window.offset is not None) or (packing.sequences is not None),
-    )
+    if listed.base is None:
+        begin, start, whole, end = key_range(
+            row // PACK + shift, (row + BLOCK_Q - 1) // PACK + shift, keys, ahead, window.left,
+            BLOCK_K, window.CAUSAL, ONE_LOOP, (window.offset is not None) or (packing.sequences is not None),
+        )  # fmt: skip
+    else:
+        # The loops then run along the list, as if its tiles were adjacent.
+        entries, plain, count = listed_tiles(listed, batch, head, tile, INDEX)
+        begin, start, whole, end = 0, 0, 0 if ONE_LOOP else plain * BLOCK_K, count * BLOCK_K
+    if segments.q is not None:
+        q_ids = segment_ids(segments.q, segments.q_batch, batch, rows, queries, INDEX)[:, None]
     if splits is not None:
         begin, start, whole, end = share_of_range(begin, start, whole, end, split, splits, BLOCK_K)
-    origin = 0 if mask.base is None else begin  # A masked loop counts from zero: see `key_range`.
+    origin = begin if ONE_LOOP else 0  # A masked loop counts from zero: see `key_range`.
     # Compiled twice: only tiles at an edge (of the diagonal or the window, past the last key or under a mask)
     # compare positions.
-    for edge in tl.static_range(0 if mask.base is None else 1, 2):
+    for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         low = whole - (start - begin) if edge else start
         for step in range(low - origin, (end if edge else whole) - origin, BLOCK_K):
-            col = edge_tile(origin + step, start, whole, window.left if edge else None, BLOCK_K)
+            if listed.base is None:
+                col = edge_tile(origin + step, start, whole, window.left if edge else None, BLOCK_K)
+            else:
+                col = tl.multiple_of(tl.load(entries + (origin + step) // BLOCK_K), BLOCK_K)
             cols = col + tl.arange(0, BLOCK_K)
             if pages.table is None:
                 key = load_rows(k, batch, kv_head, col, keys if edge else None, BLOCK_K)
@@ -152,13 +161,16 @@ def attention(
                 scores, scoring, None if scoring.slopes is None else slope, positions[:, None], cols[None, :]
             )
             scores = hooked_scores(scores, scoring, batch, head, positions[:, None], cols[None, :])
-            if mask.base is not None:
-                bias = load_tile(
-                    mask.base, row, col, queries, keys, mask.row, mask.col, BLOCK_Q, BLOCK_K, INDEX
-                )
-                scores = apply_mask(scores, bias)
             if edge:
+                if mask.base is not None:
+                    bias = load_tile(
+                        mask.base, row, col, queries, keys, mask.row, mask.col, BLOCK_Q, BLOCK_K, INDEX
+                    )
+                    scores = apply_mask(scores, bias)
                 seen = visible(positions, col, keys, ahead, window.left, BLOCK_K, window.CAUSAL)
+                if segments.q is not None:
+                    k_ids = segment_ids(segments.k, segments.k_batch, batch, cols, keys, INDEX)
+                    seen = seen & same_segment(q_ids, k_ids[None, :])
                 scores = tl.where(seen, scores, float("-inf"))
 
             new_peak = tl.maximum(

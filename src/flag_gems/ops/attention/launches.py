@@ -1,5 +1,6 @@
 """The launches of a valid call's forward and backward passes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,10 +73,16 @@ def forward(
         parts = ctx.empty((splits * q.shape[0], *out.shape[1:]), torch.float32)
         part_rows = ctx.empty((call.planes, *parts.shape[:3]), torch.float32)
     index = ctx.index_type(q, k, v, call.mask, call.table, out, parts, part_rows)
+    shared = _shared(ctx, call, seed, variant, index)
+    listed = _list_tiles(
+        ctx, call, shared, ceil_div(q.shape[2], variant.owned), variant.owned, variant.walked
+    )
     ctx.launch(
         call.hooks.bind(forward_kernels.attention),
         programs * splits,
-        **_shared(ctx, call, seed, variant, index),
+        **shared,
+        listed=listed,
+        ONE_LOOP=_masks_every_tile(shared, listed),
         **_rows(ctx, index, variant.tma and pack == 1 and variant.owned, q=q),
         **_rows(ctx, index, variant.tma and variant.walked, k=k, v=v),
         **_rows(ctx, index, out=parts),
@@ -130,6 +137,7 @@ def backward(
     shared = _shared(ctx, call, seed, variant, index)
     owned, walked = (variant.tma and height for height in (variant.owned, variant.walked))
     queries, keys = call.lengths
+    listed = _list_tiles(ctx, call, shared, padded // variant.owned, variant.owned, variant.walked)
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_q),
         q.shape[0] * q.shape[1] * _tiles(call, q.shape[2] if call.sequences else padded, variant.owned),
@@ -139,7 +147,9 @@ def backward(
         **_rows(ctx, index, out=out, grad_q=grads.q),
         saved=_statistics(rows),
         grad_lse=grad_lse and contiguous(ctx, grad_lse),
-        ONE_LOOP=bool(shared["mask"].base) or (call.left is not None and not ctx.target.compiles_edge_loops),
+        listed=listed,
+        ONE_LOOP=_masks_every_tile(shared, listed)
+        or (call.left is not None and not ctx.target.compiles_edge_loops),
         grad_mask=grads.mask,
         grad_slopes=grads.slopes,
         grad_sinks=grads.sinks,
@@ -151,6 +161,8 @@ def backward(
     )
     # Each stage of a pipeline must start at a multiple of 128 bytes for TMA to fill it.
     copies_stats = variant.tma and variant.walked * stats.dtype.itemsize % 128 == 0
+    key_tiles = ceil_div(k.shape[2], variant.owned)
+    listed = _list_tiles(ctx, call, shared, key_tiles, variant.walked, variant.owned, by_keys=True)
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_kv),
         k.shape[0] * k.shape[1] * _tiles(call, k.shape[2], variant.owned),
@@ -158,6 +170,7 @@ def backward(
         **_rows(ctx, index, walked, q=q, grad=grad),
         **_rows(ctx, index, owned, k=k, v=v),
         **_rows(ctx, index, grad_k=grads.k, grad_v=grads.v),
+        listed=listed,
         stats=ctx.descriptor(stats, (1, variant.walked)) if copies_stats else stats,
         stats_row=None if copies_stats else padded,
         band=ceil_div(_band(queries, q, grad), call.group),
@@ -166,17 +179,71 @@ def backward(
     )
 
 
+def _list_tiles(
+    ctx: Context,
+    call: Call,
+    shared: dict[str, Any],
+    tiles: int,
+    block_q: int,
+    block_k: int,
+    by_keys: bool = False,
+) -> Any:
+    """Launches what finds the tiles that a boolean mask or segments leave, unless that would not pay."""
+    mask, (batch, heads, queries, _) = shared["mask"], call.q.shape
+    mask = mask if mask.base and mask.base.dtype == torch.bool else kernels.Mask()
+    is_small = queries <= _FEW_QUERIES or (queries <= block_q and call.keys <= block_k)
+    # An additive mask must be read in every tile, and Ascend's compiler takes no address from a loaded value.
+    if (
+        mask != shared["mask"]
+        or not (mask.base or call.q_segments)
+        or is_small
+        or ctx.target.has_vector_buffer
+    ):
+        return kernels.TileList()
+    group = call.group if by_keys and mask.head else 1
+    walked = ceil_div(queries, block_q) if by_keys else ceil_div(call.keys, block_k)
+    shape = (
+        batch if mask.batch or call.q_segments else 1,
+        heads // group if mask.head else 1,
+        tiles,
+        2 * walked + 4,
+    )
+    table = ctx.empty(shape, torch.int32)
+    of_batch, of_head, _, _ = table.expand(shape).strides
+    listed = kernels.TileList(table, of_batch, of_head, shape[3])
+    ctx.launch(
+        kernels.list_tiles,
+        math.prod(shape[:3]),
+        **{name: shared[name] for name in ("mask", "segments", "window", "queries", "keys")},
+        warps=8,
+        listed=listed,
+        heads=shape[1],
+        group=group,
+        tiles=tiles,
+        BLOCK_Q=block_q,
+        BLOCK_K=block_k,
+        BY_KEYS=by_keys,
+        INDEX=ctx.index_type(table, mask.base, call.q_segments, call.k_segments),
+    )
+    return listed
+
+
+def _masks_every_tile(shared: dict[str, Any], listed: Any) -> bool:
+    return bool(shared["mask"].base or shared["segments"].q) and not listed.base
+
+
 def _prepared(ctx: Context, call: Call) -> Call:
     """With tensors as the kernels read them, and without the sides of a window that hide nothing."""
     q, k, v = (with_contiguous_rows(ctx, x) for x in (call.q, call.k, call.v))
-    slopes, sinks = (x and with_contiguous_rows(ctx, x) for x in (call.slopes, call.sinks))
+    vectors = {name: getattr(call, name) for name in ("slopes", "sinks", "q_segments", "k_segments")}
+    vectors = {name: x and with_contiguous_rows(ctx, x) for name, x in vectors.items()}
     queries = q.shape[2]
     first, last = (-queries, call.keys) if call.sequences else (call.offset, call.offset + queries - 1)
     left = None if call.left is None or call.left >= last else call.left
     # A causal call stays so at any length, which keeps its kernel and its entry in a tuning table.
     right = None if (call.right or call.offset) and first + (call.right or 0) >= call.keys - 1 else call.right
     mask = call.mask and call.mask.expand((*q.shape[:3], k.shape[2]))
-    return replace(call, q=q, k=k, v=v, mask=mask, slopes=slopes, sinks=sinks, left=left, right=right)
+    return replace(call, q=q, k=k, v=v, mask=mask, left=left, right=right, **vectors)
 
 
 def _needs_positions(call: Call) -> bool:
@@ -194,7 +261,9 @@ def _heads_as_rows(x: TensorSpec, kv_heads: int) -> TensorSpec:
 
 def _heads_in_a_tile(ctx: Context, call: Call) -> int:
     """What `_heads_as_rows` does, where no view can. A batch with pages mixes decoding with prompts."""
-    few = call.lengths[0] <= _FEW_QUERIES and not (call.mask or call.hooks.given or _is_exact(ctx, call))
+    few = call.lengths[0] <= _FEW_QUERIES and not (
+        call.mask or call.q_segments or call.hooks.given or _is_exact(ctx, call)
+    )
     return call.group if few or call.table else 1
 
 
@@ -320,6 +389,9 @@ def _shared(
 ) -> dict[str, Any]:
     """The arguments that all three kernels take."""
     q, mask, hooks, packed = call.q, call.mask, call.hooks, call.sequences
+    ids: list[Any] = [
+        y for x in (call.q_segments, call.k_segments) if x for y in (x, x.expand(x.shape).strides[0])
+    ]
     slopes = call.slopes and call.slopes.expand((1, *call.slopes.shape)[-2:])
     return {
         "warps": variant.warps,
@@ -330,6 +402,7 @@ def _shared(
         "mask": kernels.Mask(mask, *mask.expand(mask.shape).strides)
         if mask and mask.numel
         else kernels.Mask(),
+        "segments": kernels.Segments(*ids),
         "scoring": kernels.Scoring(
             scale=float(call.scale),
             softcap=call.softcap and float(call.softcap),

@@ -105,18 +105,21 @@ def programmable_op(
     hooks: str | None,
     config: Sequence[int] | None,
     layout: str,
+    q_segments: TensorSpec | None = None,
+    k_segments: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
     """Returns the result, each row's log-sum-exp, and its statistics for backward.
 
     `config` has `tiles.CONFIG_FIELDS` for the forward pass, and then for the backward pass.
     """
     call = Call(q, k, v, scale, mask, 0, left, right, offset, softcap, slopes, sinks, named(hooks))
-    call = replace(call, config=(config or ())[:_FIELDS])
+    call = replace(call, q_segments=q_segments, k_segments=k_segments, config=(config or ())[:_FIELDS])
     check(ctx, call)
     out = new_result(ctx, call, layout)
     lse, rows = ctx.empty(q.shape[:3], torch.float32), ctx.empty((call.planes, *q.shape[:3]), torch.float32)
     # PyTorch has no fused kernel that changes scores, and under a mask it computes every tile.
     ctx.does_less = call.changes_scores or call.sinks is not None or launches.skips_many_tiles(call)
+    ctx.does_less |= q_segments is not None and right is not None
     launches.forward(ctx, call, out, rows, lse=lse)
     return out, lse, rows
 
@@ -150,10 +153,12 @@ def programmable_backward_op(
     hooks: str | None,
     config: Sequence[int] | None,
     layout: str,
+    q_segments: TensorSpec | None = None,
+    k_segments: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec, TensorSpec, TensorSpec | None, TensorSpec | None]:
     """Gradients of q, k and v; and those of the slopes and the sinks, as a term for each query."""
     call = Call(q, k, v, scale, mask, 0, left, right, offset, softcap, slopes, sinks, named(hooks))
-    call = replace(call, config=(config or ())[_FIELDS:])
+    call = replace(call, q_segments=q_segments, k_segments=k_segments, config=(config or ())[_FIELDS:])
     check(ctx, call)
     check_saved(call, grad, out, rows)
     require(not grad_lse or grad_lse.shape == q.shape[:3], "grad_lse has another shape")

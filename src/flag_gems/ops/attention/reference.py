@@ -111,6 +111,9 @@ class Attention(Options[Tensor]):
     def seen(self) -> Tensor:
         lead = self._lead()
         seen = torch.ones_like(lead, dtype=torch.bool) & self._hook("mask_mod", True)
+        if self.q_segments is not None and self.k_segments is not None:
+            own = self.q_segments[:, None, :, None]
+            seen = seen & (own == self.k_segments[:, None, None, :]) & (own >= 0)
         if self.left is not None:
             seen = seen & (lead >= -self.left)
         if self.right is not None:
@@ -211,8 +214,12 @@ def attention_backward(
 
 def with_options(*args: Any) -> Attention:
     """From the arguments of `programmable_attention`."""
-    q, k, v, slopes, sinks, mask, left, right, offset, softcap, scale, hooks, _config, _layout = args
-    return Attention(q, k, v, scale, mask, 0, left, right, offset, softcap, slopes, sinks, named(hooks))
+    q, k, v, slopes, sinks, mask, left, right, offset, softcap, scale, hooks, _config, _layout, *segments = (
+        args
+    )
+    return Attention(
+        q, k, v, scale, mask, 0, left, right, offset, softcap, slopes, sinks, named(hooks), *segments
+    )
 
 
 def programmable(*args: Any) -> tuple[Tensor, Tensor, Tensor]:

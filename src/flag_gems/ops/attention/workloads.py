@@ -101,13 +101,17 @@ def causal_case(
     sinks: bool = False,
     padded: bool = False,
     hooks: str | None = None,
+    documents: bool = False,
 ) -> Case:
     """`shape` has the heads, those of k and v, the length and the head size."""
     heads, kv_heads, length, dim = shape
     q, kv = (dense((1, length, count, dim), dtype).transpose(1, 2) for count in (heads, kv_heads))
     each_head = [dense((heads,), torch.float32) if wanted else None for wanted in (slopes, sinks)]
     mask = dense((1, 1, length, length), torch.bool) if padded else None
-    return Case(label, (q, kv, kv, *each_head, mask, left, 0, 0, softcap, dim**-0.5, hooks, None, "input"))
+    segments = [dense((1, length), torch.int32)] * 2 * documents
+    return Case(
+        label, (q, kv, kv, *each_head, mask, left, 0, 0, softcap, dim**-0.5, hooks, None, "input", *segments)
+    )
 
 
 def programmable(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
@@ -115,7 +119,10 @@ def programmable(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
         yield causal_case("tiny window cap", dtype, (2, 1, 40, 32), 9, softcap=5.0)
         yield causal_case("tiny alibi sinks", dtype, (2, 1, 24, 32), slopes=True, sinks=True)
         yield causal_case("tiny hooks", dtype, (1, 1, 24, 32), hooks=EXAMPLE_HOOKS)
+        yield causal_case("tiny documents", dtype, (2, 1, 40, 32), documents=True)
         return
+    yield causal_case("llama 8 documents", dtype, (32, 8, 8192, 128), documents=True)
+    yield causal_case("llama 1B 8 documents", dtype, (32, 8, 8192, 64), documents=True)
     yield causal_case("mistral window", dtype, (32, 8, 8192, 128), 4095)
     yield causal_case("mistral window padded", dtype, (32, 8, 8192, 128), 4095, padded=True)
     yield causal_case("gemma 2 window cap", dtype, (32, 16, 8192, 128), 4095, softcap=50.0)
@@ -130,7 +137,7 @@ def programmable_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Ca
 
 
 def backward_of(case: Case) -> Case:
-    q, _, _, slopes, *_, softcap, scale, hooks, _, _ = case.args
+    q, _, _, slopes, _, _, _, _, _, softcap, scale, hooks, *_ = case.args
     changed = bool(slopes or softcap) or "score_mod" in named(hooks).given
     rows = dense((1 + keeps_peaks(q.dtype, None, scale, changed), *q.shape[:3]), torch.float32)
     return Case(case.label, (q, None, q, rows, False, *case.args))
@@ -196,7 +203,7 @@ def reshape_and_cache(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 def _without_flex(call: Attention) -> Tensor:
-    if call.softcap or call.hooks or call.slopes is not None or call.sinks is not None:
+    if call.softcap or call.hooks.given or call.slopes is not None or call.sinks is not None:
         return call.forward()[0]
     return F.scaled_dot_product_attention(
         call.q, call.k, call.v, call.seen(), scale=call.scale, enable_gqa=True
@@ -230,7 +237,8 @@ def _flex_for(
 
 def _flex_with_options(*args: Any) -> Tensor:
     call = reference.with_options(*args)
-    if call.offset or any(x is not None for x in (call.slopes, call.sinks, call.mask, call.hooks)):
+    others = call.slopes, call.sinks, call.mask, call.q_segments
+    if call.offset or call.hooks.given or any(x is not None for x in others):
         raise NotImplementedError("it is set up for a window and a cap only")
     shape = (call.q.shape[2], call.k.shape[2])
     sides = (sum(shape) if side is None else side for side in (call.left, call.right))
@@ -239,9 +247,13 @@ def _flex_with_options(*args: Any) -> Tensor:
     )
 
 
-def _small_slopes(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *_: Any) -> None:
-    if slopes is not None:
-        slopes.uniform_(0, 0.5)
+def _slopes_and_documents(*args: Any) -> None:
+    call = reference.with_options(*args)
+    if call.slopes is not None:
+        call.slopes.uniform_(0, 0.5)
+    for ids in (call.q_segments, call.k_segments):
+        if ids is not None:
+            ids.copy_(torch.arange(ids.shape[1]) * 8 // ids.shape[1])
 
 
 def _equal_lengths(q: Tensor, k: Tensor, v: Tensor, slopes: Any, sinks: Any, *tables: Any) -> None:
@@ -298,7 +310,7 @@ _declare(
     OPS["programmable_attention"],
     OPS["programmable_attention_backward"],
     _stock_with_options,
-    _small_slopes,
+    _slopes_and_documents,
     compiled_rivals={"FlexAttention": _flex_with_options},
     at_length=_windowed_at_length,
 )

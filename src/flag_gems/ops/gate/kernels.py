@@ -36,6 +36,12 @@ def gated_backward(grad, gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def gated_backward_and_product(grad, gate, up, ACTIVATION: tl.constexpr):
+    grad_gate, grad_up = gated_backward(grad, gate, up, ACTIVATION)
+    return grad_gate, grad_up, gated(gate, up, ACTIVATION)
+
+
+@triton.jit
 def _clamped(gate, up, slope, gate_max, up_min, up_max, shift):
     """NaN stays NaN, as in `torch.clamp`."""
     up = tl.where(up < up_min, up_min, up)

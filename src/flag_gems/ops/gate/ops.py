@@ -89,6 +89,29 @@ def gated_backward_op(
     return _map(ctx, kernels.gated_backward, 2, activation, grad, gate, up)
 
 
+def _backward_and_product_reference(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    grads = gated_backward_reference(grad, gate, up, activation)
+    grad.copy_(gated_reference(gate, up, activation))
+    return grads
+
+
+@declare(
+    "gated_backward_and_product",
+    reference=_backward_and_product_reference,
+    writes=("grad",),
+    cases=workloads.gated_backward,
+    custom_op=True,
+)
+def gated_backward_and_product(
+    ctx: Context, grad: TensorSpec, gate: TensorSpec, up: TensorSpec, activation: str
+) -> tuple[TensorSpec, TensorSpec]:
+    """`grad` becomes the product, for the next layer's weight gradient, which then need not save it."""
+    ctx.require_writable(grad, gate, up)
+    return _map(ctx, kernels.gated_backward_and_product, 2, activation, grad, gate, up, overwritten=[grad])
+
+
 @declare(
     "clamped_gated",
     reference=clamped_gated_reference,
@@ -147,6 +170,7 @@ def _map(
     activation: str,
     *inputs: TensorSpec,
     numbers: Sequence[As] = (),
+    overwritten: Sequence[TensorSpec] = (),
 ) -> Any:
     shape, dtype = inputs[0].shape, inputs[0].dtype
     ctx.require_dtypes(ALL_FLOATS, *inputs)
@@ -156,7 +180,7 @@ def _map(
     map_elements(
         ctx,
         function,
-        outputs,
+        [*outputs, *overwritten],
         *(As(x, math_dtype(dtype)) for x in inputs),
         *numbers,
         Constant(activation),

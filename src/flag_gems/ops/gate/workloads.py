@@ -16,6 +16,7 @@ from flag_gems.runtime.baseline import (
     backward_call,
     compiled,
     declare_baseline,
+    plain_baseline,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -91,3 +92,4 @@ declare_baseline(
         bind=_bind_backward,
     ),
 )
+declare_baseline(OPS["gated_backward_and_product"], plain_baseline(OPS["gated_backward_and_product"]))

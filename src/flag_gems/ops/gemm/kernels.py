@@ -7,7 +7,7 @@ Offsets are clamped to the matrix, so wrong ones cause no stray access. `check_o
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import main_loop, scale_and_add
+from flag_gems.templates.gemm_kernels import main_loop, picked_rows, scale_and_add
 from flag_gems.templates.tile_kernels import grouped_tile, store_tile
 
 
@@ -28,19 +28,17 @@ def check_offsets(offsets, first_program, groups, length, offsets_group, BLOCK: 
     tl.device_assert((start <= end) & (end <= length), "offs must rise from 0 to at most what it divides")
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
-def gemm_row_groups(
-    a, b, c, offsets, first_program, groups, m, n, k, bands, steps,
-    a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
-    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+@triton.jit
+def locate_band(
+    offsets, offsets_group, program, groups, m, n, bands, steps,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """c[rows of g] = a[rows of g] @ b[g], with zeros after the last group. A program owns one tile.
+    """A program's group, the corner of its tile, where the group's rows end, and how many steps it takes.
 
     Group g's bands of BLOCK_M rows are numbered from `start // BLOCK_M + g`. That wastes at most one number
     for each group, and lets a program find its group by counting, with no prefix sum.
     """
-    band, tile_n = grouped_tile(first_program + tl.program_id(0), bands, tl.cdiv(n, BLOCK_N), GROUP)
+    band, tile_n = grouped_tile(program, bands, tl.cdiv(n, BLOCK_N), GROUP)
     group = 0
     for first in range(0, groups, 128):
         others = first + tl.arange(0, 128)
@@ -49,10 +47,24 @@ def gemm_row_groups(
     start = _end(offsets, offsets_group, group - 1, groups, m)
     end = _end(offsets, offsets_group, group, groups, m)
     row = start + tl.maximum(band - start // BLOCK_M - group, 0) * BLOCK_M
-    col = tile_n * BLOCK_N
-    steps = tl.where((row < end) & (group < groups), steps, 0)
+    return group, row, tile_n * BLOCK_N, end, tl.where((row < end) & (group < groups), steps, 0)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+def gemm_row_groups(
+    a, b, c, offsets, picks, first_program, groups, m, n, k, bands, steps,
+    a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """c[rows of g] = a[rows of g] @ b[g], with zeros after the last group. A program owns one tile."""
+    group, row, col, end, steps = locate_band(
+        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, bands, steps,
+        BLOCK_M, BLOCK_N, GROUP,
+    )  # fmt: skip
     acc = main_loop(
-        a, b, group, row, col, 0, steps, end, n, k, 0, a_row, a_col, b_batch, b_row, b_col,
+        a if picks is None else picked_rows(a, picks, row, end, a_row, BLOCK_M, INDEX), b,
+        group, row, col, 0, steps, end, n, k, 0, a_row if picks is None else 0, a_col, b_batch, b_row, b_col,
         BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
     )  # fmt: skip
     store_tile(c, acc, row, col, end, n, c_row, c_col, INDEX)
@@ -60,7 +72,7 @@ def gemm_row_groups(
 
 @triton.jit(do_not_specialize=["first_program", "groups", "k"])
 def gemm_depth_groups(
-    a, b, c, offsets, first_program, groups, m, n, k,
+    a, b, c, offsets, picks, first_program, groups, m, n, k,
     a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
@@ -76,10 +88,12 @@ def gemm_depth_groups(
     start = _end(offsets, offsets_group, group - 1, groups, k)
     depth = tl.maximum(_end(offsets, offsets_group, group, groups, k) - start, 0)
     a += start.to(INDEX) * a_col
-    b += start.to(INDEX) * b_row
+    if picks is None:
+        b += start.to(INDEX) * b_row
     acc = main_loop(
-        a, b, 0, row, col, 0, tl.cdiv(depth, BLOCK_K), m, n, depth, 0, a_row, a_col, 0, b_row, b_col,
-        BLOCK_M, BLOCK_N, BLOCK_K, "pointers", "pointers", PRECISION, INDEX,
+        a, b, 0, row, col, 0, tl.cdiv(depth, BLOCK_K), m, n, depth, 0, a_row, a_col,
+        0 if picks is None else picks + start, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, "pointers", "pointers" if picks is None else "gathered", PRECISION, INDEX,
     )  # fmt: skip
     store_tile(c + group.to(INDEX) * c_batch, acc, row, col, m, n, c_row, c_col, INDEX)
 

@@ -30,7 +30,7 @@ def class_dim(rank: int) -> int:
     return min(rank - 1, 1)
 
 
-def logits(x: Tensor, softcap: float, scale: float) -> Tensor:
+def capped_logits(x: Tensor, softcap: float, scale: float) -> Tensor:
     z = x.to(math_dtype(x.dtype)) * scale
     return softcap * torch.tanh(z / softcap) if softcap else z
 
@@ -60,7 +60,7 @@ def cross_entropy_reference(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     matrix, labels, counted = _rows(x, target, ignore_index)
-    z = logits(matrix, softcap, scale)
+    z = capped_logits(matrix, softcap, scale)
     weights, log_p, lse = _weights(z, weight), z.log_softmax(1), z.logsumexp(1)
     terms = F.nll_loss(log_p, labels, ignore_index=ignore_index, reduction="none")
     factors = weights[labels * counted] * counted
@@ -97,7 +97,7 @@ def cross_entropy_backward_reference(
 ) -> Tensor:
     """It takes the softmax afresh, so it has no use for `lse_rest`."""
     matrix, labels, counted = _rows(x, target, ignore_index)
-    z = logits(matrix, softcap, scale)
+    z = capped_logits(matrix, softcap, scale)
     weights, classes = _weights(z, weight), z.shape[1]
     factors = weights[labels * counted][:, None]
     of_softmax = factors * (1 - smoothing + 2 * z_loss * lse[:, None]) + smoothing * weights.mean()

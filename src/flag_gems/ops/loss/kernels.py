@@ -298,3 +298,87 @@ def scaled_sum(value, grad, total_weight):
     if total_weight is not None:
         grad /= total_weight
     return tl.where(value == 0, 0.0, value * grad)
+
+
+# The divergence of a student's distribution s from a teacher's t, both softmaxes of scaled logits.
+
+
+@triton.jit
+def _log_sums(
+    starts, x_col, counted, width, scale, BLOCK: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr
+):
+    """Each row's largest logit, and its log-sum-exp less that."""
+    peak = tl.full(counted.shape, float("-inf"), REAL)
+    total = tl.zeros(counted.shape, REAL)
+    for first in range(0, width, BLOCK):
+        col = columns(first, BLOCK, INDEX)
+        z = _logits(starts + col * x_col, counted[:, None] & (col < width), scale, None, REAL)
+        peak, total = absorb(peak, total, tl.where(col < width, z, float("-inf")))
+    return peak[:, None], tl.log(total)[:, None]
+
+
+@triton.jit
+def _excess(log_p, log_q):
+    """p * log(p / q), which is 0 where p is."""
+    p = tl.exp(log_p)
+    return tl.where(p == 0, 0.0, p * (log_p - log_q))
+
+
+@triton.jit
+def _log_target(log_s, log_t, beta, KIND: tl.constexpr, REAL: tl.constexpr):
+    """What the student is measured against: the teacher, or the mixture (1 - beta) * s + beta * t."""
+    if KIND == "js":
+        larger = finite_peak(tl.maximum(log_s, log_t))
+        share = number(beta, REAL)
+        log_t = larger + tl.log((1 - share) * tl.exp(log_s - larger) + share * tl.exp(log_t - larger))
+    return log_t
+
+
+@triton.jit(do_not_specialize=["beta", "scale", "first_program"])
+def divergence(
+    x, teacher, factors, losses, beta, scale, rows, width, inner, first_program,
+    x_outer, x_col, x_inner, teacher_outer, teacher_col, teacher_inner,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, OVERWRITES: tl.constexpr, REAL: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """A program owns ROWS rows, and reads them twice; a third time if it OVERWRITES x with its gradient.
+
+    That is times the row's factor. A row whose factor is 0 is not read, and has no loss.
+    """
+    row = (first_program + tl.program_id(0)).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    live = row < rows
+    factor = tl.load(factors + row, live, other=0).to(REAL)
+    counted = factor != 0
+    own = row_starts(x, row, inner, x_outer, x_inner)
+    other = row_starts(teacher, row, inner, teacher_outer, teacher_inner)
+    s_peak, s_rest = _log_sums(own, x_col, counted, width, scale, BLOCK, REAL, INDEX)
+    t_peak, t_rest = _log_sums(other, teacher_col, counted, width, scale, BLOCK, REAL, INDEX)
+    of_student = tl.zeros((ROWS,), REAL)
+    of_teacher = tl.zeros((ROWS,), REAL)
+    for sweep in tl.static_range(2 if OVERWRITES else 1):
+        for first in range(0, width, BLOCK):
+            col = columns(first, BLOCK, INDEX)
+            inside = counted[:, None] & (col < width)
+            log_s = _logits(own + col * x_col, inside, scale, None, REAL) - s_peak - s_rest
+            log_t = _logits(other + col * teacher_col, inside, scale, None, REAL) - t_peak - t_rest
+            log_m = _log_target(log_s, log_t, beta, KIND, REAL)
+            if sweep == 0:
+                if KIND != "kl":
+                    of_student += tl.sum(tl.where(inside, _excess(log_s, log_m), 0.0), 1)
+                if KIND != "reverse_kl":
+                    of_teacher += tl.sum(
+                        tl.where(inside, _excess(log_t, log_s if KIND == "kl" else log_m), 0.0), 1
+                    )
+            else:
+                if KIND == "kl":
+                    result = tl.exp(log_s) - tl.exp(log_t)
+                else:
+                    result = _excess(log_s, log_m) - tl.exp(log_s) * of_student[:, None]
+                if KIND == "js":
+                    result *= 1 - number(beta, REAL)
+                result = tl.where(inside, result * (factor * number(scale, REAL))[:, None], 0.0)
+                tl.store(own + col * x_col, result.to(x.dtype.element_ty), live[:, None] & (col < width))
+    if KIND == "js":
+        of_student *= 1 - number(beta, REAL)
+        of_teacher *= number(beta, REAL)
+    tl.store(losses + row, of_student + of_teacher, live)

@@ -6,21 +6,23 @@ once, so that backward only scales. A loss for each row has to compute the logit
 It is host code over planned ops rather than one plan, so that each product follows its own tuning table.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.backends import active_backend, device_module
 from flag_gems.ops.gemm.ops import addmm_op, mm_op
 from flag_gems.ops.loss.cross_entropy_ops import (
     accumulate_product_op,
+    capped_logits,
     class_dim,
     cross_entropy_in_place_op,
     cross_entropy_op,
     cross_entropy_reference,
-    logits,
     options_of,
     scale_gradient_op,
 )
@@ -52,7 +54,7 @@ def chunk_rows(rows: int, classes: int) -> int:
     return min(ceil_div(rows, ceil_div(rows, most) * ROW_STEP) * ROW_STEP, rows) if rows else 1
 
 
-def _multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+def multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     op, operands = (mm_op, (a, b)) if bias is None else (addmm_op, (bias, a, b))
     if (
         routed or calls.settings.routed or is_traced(out)
@@ -62,7 +64,7 @@ def _multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | No
         calls.run(op, *operands, out=out)
 
 
-def _gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+def gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     real = math_dtype(x.dtype)
     # The first chunk overwrites the weight's, if there is a chunk.
     allocate = x.new_empty if x.shape[0] else x.new_zeros
@@ -71,6 +73,29 @@ def _gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> 
         allocate(linear_weight.shape, dtype=real) if wanted[1] else None,
         x.new_zeros(linear_weight.shape[:1], dtype=real) if wanted[2] else None,
     ]
+
+
+def labelled_rows(target: Tensor, ignore_index: int) -> Tensor | None:
+    """The rows to compute, if that saves a tile of them. It waits for the device to count them.
+
+    Ignored rows fill the last tile, so that few shapes occur.
+    """
+    if target.shape[0] <= ROW_STEP or is_traced(target) or _is_capturing():
+        return None
+    is_labelled = target != ignore_index
+    count = max(ceil_div(int(is_labelled.sum()), ROW_STEP), 1) * ROW_STEP
+    if count > target.shape[0] - ROW_STEP:
+        return None
+    return is_labelled.to(torch.uint8).argsort(descending=True, stable=True)[:count]
+
+
+def _is_capturing() -> bool:
+    is_capturing = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
+    return bool(is_capturing and is_capturing())
+
+
+def spread_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    return values.new_zeros((count, *values.shape[1:])).index_copy_(0, rows, values)
 
 
 @hidden_from_dynamo
@@ -90,17 +115,57 @@ def sweep(
 
     `routed` puts its products under `policy="auto"` though nothing is enabled.
     """
+    ignore_index, *_ = options
+    if (rows := labelled_rows(target, ignore_index)) is None:
+        return _sweep_all(x, linear_weight, bias, target, weight, grad, reduction, wanted, options, routed)
+    inputs, labels, grad = x.index_select(0, rows), target[rows], None if grad is None else grad[rows]
+    loss, total_weight, grad_x, grad_weight, grad_bias = _sweep_all(
+        inputs, linear_weight, bias, labels, weight, grad, reduction, wanted, options, routed
+    )
+    loss = spread_rows(loss, rows, x.shape[0]) if reduction == NONE else loss
+    grad_x = None if grad_x is None else spread_rows(grad_x, rows, x.shape[0])
+    return loss, total_weight, grad_x, grad_weight, grad_bias
+
+
+def chunks_of_logits(
+    x: Tensor, linear_weight: Tensor, bias: Tensor | None, sums: Sequence[Tensor | None], routed: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    """The caller turns each chunk into its gradient, which is then added to the `gradient_sums`."""
     rows, classes = x.shape[0], linear_weight.shape[0]
-    height = chunk_rows(rows, classes)
-    grad_x, grad_weight, grad_bias = _gradient_sums(x, linear_weight, wanted)
+    height, (grad_x, grad_weight, grad_bias) = chunk_rows(rows, classes), sums
     # Rows are padded so that the products can use aligned accesses whatever the vocabulary.
     scratch = x.new_empty((height, ceil_div(classes, 16) * 16))
-    losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
     for first in range(0, max(rows, 1), height):
-        chunk = slice(first, first + height)
-        inputs, labels = x[chunk], target[chunk]
+        inputs = x[chunk := slice(first, first + height)]
         logits = scratch[: inputs.shape[0], :classes]
-        _multiply(routed, logits, inputs, linear_weight.T, bias)
+        multiply(routed, logits, inputs, linear_weight.T, bias)
+        yield chunk, logits
+        if grad_x is not None:
+            multiply(routed, grad_x[chunk], logits, linear_weight)
+        if grad_weight is not None and rows:
+            accumulate_product_op(
+                grad_weight, logits.T, inputs, not first, routed=routed or calls.settings.routed
+            )
+        if grad_bias is not None:
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+
+
+def _sweep_all(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    reduction: int,
+    wanted: Sequence[bool],
+    options: Sequence[Any],
+    routed: bool,
+) -> Results:
+    grad_x, grad_weight, grad_bias = sums = gradient_sums(x, linear_weight, wanted)
+    losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
+    for chunk, logits in chunks_of_logits(x, linear_weight, bias, sums, routed):
+        labels = target[chunk]
         if any(wanted):
             upstream = None if grad is None else grad[chunk]
             loss, total_weight = cross_entropy_in_place_op(logits, upstream, labels, weight, *options)
@@ -109,14 +174,6 @@ def sweep(
             loss, _, total_weight, _ = cross_entropy_op(logits, labels, weight, partial, True, *options)
         losses.append(loss)
         weights.append(total_weight)
-        if grad_x is not None:
-            _multiply(routed, grad_x[chunk], logits, linear_weight)
-        if grad_weight is not None and rows:
-            accumulate_product_op(
-                grad_weight, logits.T, inputs, not first, routed=routed or calls.settings.routed
-            )
-        if grad_bias is not None:
-            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     if cross_entropy_in_place_op.counter.triton > launched:
         cross_entropy_op.counter.triton += 1  # The name by which a fused loss is selected.
     if reduction == NONE:
@@ -139,7 +196,7 @@ def _fake_sweep(
     real = math_dtype(x.dtype)
     if reduction == NONE:
         return x.new_empty(x.shape[:1], dtype=real), None, None, None, None
-    return x.new_empty((), dtype=real), x.new_empty((), dtype=real), *_gradient_sums(x, linear_weight, wanted)
+    return x.new_empty((), dtype=real), x.new_empty((), dtype=real), *gradient_sums(x, linear_weight, wanted)
 
 
 _LEARNED = ("x", "linear_weight", "bias")
@@ -156,7 +213,8 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     wanted, options = [needs.x, needs.linear_weight, needs.bias], options_of(saved)
     if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
         leave_to_pytorch(cross_entropy_op, reason)
-        found = _differentiable_gradients(grad, inputs, wanted, saved.reduction, options)
+        rest = saved.target, saved.weight, saved.reduction, *options
+        found = differentiable_gradients(lambda *layer: whole_loss(*layer, *rest), inputs[:3], wanted, grad)
     elif saved.reduction == NONE:
         _, _, *sums = _run(*inputs, grad, SUM, wanted, *options)
         found = [None if each is None else each.to(saved.x.dtype) for each in sums]
@@ -172,18 +230,18 @@ def scaled(sums: Sequence[Any], grad: Tensor, reduction: int, x: Tensor) -> list
     return [None if each is None else scale_gradient_op(each, grad, divisor, x) for each in sums[1:]]
 
 
-def _differentiable_gradients(
-    grad: Tensor, tensors: Sequence[Any], wanted: Sequence[bool], reduction: int, options: Sequence[Any]
+def differentiable_gradients(
+    loss_of: Callable[..., Tensor], layer: Sequence[Any], wanted: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
+    """Of a layer's input, weight and bias, by PyTorch's own ops."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that an input that was computed from another, as with tied weights, is not counted twice.
-        x, linear_weight, bias = (None if each is None else each.view_as(each) for each in tensors[:3])
-        loss = whole_loss(x, linear_weight, bias, *tensors[3:], reduction, *options)
-    leaves: list[Any] = [
-        each for each, needed in zip((x, linear_weight, bias), wanted, strict=True) if needed
-    ]
-    found = iter(torch.autograd.grad(loss, leaves, grad, create_graph=create_graph))
+        layer = [None if each is None else each.view_as(each) for each in layer]
+        loss = loss_of(*layer)
+    found = iter(
+        torch.autograd.grad(loss, list(itertools.compress(layer, wanted)), grad, create_graph=create_graph)
+    )
     return [next(found) if needed else None for needed in wanted]
 
 
@@ -253,7 +311,7 @@ def cross_entropy_loss(
     z_loss: float = 0.0,
 ) -> Tensor:
     """`F.cross_entropy` of softcap * tanh(inp / softcap), plus z_loss * logsumexp^2 for each row."""
-    how, options = _reduction(reduction), _options(ignore_index, label_smoothing, softcap, z_loss, 1.0)
+    how, options = reduction_code(reduction), _options(ignore_index, label_smoothing, softcap, z_loss, 1.0)
     if not inp.ndim or not inp.is_floating_point():
         raise RuntimeError(
             f"inp is {inp.dtype} of shape {tuple(inp.shape)}; it must be floats with a dimension of classes"
@@ -261,7 +319,7 @@ def cross_entropy_loss(
     dim, widen = class_dim(inp.ndim), is_autocasting(inp)
     if target.is_floating_point():
         leave_to_pytorch(cross_entropy_op, "the targets are probabilities")
-        z = logits(inp, softcap or 0.0, 1.0)
+        z = capped_logits(inp, softcap or 0.0, 1.0)
         loss = _against_probabilities(z, target, weight, reduction, ignore_index, label_smoothing, z_loss)
         return loss if widen else loss.to(inp.dtype)
     _check_classes(target, weight, inp.shape[:dim] + inp.shape[dim + 1 :], inp.shape[dim])
@@ -288,11 +346,11 @@ def linear_cross_entropy(
     x is (..., hidden), `linear_weight` is (classes, hidden) and `target` is (...).
     """
     how, options = (
-        _reduction(reduction),
+        reduction_code(reduction),
         _options(ignore_index, label_smoothing, softcap, z_loss, logit_scale),
     )
     x, linear_weight, bias = autocast(x, linear_weight, bias)
-    _check_linear(x, linear_weight, bias)
+    check_linear(x, linear_weight, bias)
     _check_classes(target, weight, x.shape[:-1], linear_weight.shape[0])
     tensors = (x.reshape(target.numel(), x.shape[-1]), linear_weight, bias, target.flatten(), weight)
     if reason := obstacle(tensors):
@@ -301,7 +359,7 @@ def linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _reduction(name: str) -> int:
+def reduction_code(name: str) -> int:
     if name not in REDUCTIONS:
         raise ValueError(f"reduction is {name!r}; it must be 'none', 'mean' or 'sum'")
     return REDUCTIONS[name]
@@ -331,7 +389,7 @@ def _check_classes(target: Tensor, weight: Tensor | None, shape: Sequence[int], 
         raise RuntimeError("weight requires a gradient; class weights have none, so detach it")
 
 
-def _check_linear(x: Tensor, linear_weight: Tensor, bias: Tensor | None) -> None:
+def check_linear(x: Tensor, linear_weight: Tensor, bias: Tensor | None) -> None:
     fits = linear_weight.ndim == 2 and x.shape[-1:] == linear_weight.shape[1:]
     if not fits or (bias is not None and bias.shape != linear_weight.shape[:1]):
         raise RuntimeError(

@@ -204,3 +204,14 @@ declare_baseline(
 for _op in (OPS["cross_entropy_in_place"], OPS["accumulate_product"]):
     declare_baseline(_op, plain_baseline(_op, comparable=_with_first_argument))
 declare_baseline(OPS["scale_gradient"], plain_baseline(OPS["scale_gradient"]))
+
+
+def divergence(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    logits = dense((5, 70) if tiny else (4096, 128256), dtype)
+    for kind in ("kl", "reverse_kl", "js"):
+        yield Case(kind, (logits, logits, dense(logits.shape[:1], torch.float32), True, kind, 0.5, 1.0))
+
+
+declare_baseline(
+    OPS["divergence"], plain_baseline(OPS["divergence"], comparable=lambda results, x, *_: [*results, x])
+)

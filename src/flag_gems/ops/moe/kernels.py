@@ -4,6 +4,9 @@
 import triton
 import triton.language as tl
 
+from flag_gems.ops.gate.kernels import gated, gated_backward
+from flag_gems.ops.gemm.kernels import locate_band
+from flag_gems.templates.gemm_kernels import picked_rows, sum_steps
 from flag_gems.templates.tile_kernels import lanes, load_tile, store_tile
 
 # Each token's k likeliest experts.
@@ -63,12 +66,15 @@ def _expert_of(slot, ids, expert_map, slots, mapped, experts):
     return tl.where((named >= 0) & (named < experts), named, -1).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["slots", "mapped", "experts", "first_program"])
+@triton.jit(do_not_specialize=["slots", "k", "mapped", "experts", "first_program"])
 def place_slots(
-    ids, expert_map, places, ends, slots, mapped, experts, first_program,
+    ids, expert_map, places, slot_at, token_at, ends, slots, k, mapped, experts, first_program,
     BLOCK: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A stable counting sort. A program owns an expert: it counts earlier slots, then places its own."""
+    """A stable counting sort. A program owns an expert: it counts earlier slots, then places its own.
+
+    `slot_at` and `token_at` say what lies at each place, up to the last expert's end.
+    """
     expert = first_program + tl.program_id(0)
     lane = tl.arange(0, BLOCK).to(INDEX)
     earlier = tl.zeros((BLOCK,), tl.int32)
@@ -82,24 +88,96 @@ def place_slots(
         own = (named == expert).to(tl.int32)
         # The first program also marks the slots that nobody owns.
         written = (tl.maximum(named, 0) == expert) & (slot < slots)
-        tl.store(places + slot, own * (end + tl.cumsum(own, 0)) - 1, written)
+        place = own * (end + tl.cumsum(own, 0)) - 1
+        tl.store(places + slot, place, written)
+        tl.store(slot_at + place, slot, own != 0)
+        tl.store(token_at + place, slot // k, own != 0)
         end += tl.sum(own)
     tl.store(ends + expert, end)
 
 
 @triton.jit(do_not_specialize=["slots", "k", "first_program"])
 def spread_tokens(
-    x, rows, places, weights, slots, k, width, x_row, first_program,
+    x, rows, places, slots, k, width, x_row, first_program,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Copies each slot's token to its place, times its weight if there are `weights`."""
+    """Copies each slot's token to its place, for a chip whose products cannot gather."""
     slot, col = lanes(first_program, width, ROWS, COLS, INDEX)
     place = tl.load(places + slot, slot < slots, other=-1).to(INDEX)[:, None]
     moved = (place >= 0) & (col < width)
-    tile = tl.load(x + ((slot // k)[:, None] * x_row + col), moved)
+    tl.store(rows + (place * width + col), tl.load(x + ((slot // k)[:, None] * x_row + col), moved), moved)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+def project_tokens(
+    a, b, up, c, projected, offsets, picks, weights, slot_at, first_program, groups, m, n, k, bands, steps,
+    a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """c = activation(w * a @ b[g]) * (w * a @ up[g]), for each expert's tokens; w is 1 without `weights`.
+
+    A program owns one tile. It may keep the two products, side by side, in `projected`.
+    """
+    group, row, col, end, steps = locate_band(
+        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, bands, steps,
+        BLOCK_M, BLOCK_N, GROUP,
+    )  # fmt: skip
+    gates, ups = sum_steps(
+        a if picks is None else picked_rows(a, picks, row, end, a_row, BLOCK_M, INDEX), b, up,
+        group, row, col, 0, steps, end, n, k, 0, a_row if picks is None else 0, a_col, b_batch, b_row, b_col,
+        None, None, None, None, None, None, None, None,
+        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+    )  # fmt: skip
+    # Rounded, as backward will read them.
+    gates, ups = gates.to(c.dtype.element_ty), ups.to(c.dtype.element_ty)
+    if projected is not None:
+        store_tile(projected, gates, row, col, end, n, 2 * n, 1, INDEX)
+        store_tile(projected + n, ups, row, col, end, n, 2 * n, 1, INDEX)
+    gates, ups = gates.to(tl.float32), ups.to(tl.float32)
     if weights is not None:
-        tile = tile.to(tl.float32) * tl.load(weights + slot, slot < slots).to(tl.float32)[:, None]
-    tl.store(rows + (place * width + col), tile.to(rows.dtype.element_ty), moved)
+        places = row + tl.arange(0, BLOCK_M)
+        owned = (places < end) & (group < groups)
+        weight = tl.load(weights + tl.load(slot_at + places, owned, other=0), owned, other=0).to(tl.float32)
+        gates, ups = gates * weight[:, None], ups * weight[:, None]
+    store_tile(c, gated(gates, ups, ACTIVATION), row, col, end, n, c_row, c_col, INDEX)
+
+
+@triton.jit(do_not_specialize=["slots", "first_program"])
+def gate_slots_backward(
+    hidden, projected, places, weights, grad_projected, grad_weights, slots, width, first_program,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ACTIVATION: tl.constexpr, WEIGH_INPUT: tl.constexpr,
+    INDEX: tl.constexpr,
+):  # fmt: skip
+    """From the gradient of each slot's hidden row, to those of its projections and its weight.
+
+    A program owns ROWS slots. `hidden` holds that gradient, and then what met the second matrix.
+    """
+    slot = (first_program + tl.program_id(0)).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    place = tl.load(places + slot, slot < slots, other=-1).to(INDEX)[:, None]
+    weight = tl.load(weights + slot, slot < slots).to(tl.float32)[:, None]
+    terms = tl.zeros((ROWS, COLS), tl.float32)
+    for first in range(0, width, COLS):
+        col = first + tl.arange(0, COLS)[None, :]
+        inside = (place >= 0) & (col < width)
+        at, pair = place * width + col, place * (2 * width) + col
+        grad = tl.load(hidden + at, inside, other=0).to(tl.float32)
+        gate = tl.load(projected + pair, inside, other=0).to(tl.float32)
+        up = tl.load(projected + (pair + width), inside, other=0).to(tl.float32)
+        if WEIGH_INPUT:
+            product = gated(gate * weight, up * weight, ACTIVATION)
+            grad_gate, grad_up = gated_backward(grad, gate * weight, up * weight, ACTIVATION)
+            terms += tl.where(inside, grad_gate * gate + grad_up * up, 0.0)
+        else:
+            product = gated(gate, up, ACTIVATION)
+            grad_gate, grad_up = gated_backward(grad, gate, up, ACTIVATION)
+            terms += grad * product
+            product *= weight
+        tl.store(hidden + at, product.to(hidden.dtype.element_ty), inside)
+        tl.store(grad_projected + pair, (grad_gate * weight).to(hidden.dtype.element_ty), inside)
+        tl.store(grad_projected + (pair + width), (grad_up * weight).to(hidden.dtype.element_ty), inside)
+    tl.store(grad_weights + slot, tl.sum(terms, 1).to(grad_weights.dtype.element_ty), slot < slots)
 
 
 @triton.jit(do_not_specialize=["tokens", "k", "first_program"])

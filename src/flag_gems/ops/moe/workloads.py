@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.gate.ops import gated_reference
-from flag_gems.runtime.baseline import Baseline, declare_baseline
+from flag_gems.runtime import calls
+from flag_gems.runtime.baseline import Baseline, Call, Implementation, backward_call, declare_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -23,17 +25,32 @@ def topk_softmax(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("2 of 8", (dense((tokens, 8), dtype), 2, False))
 
 
-def fused_experts(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    def case(label: str, tokens: int, k: int, experts: int, width: int, inner: int) -> Case:
-        matrices = dense((experts, 2 * inner, width), dtype), dense((experts, width, inner), dtype)
-        routing = dense((tokens, k), torch.float32), dense((tokens, k), torch.int32)
-        return Case(label, (dense((tokens, width), dtype), *matrices, *routing, None, "silu", False))
+def _case(label: str, dtype: torch.dtype, tokens: int, k: int, experts: int, width: int, inner: int) -> Case:
+    matrices = dense((experts, 2 * inner, width), dtype), dense((experts, width, inner), dtype)
+    routing = dense((tokens, k), torch.float32), dense((tokens, k), torch.int32)
+    return Case(label, (dense((tokens, width), dtype), *matrices, *routing, None, "silu", False))
 
+
+def fused_experts(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     if tiny:
-        yield case("tiny", 12, 2, 3, 32, 16)
+        yield _case("tiny", dtype, 12, 2, 3, 32, 16)
     else:
-        yield case("Qwen3 decoding", 32, 8, 128, 2048, 768)
-        yield case("Mixtral prompt", 4096, 2, 8, 4096, 14336)
+        yield _case("Qwen3 decoding", dtype, 32, 8, 128, 2048, 768)
+        yield _case("Mixtral prompt", dtype, 4096, 2, 8, 4096, 14336)
+
+
+def trained_experts(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    yield (
+        _case("tiny", dtype, 12, 2, 3, 32, 16)
+        if tiny
+        else _case("Qwen3 training", dtype, 8192, 8, 128, 2048, 768)
+    )
+
+
+def trained_experts_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    for case in trained_experts(dtype, tiny):
+        x, w1, _, _, ids, *_ = case.args
+        yield Case(case.label, (x, dense((ids.numel, w1.shape[1]), dtype), [True] * 3, *case.args))
 
 
 # The router is timed beside softmax and topk, and the experts beside a sort and PyTorch's grouped GEMM.
@@ -92,4 +109,30 @@ declare_baseline(
 declare_baseline(
     OPS["fused_experts"],
     Baseline(_grouped, functools.partial(fused_experts, tiny=True), make_valid=_route),
+)
+
+
+def _save_forward(grad: Tensor, projected: Tensor, wanted: Any, *args: Any) -> None:
+    _route(*args)
+    if not grad.is_meta:
+        projected.copy_(calls.run(OPS["trained_experts"], *args)[1])
+
+
+def _bind_backward(forward: Implementation, grad: Tensor, projected: Tensor, wanted: Any, *args: Any) -> Call:
+    x, w1, w2, weights, *rest = args
+    return backward_call(lambda *learned: forward(*learned, *rest), (x, w1, w2, weights), (grad,))
+
+
+declare_baseline(
+    OPS["trained_experts"],
+    Baseline(_grouped, functools.partial(trained_experts, tiny=True), make_valid=_route),
+)
+declare_baseline(
+    OPS["trained_experts_backward"],
+    Baseline(
+        _grouped,
+        functools.partial(trained_experts_backward, tiny=True),
+        make_valid=_save_forward,
+        bind=_bind_backward,
+    ),
 )

@@ -258,6 +258,55 @@ def adam(
         )  # fmt: skip
 
 
+@triton.jit
+def _stored(x, like):
+    return cast(cast(x, like.dtype.element_ty), x.dtype)
+
+
+@triton.jit
+def _update_by_steps(
+    param, grad, mean, square, at, inside, shrink, l2, gain1, beta2, gain2, unbias, eps, step_size,
+    MAXIMIZE: tl.constexpr, L2: tl.constexpr,
+):  # fmt: skip
+    p = read(param, at, inside, eps.dtype)
+    g = read(grad, at, inside, eps.dtype)
+    m = read(mean, at, inside, eps.dtype)
+    v = read(square, at, inside, eps.dtype)
+    if MAXIMIZE:
+        g = -g
+    if L2:
+        g = _stored(g + l2 * p, param)
+    m = _stored(lerp(m, g, gain1, None), param)
+    v = _stored(_stored(v * beta2, param) + gain2 * (g * g), param)
+    root = _stored(_stored(_quotient(_stored(square_root(v), param), unbias), param) + eps, param)
+    write(mean, at, inside, m)
+    write(square, at, inside, v)
+    write(param, at, inside, _stored(p * shrink, param) + step_size * _quotient(m, root))
+
+
+@triton.jit
+def adam_by_steps(
+    chunk, param, grad, mean, square, size, shrink, l2, gain1, beta2, gain2, unbias, eps, step_size, blocks,
+    MAXIMIZE: tl.constexpr, L2: tl.constexpr, MATH: tl.constexpr, BLOCK: tl.constexpr, TAIL: tl.constexpr,
+):  # fmt: skip
+    """It rounds wherever PyTorch's eight passes store, since in a half type that changes the training."""
+    kept, decay, floor = number(shrink, MATH), number(l2, MATH), number(eps, MATH)
+    new1, old2, new2 = number(gain1, MATH), number(beta2, MATH), number(gain2, MATH)
+    correction, rate = number(unbias, MATH), number(step_size, MATH)
+    begin, whole, end = chunk_bounds(chunk, size, blocks, BLOCK)
+    for first in range(begin, whole, BLOCK):
+        _update_by_steps(
+            param, grad, mean, square, first + tl.arange(0, BLOCK), None,
+            kept, decay, new1, old2, new2, correction, floor, rate, MAXIMIZE, L2,
+        )  # fmt: skip
+    for first in range(whole, end, TAIL):
+        at = first + tl.arange(0, TAIL)
+        _update_by_steps(
+            param, grad, mean, square, at, at < end,
+            kept, decay, new1, old2, new2, correction, floor, rate, MAXIMIZE, L2,
+        )  # fmt: skip
+
+
 # Loss scaling: unscaling gradients, and moving the scale.
 
 

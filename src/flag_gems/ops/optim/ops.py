@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from flag_gems.ops.optim import kernels, workloads
 from flag_gems.ops.optim.lists import Job, Row, choose_variant, launch_jobs, launch_rows, require_lists
@@ -73,8 +74,7 @@ def _declare(name: str, decay: str) -> Op:
         rows = []
         for place, (param, step) in enumerate(zip(params, steps, strict=True)):
             updated = {role: tensors[place] for role, tensors in lists.items()}
-            alike = all((x.shape, x.dtype) == (param.shape, param.dtype) for x in updated.values())
-            require(alike, "a gradient or a moment differs from its parameter in shape or dtype")
+            _require_alike(*updated.values())
             read = {} if grad_scale else {"grad": updated.pop("grad")}
             rows.append(Row(updated, read=read, own={"step": step}, shared=shared[math_dtype(param.dtype)]))
         launch_rows(ctx, "adam", kernels.adam, rows, choose_variant(ctx, params, vectors=1))
@@ -84,6 +84,71 @@ def _declare(name: str, decay: str) -> Op:
 
 fused_adam_ = _declare("fused_adam_", decay="l2")
 fused_adamw_ = _declare("fused_adamw_", decay="decoupled")
+
+_FACTORS = ("shrink", "l2", "gain1", "beta2", "gain2", "unbias", "eps", "step_size")
+
+
+def _adam_step_reference(
+    params: list[Tensor], grads: list[Tensor], means: list[Tensor], squares: list[Tensor], *options: Any
+) -> None:
+    shrink, l2, gain1, beta2, gain2, unbias, eps, step_size, maximize = options
+    signed: Any = torch._foreach_neg(grads) if maximize else grads
+    signed = torch._foreach_add(signed, params, alpha=l2) if l2 else signed
+    torch._foreach_mul_(params, shrink)
+    torch._foreach_lerp_(means, signed, gain1)
+    torch._foreach_mul_(squares, beta2)
+    torch._foreach_addcmul_(squares, signed, signed, gain2)
+    roots = torch._foreach_sqrt(squares)
+    torch._foreach_div_(roots, unbias)
+    torch._foreach_add_(roots, eps)
+    torch._foreach_addcdiv_(params, means, roots, step_size)
+
+
+@declare(
+    "adam_step",
+    reference=_adam_step_reference,
+    runtime_scalars=_FACTORS,
+    writes=("params", "means", "squares"),
+    cases=functools.partial(
+        workloads.lists, [*["tensors"] * 4, 0.9999, 0.0, 0.1, 0.999, 0.001, 0.1, 1e-8, -1e-3, False]
+    ),
+)
+def adam_step(
+    ctx: Context,
+    params: list[TensorSpec],
+    grads: list[TensorSpec],
+    means: list[TensorSpec],
+    squares: list[TensorSpec],
+    shrink: Scalar,
+    l2: Scalar,
+    gain1: Scalar,
+    beta2: Scalar,
+    gain2: Scalar,
+    unbias: Scalar,
+    eps: Scalar,
+    step_size: Scalar,
+    maximize: bool,
+) -> None:
+    """What torch.optim's default Adam and AdamW compute, from the factors that they work out on the host."""
+    require_lists(params, grads, means, squares)
+    ctx.require_dtypes(ALL_FLOATS, *params)
+    factors = dict(zip(_FACTORS, (shrink, l2, gain1, beta2, gain2, unbias, eps, step_size), strict=True))
+    shared = {
+        dtype: {role: ctx.number(value, dtype) for role, value in factors.items()}
+        | {"MAXIMIZE": maximize, "L2": not equals(l2, 0), "MATH": triton_dtype(dtype)}
+        for dtype in {math_dtype(x.dtype) for x in params}
+    }
+    rows = []
+    for param, grad, mean, square in zip(params, grads, means, squares, strict=True):
+        _require_alike(param, grad, mean, square)
+        updated = {"param": param, "mean": mean, "square": square}
+        rows.append(Row(updated, read={"grad": grad}, shared=shared[math_dtype(param.dtype)]))
+    launch_rows(ctx, "adam_step", kernels.adam_by_steps, rows, choose_variant(ctx, params, vectors=1))
+
+
+def _require_alike(param: TensorSpec, *others: TensorSpec) -> None:
+    alike = all((x.shape, x.dtype) == (param.shape, param.dtype) for x in others)
+    require(alike, "a gradient or a moment differs from its parameter in shape or dtype")
 
 
 @declare(

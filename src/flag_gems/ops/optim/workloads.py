@@ -107,3 +107,11 @@ declare_baseline(
         stock=_stock_unscale,
     ),
 )
+declare_baseline(
+    OPS["adam_step"],
+    plain_baseline(
+        OPS["adam_step"],
+        make_valid=lambda params, grads, means, squares, *_: _positive(squares),
+        comparable=lambda results, params, grads, means, squares, *_: [*params, *means, *squares],
+    ),
+)

@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 
 from flag_gems.backends import Target, active_backend
 from flag_gems.dispatch.activation import use_gems
-from flag_gems.fusion.transformers.lazy_logits import LazyTensor
+from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.plan import Decline, Plan

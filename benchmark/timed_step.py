@@ -1,9 +1,10 @@
-"""One training step of Llama-3.2-1B with random weights: forward, backward and AdamW."""
+"""One training step of a job on a device: forward, backward and AdamW."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,32 +13,21 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
-from transformers.models.llama import modeling_llama
 
 import flag_gems
 from benchmark.bench import Bench, Samples, spreads, why_absent
+from benchmark.jobs import JOBS, Job, optimizer_of
 from benchmark.run_file import OURS, STOCK, Row
 from flag_gems.runtime.baseline import Call
 from flag_gems.toolkit.measure.check import WrongResult
 from flag_gems.toolkit.measure.clocks import medians
-from flag_gems.toolkit.roofline.steps import LLAMA_3_2_1B
 
-BATCH, LENGTH = 4, 4096
-TINY = LLAMA_3_2_1B | {
-    "vocab_size": 64,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-}
+TIMED = JOBS | {"full": dataclasses.replace(JOBS["full"], length=4096)}
 
 # For each parameter's gradient. Rounding through all the layers stays below; a wrong kernel gives about 1.
 _GRADIENT_LIMIT = 0.2
+_ROUTED_GRADIENT_LIMIT = 0.5
+"""Rounding also sends some tokens to other experts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,29 +41,18 @@ class _SelfTimed:
         return [call() for call in calls]
 
 
-def random_llama(
-    device: torch.device, sizes: dict[str, Any], dtype: torch.dtype, batch: int, length: int
-) -> tuple[Any, Tensor]:
-    torch.manual_seed(0)
-    with device:
-        config = LlamaConfig(**copy.deepcopy(sizes), use_cache=False)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
-        return model, torch.randint(config.vocab_size, (batch, length))
-
-
-def time_training(
-    bench: Bench, sizes: dict[str, Any], dtype: torch.dtype, batch: int, length: int
-) -> tuple[Row, Samples]:
+def time_training(bench: Bench, job: Job, dtype: torch.dtype) -> tuple[Row, Samples]:
     """The sides take turns on one set of parameters, so each peak holds the same model and optimizer."""
-    model, tokens = random_llama(bench.device, sizes, dtype, batch, length)
-    sides, absent = _checked_sides(bench, model, tokens)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    model = job.model(bench.device, dtype)
+    loss = functools.partial(job.loss, inputs=job.inputs(bench.device), dtype=dtype)
+    sides, absent = _checked_sides(bench, job, model, loss)
+    optimizer = optimizer_of(model)
 
     def step(side: _Side) -> float:
         with side.scope():
             bench.module.synchronize()
             start = time.perf_counter()
-            side.model(input_ids=tokens, labels=tokens).loss.backward()
+            loss(side.model).backward()
             optimizer.step()
             optimizer.zero_grad()
             bench.module.synchronize()
@@ -83,32 +62,34 @@ def time_training(
     samples = dataclasses.replace(bench, clock=_SelfTimed()).sample(steps)
     row = Row(
         "training",
-        "Llama-3.2-1B" if sizes is LLAMA_3_2_1B else "tiny Llama",
-        f"{batch} x {length} tokens",
+        job.title,
+        f"{job.batch} x {job.length} tokens",
         str(dtype).removeprefix("torch."),
         "wall",
         medians(samples),
         spreads(samples),
         absent,
         bench.peak_bytes(steps, beyond_inputs=False),
-        tokens=batch * length,
+        tokens=job.batch * job.length,
     )
     return row, samples
 
 
-def _checked_sides(bench: Bench, model: Any, tokens: Tensor) -> tuple[dict[str, _Side], dict[str, str]]:
+def _checked_sides(
+    bench: Bench, job: Job, model: Any, loss: Callable[[Any], Tensor]
+) -> tuple[dict[str, _Side], dict[str, str]]:
     def gradients(side: _Side) -> dict[str, Tensor]:
         model.zero_grad()
         with side.scope():
-            side.model(input_ids=tokens, labels=tokens).loss.backward()
-        found = {name: parameter.grad for name, parameter in model.named_parameters()}
+            loss(side.model).backward()
+        found = {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
         model.zero_grad()
         return found
 
     def checked(side: _Side) -> _Side:
         for name, gradient in gradients(side).items():
             error = float((gradient.float() - wanted[name]).norm() / wanted[name].float().norm())
-            if not error <= _GRADIENT_LIMIT:
+            if not error <= (_ROUTED_GRADIENT_LIMIT if job.has_experts else _GRADIENT_LIMIT):
                 raise WrongResult(f"the gradient of {name} is off by {error:.2g}")
         return side
 
@@ -116,7 +97,9 @@ def _checked_sides(bench: Bench, model: Any, tokens: Tensor) -> tuple[dict[str, 
     wanted = gradients(sides[STOCK])
     flag_gems.reset_stats()
     sides[OURS] = checked(_Side(model, lambda: flag_gems.use_gems(policy="triton", strict=True)))
-    if idle := [op for op in ("mm", "attention", "rms_norm", "rope") if not flag_gems.stats()[op].triton]:
+    wanted_ops = ["mm", "programmable_attention" if job.documents > 1 else "attention", "rms_norm", "rope"]
+    wanted_ops += ["fused_experts"] * job.has_experts
+    if idle := [op for op in wanted_ops if not flag_gems.stats()[op].triton]:
         raise WrongResult(f"the step did not reach our {', '.join(idle)}")
     sides["flag_gems auto"] = checked(_Side(model, lambda: flag_gems.use_gems(policy="auto")))
     rivals = {"Liger": liger, **({"torch.compile": _compiled} if bench.compiled_rivals else {})}
@@ -136,13 +119,15 @@ def _compiled(model: Any) -> _Side:
 
 def liger(model: Any) -> _Side:
     """Liger cannot undo its patches, so it gets a twin of the model, and its RoPE only during its turn."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-    before = dict(vars(modeling_llama))
+    base = twin.get_base_model() if hasattr(twin, "peft_config") else twin
+    modeling = sys.modules[type(base).__module__]
+    before = dict(vars(modeling))
     try:
-        apply_liger_kernel_to_llama(model=twin)
-        rope = modeling_llama.apply_rotary_pos_emb
+        MODEL_TYPE_TO_APPLY_LIGER_FN[base.config.model_type](model=base)
+        rope = modeling.apply_rotary_pos_emb
     finally:
-        vars(modeling_llama).update(before)
-    return _Side(twin, lambda: mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope))
+        vars(modeling).update(before)
+    return _Side(twin, lambda: mock.patch.object(modeling, "apply_rotary_pos_emb", rope))

@@ -1,0 +1,23 @@
+"""transformers' experts, which reach a captured graph as one call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from flag_gems.fusion.sites import Graph, Match, Pattern
+from flag_gems.fusion.terms import Term
+from flag_gems.fusion.transformers import experts
+
+
+def _find(graph: Graph, term: Term) -> Iterator[Match]:
+    if term.node.target is experts.stock_experts:
+        arguments: Any = term.node.args
+        tensors, options = arguments[:5], arguments[5:]
+
+        def run(*inputs: Any) -> Any:
+            out = experts.attempt(*inputs, *options)
+            return out if out is None else [out]
+
+        yield Match("experts", experts.OP, [graph.terms[node] for node in tensors], (term,), run)
+
+
+EXPERTS = Pattern(_find, frozenset())

@@ -1,0 +1,185 @@
+"""Linear layers that share an input, their LoRA adapters, and the norm or the gate that makes that input."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.fusion.patterns import gate, norm
+from flag_gems.fusion.projections import Linear, add_adapter, project, saves_activations
+from flag_gems.fusion.sites import Graph, Match, Pattern
+from flag_gems.fusion.terms import Term, either_way, fixed, is_number, name_of, same_shape, scaled
+from flag_gems.runtime.tracing import needs_grad, obstacle
+
+OP = "gemm"
+"""The name that selects this."""
+_LORA, _SHARED = "LoRA adapter", "projections of one input"
+_DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|multinomial|exponential|attention")
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    x: Term
+    down: Term
+    up: Term
+    scale: float
+    dropout: Term | None
+    hidden: Term
+
+
+@dataclass(frozen=True)
+class _Projection:
+    result: Term
+    base: Term
+    adapter: _Adapter | None = None
+
+    @property
+    def x(self) -> Term | None:
+        """None unless the base is a plain linear layer, on the adapter's input."""
+        match self.base:
+            case Term("linear", (x, Term() as weight, bias)) if weight.ndim == 2 and x.ndim > 1:
+                is_plain = weight.dtype.is_floating_point and (bias is None or bias.ndim == 1)
+                return x if is_plain and (self.adapter is None or self.adapter.x == x) else None
+        return None
+
+
+def _adapter(term: Any) -> _Adapter | None:
+    match scaled(term) if isinstance(term, Term) else None:
+        case scale, Term("linear", (Term("linear", (x, down, None)) as hidden, up, None)):
+            dropout, x = (x, x.args[0]) if x.op == "dropout" else (None, x)
+            is_cast = x.op == "widen" or (x.op == "round" and x.dtype == hidden.dtype and not dropout)
+            is_low_rank = (
+                down.ndim == up.ndim == 2 and x.ndim > 1 and fixed(down.shape[0]) and down.dtype == up.dtype
+            )
+            if is_low_rank and (not dropout or (is_number(dropout.args[1]) and x.dtype == down.dtype)):
+                # PEFT casts the input to the adapter's dtype. Any other cast is the script's own.
+                x = x.args[0] if is_cast and x.dtype == down.dtype else x
+                return _Adapter(x, down, up, float(scale), dropout, hidden)
+    return None
+
+
+def _projection(term: Term) -> _Projection | None:
+    if term.op == "linear":
+        return _Projection(term, term)
+    for base, addend in either_way(term.args[0] if term.op == "round" else term, "add"):
+        if isinstance(base, Term) and base.dtype == term.dtype and (adapter := _adapter(addend)):
+            shape = (*adapter.x.shape[:-1], adapter.up.shape[0])
+            if same_shape(base.shape, shape):
+                return _Projection(term, base, adapter)
+    return None
+
+
+def _siblings(graph: Graph, x: Term) -> list[_Projection]:
+    """In the order in which they run."""
+    found = [each for node, term in graph.terms.items() if term.node is node and (each := _projection(term))]
+    parts = {each.adapter.hidden.node for each in found if each.adapter}
+    parts |= {each.base.node for each in found if each.adapter and each.x is not None}
+    return [each for each in found if each.x == x and each.result.node not in parts]
+
+
+def _can_join(members: Sequence[_Projection]) -> bool:
+    adapters = [each.adapter for each in members if each.adapter]
+    if len({(each.down.dtype, each.dropout is None) for each in adapters}) > 1:
+        return False
+    # The members' masks are drawn together, so no other draw may lie between them.
+    own = {each.dropout.node for each in adapters if each.dropout}
+    first, last = members[0].base.node, members[-1].result.node
+    between = (node for node in first.graph.nodes if first < node < last and node not in own)
+    return not (own and any(_DRAWS.search(name_of(node)) for node in between))
+
+
+def _sources(graph: Graph, x: Term) -> Iterator[Match]:
+    """The fusions that give x and can give it again."""
+    if x.value.requires_grad:
+        for match in (*norm.NORM.find(graph, x), *gate.GATE.find(graph, x)):
+            # An adapter's sum is no residual.
+            if match.recipe and match.op in graph.ops and not any(map(_projection, match.outputs[1:])):
+                yield match
+
+
+def _find(graph: Graph, term: Term) -> Iterator[Match]:
+    if (own := _projection(term)) is None:
+        return
+    if own.x is not None:
+        siblings = _siblings(graph, own.x)
+        if len(siblings) > 1 and own in siblings and _can_join(siblings):
+            yield from _matches(graph, own.x, siblings)
+        if own in siblings:
+            yield from _matches(graph, own.x, [own])
+    elif adapter := own.adapter:
+        inputs = (own.base, adapter.dropout or adapter.x, adapter.down, adapter.up)
+        yield Match(
+            _LORA,
+            OP,
+            inputs,
+            (term,),
+            lambda base, x, down, up: [add_adapter(base, x, down, up, adapter.scale)],
+        )
+
+
+def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[Match]:
+    adapters, results = [each.adapter for each in members], [each.result for each in members]
+    if not any(adapters) and not any(result.value.requires_grad for result in results):
+        return
+    weights: list[Any] = [
+        term
+        for each, adapter in zip(members, adapters, strict=True)
+        for term in (*each.base.args[1:], adapter and adapter.down, adapter and adapter.up)
+    ]
+    scales = [adapter.scale if adapter else 0.0 for adapter in adapters]
+    drops = [each.dropout.args[1] if each and each.dropout else 0 for each in adapters]
+    description = _SHARED if len(members) > 1 else ""
+    credits = [(_LORA, each.result) for each in members if each.adapter]
+    keeps_x = any(
+        y.base.args[1].value.requires_grad or (y.adapter and not y.adapter.dropout) for y in members
+    )
+    for source in _sources(graph, x) if keeps_x else ():
+        is_inside = source.recipe.backward is not None
+        if not (is_inside and any(drops)):
+            run = functools.partial(_run_after, source, x.dtype, scales, drops)
+            outputs = (*results, *(() if is_inside else source.outputs))
+            also = [*credits, (source.description, x), *source.also]
+            yield Match(description, OP, (*source.inputs, *weights), outputs, run, also=also)
+    if len(members) > 1 or any(adapters):
+        run, also = functools.partial(_run, scales, drops), credits if description else []
+        yield Match(description or _LORA, OP, (x, *weights), results, run, also=also)
+
+
+def _linears(x: Any, drops: Sequence[float], weights: Sequence[Any]) -> list[Linear]:
+    linears = list(map(Linear, *[iter(weights)] * 4))
+    if any(drops):
+        # In the adapter's dtype, on which PyTorch's mask depends.
+        x = x.to(next(each.down.dtype for each in linears if each.down is not None))
+        return [
+            each._replace(dropped=F.dropout(x, p)) if p else each
+            for each, p in zip(linears, drops, strict=True)
+        ]
+    return linears
+
+
+def _run(scales: Sequence[float], drops: Sequence[float], x: Tensor, *weights: Any) -> Any:
+    return project(x, _linears(x, drops, weights), scales)
+
+
+def _run_after(
+    source: Match, dtype: Any, scales: Sequence[float], drops: Sequence[float], *tensors: Any
+) -> Any:
+    inputs, weights, recipe = tensors[: len(source.inputs)], tensors[len(source.inputs) :], source.recipe
+    recomputes = needs_grad(inputs) and saves_activations()
+    if recomputes and recipe.backward and not obstacle(inputs):
+        return project(None, _linears(None, drops, weights), scales, recipe, inputs)
+    if (made := source.run(*inputs)) is None:
+        return None
+    x = made[0].to(dtype)
+    if not recomputes or recipe.backward:
+        return [*project(x, _linears(x, drops, weights), scales), *made]
+    row, residual, *parameters = inputs
+    origins = (row if residual is None else made[1], *parameters)
+    return [*project(x, _linears(x, drops, weights), scales, recipe, origins), *made]
+
+
+PROJECTIONS = Pattern(_find, frozenset(["lora_A"]))

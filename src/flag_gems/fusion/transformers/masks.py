@@ -1,0 +1,211 @@
+"""What can be proved of a mask, as transformers builds it, without reading it. Then it need not be built."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from flag_gems.fusion import structure
+from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
+from flag_gems.runtime.tracing import is_traced, obstacle
+
+
+@dataclass(frozen=True)
+class Band:
+    """Query i sees no key outside `offset + i - left` to `offset + i`. A `left` of None has no limit."""
+
+    left: int | None
+    offset: int
+    whole: bool
+    """It sees every key inside that is of its segment, so the mask itself is not needed."""
+    sees_itself: bool
+    """No row of the mask is empty."""
+    segments: tuple[Tensor, ...] = ()
+    """Each query's document and each key's, with -1 for a key that is padding."""
+
+    def square(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        """The mask that a `whole` one stands for: boolean, or else additive."""
+        lead = torch.arange(shape[3], device=device) - self.offset
+        rows = torch.arange(shape[2], device=device)[:, None]
+        seen = lead <= rows if self.left is None else (lead <= rows) & (lead >= rows - self.left)
+        if self.segments:
+            of_queries, of_keys = self.segments
+            seen = seen & (of_queries[:, None, :, None] == of_keys[:, None, None, :])
+        if dtype != torch.bool:
+            seen = torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+        return seen.expand(shape).contiguous()
+
+
+class LazyMask(LazyTensor):
+    placeholder: Tensor
+    """A plain tensor of its shape, with no memory, for capturing."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is F.scaled_dot_product_attention:  # It would choose another kernel for a subclass.
+            args, kwargs = tree_map_only(LazyMask, LazyMask.plain, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+_FEW_QUERIES = 16
+"""A mask for so few is no square, and costs less than its segments would."""
+_KNOWN_CODE = ("transformers.", "torch.nn.", "peft.")
+_MASK_MAKERS = ("transformers.masking_utils", "transformers.utils.")
+
+
+_bands = WeakIdKeyDictionary()
+"""Each mask's band and version."""
+has_built_a_band = False
+
+
+def band_of(mask: object) -> Band | None:
+    """None for a mask that was built elsewhere, or changed since."""
+    if not isinstance(mask, Tensor):
+        return None
+    band, version = _bands.get(mask, (None, None))
+    return band if band and version == mask._version else None
+
+
+def describing(build: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(build)
+    def build_and_describe(*args: Any, **kwargs: Any) -> Any:
+        global has_built_a_band
+        if args or torch.compiler.is_dynamo_compiling():
+            return build(*args, **kwargs)
+        queries, keys = kwargs.get("q_length"), kwargs.get("kv_length")
+        if (
+            type(queries) is not int
+            or type(keys) is not int
+            or (band := _band(kwargs, queries, keys)) is None
+        ):
+            return build(**kwargs)
+        with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
+            is_described = queries > _FEW_QUERIES and _is_described(kwargs, queries, keys)
+            is_lazy = is_described and _only_known_code_runs()
+            is_boolean = build.__name__ == "sdpa_mask"
+            if is_lazy and not is_boolean:
+                mask = torch.empty((), dtype=kwargs["dtype"], device=kwargs["device"])
+            else:
+                # With no rule, transformers still decides whether it needs a mask, and builds no square.
+                mask = build(**kwargs | ({"mask_function": _sees_all} if is_lazy else {}))
+            if mask is None or mask.is_inference():
+                return mask
+            shape = (kwargs["batch_size"], 1, queries, keys)
+            if is_described and (is_lazy or not (obstacle((mask,)) or is_traced(mask))):
+                band = replace(band, whole=True, segments=_segments(kwargs, shape, mask.device))
+            if is_lazy:
+                mask = _lazy(band, shape, mask.dtype, mask.device)
+        if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
+            _bands[mask] = band, mask._version
+            has_built_a_band |= band.left is not None or queries > _FEW_QUERIES
+        return mask
+
+    return build_and_describe
+
+
+def _sees_all(batch: Tensor, *others: Tensor) -> Tensor:
+    return batch.new_ones((1, 1, 1, 1), dtype=torch.bool)
+
+
+def _lazy(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
+    mask = LazyMask(functools.partial(band.square, shape, device, dtype), shape, dtype, device)
+    mask.placeholder = torch.empty((), dtype=dtype, device=device).expand(shape)
+    return mask
+
+
+def _only_known_code_runs() -> bool:
+    """Whether the mask is for the layers of the model that asks, with no script's code among them."""
+    if torch._C._len_torch_dispatch_stack() or obstacle(()) or structure.has_global_hooks():
+        return False
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(_MASK_MAKERS):
+        frame = frame.f_back
+    if not (
+        frame and frame.f_code.co_name == "forward" and frame.f_globals["__name__"].startswith(_KNOWN_CODE)
+    ):
+        return False
+    model = frame.f_locals.get("self")
+    if not isinstance(model, nn.Module) or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+        return False
+    # Only the blocks and their children, such as attention, are handed the mask.
+    blocks = [block for child in model.children() for block in child.children()]
+    return all(
+        type(x).__module__.startswith(_KNOWN_CODE)
+        and not (x._forward_pre_hooks or structure.is_compiled(x) or x._forward_hooks_with_kwargs)
+        for block in blocks
+        for x in (block, *block._modules.values())
+        if x is not None
+    )
+
+
+def _is_described(request: dict[str, Any], queries: int, keys: int) -> bool:
+    """Whether a band and segments say all of it."""
+    names, padding = [name for name, _ in _rules(request.get("mask_function"))], request.get("attention_mask")
+    if "unknown" in names or request.get("use_vmap") or "device" not in request:
+        return False
+    if padding is not None:
+        is_plain = type(padding) is Tensor and padding.dtype == torch.bool and padding.ndim == 2
+        return is_plain and padding.shape[0] == request["batch_size"] and "packed" not in names
+    is_whole_row = queries == keys and request["q_offset"] == request["kv_offset"] == 0
+    return names.count("packed") <= is_whole_row
+
+
+def _segments(request: dict[str, Any], shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
+    batch, _, queries, keys = shape
+    if (padding := request.get("attention_mask")) is not None:
+        real = padding[:, request["kv_offset"] :][:, :keys].to(device, torch.int32)
+        return real.new_zeros((batch, queries)), F.pad(real, (0, keys - real.shape[1])) - 1
+    documents = [ids for name, ids in _rules(request["mask_function"]) if name == "packed"]
+    return tuple(ids.to(device, torch.int32).expand(batch, keys) for ids in documents) * 2
+
+
+def _band(request: dict[str, Any], queries: int, keys: int) -> Band | None:
+    # A static cache keeps its length on the device, and reading that would wait for it.
+    first_query, first_key = request.get("q_offset"), request.get("kv_offset")
+    if type(first_query) is not int or type(first_key) is not int:
+        return None
+    offset = first_query - first_key
+    rules = _rules(request.get("mask_function"))
+    names = {name for name, _ in rules}
+    windows = [width for name, width in rules if name == "window"]
+    if "causal" not in names or not 0 <= offset <= keys - queries:
+        return None
+    plain = request.get("attention_mask") is None and "unknown" not in names
+    return Band(min(windows) - 1 if windows else None, offset, plain and "packed" not in names, plain)
+
+
+def _rules(function: Any) -> list[tuple[str, Any]]:
+    """The rules that must all hold for a key to be seen, found by the identity of transformers' own code."""
+    masking = sys.modules["transformers.masking_utils"]
+    if function is masking.causal_mask_function:
+        return [("causal", 0)]
+    width = _captured(function, "sliding_window_overlay", "sliding_window")
+    if type(width) is int and width > 0:
+        return [("window", width)]
+    if (ids := _captured(function, "packed_sequence_mask_function", "packed_sequence_mask")) is not None:
+        return [("packed", ids)]
+    parts = _captured(function, "and_masks", "mask_functions")
+    if parts is None:
+        return [("unknown", 0)]
+    if any(name == "packed" for name, _ in _rules(parts[-1])):
+        # Positions rise by one within a packed sequence, so counting in them moves no window.
+        parts = [_captured(x, "remap_positions_for_packed_sequence", "mask_function") or x for x in parts]
+    return [rule for part in parts for rule in _rules(part)]
+
+
+def _captured(function: Any, factory: str, variable: str) -> Any:
+    """The value that `function` closes over, if that factory of transformers' made it."""
+    code = getattr(function, "__code__", None)
+    maker = getattr(getattr(sys.modules["transformers.masking_utils"], factory, None), "__code__", None)
+    if code is None or maker is None or not any(code is made for made in maker.co_consts):
+        return None
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    return cells[variable].cell_contents if variable in cells else None
