@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from flag_gems.fusion import account
+from flag_gems.fusion import account, choices
 from tests.harness import DEVICE, Tensors, running_as
 from tests.models import FUSED_OPS, assert_as_accurate_as_stock, step, tiny, tokens
 
@@ -142,6 +142,14 @@ def test_a_full_fine_tune_is_as_accurate_as_stock(family):
     assert_as_accurate_as_stock(model, tokens(), ours=running_as(ops=(*FUSED_OPS, "gemm")))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_full_fine_tune_under_autocast_with_biases_and_frozen_layers(dtype):
+    model = tiny(dtype=dtype, attention_bias=True, mlp_bias=True)
+    model.model.layers[0].self_attn.k_proj.requires_grad_(False)
+    model.model.layers[1].mlp.requires_grad_(False)
+    assert_as_accurate_as_stock(model, tokens(), BF16, torch.bfloat16, running_as(ops=OPS))
+
+
 def saved_widths(model, scope):
     """Of the activations that the graph holds."""
     with scope:
@@ -164,6 +172,13 @@ def test_the_gates_product_and_the_norms_results_are_not_saved():
     assert before.count(32) - after.count(32) == 2
 
 
+def test_products_too_small_to_hide_the_host_run_one_by_one_on_a_device(monkeypatch):
+    model = tiny(layers=1, intermediate_size=80)
+    monkeypatch.setattr(choices, "is_routed", lambda: True)
+    assert saved_widths(model, running_as(ops=OPS)).count(80) == 3
+    assert_stocks(model)
+
+
 def test_a_second_derivative_and_a_second_backward_pass():
     def derivatives(model):
         model.set_attn_implementation("eager")
@@ -182,7 +197,8 @@ def test_a_second_derivative_and_a_second_backward_pass():
             torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4 * scale)
 
 
-def test_a_result_that_is_unused_frozen_or_overwritten_is_as_in_pytorch():
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_result_that_is_unused_frozen_or_overwritten_is_as_in_pytorch(learns):
     class Three(nn.Module):
         def __init__(self):
             super().__init__()
@@ -192,9 +208,9 @@ def test_a_result_that_is_unused_frozen_or_overwritten_is_as_in_pytorch():
             return self.a(x), self.b(x), self.c(x), x.sigmoid()
 
     def run(layer):
-        a, _, c, _ = layer(Tensors()(2, 3, 8))
+        a, _, c, _ = layer(x := Tensors()(2, 3, 8, grad=learns))
         a.mul_(2).sum().backward()
-        return [c.requires_grad, *(x.grad for x in layer.parameters())]
+        return [c.requires_grad, x.grad, *(x.grad for x in layer.parameters())]
 
     layer = Three().to(DEVICE)
     layer.c.requires_grad_(False)

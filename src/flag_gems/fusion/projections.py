@@ -73,7 +73,7 @@ def project(
     flat = list(itertools.chain(*linears))
     is_worthwhile = adapted or (needs_grad((x, *flat, *origins)) and (recipe or len(linears) > 1))
     is_uniform = all(each.weight.dtype == (first if x is None else x).dtype for each in linears)
-    if not (is_worthwhile and is_uniform) or obstacle((x, *flat)) or _caches_products():
+    if not (is_worthwhile and is_uniform) or obstacle((x, *flat, *origins)) or _caches_products():
         return _separately(recipe.compute(*origins) if recipe and x is None else x, linears, scales)
     return _apply(_Layout(scales, recipe, len(origins), adapter_dtype), x, *origins, *flat)
 
@@ -297,16 +297,18 @@ class GemsProjections(torch.autograd.Function):
         if not backward.used:
             return (None,) * len(ctx.needs_input_grad)
         with torch._C._DisableAutocast():
-            if not (torch.is_grad_enabled() or obstacle(grads) or any(map(_is_batched, backward.grads))):
+            if not needs_autograd(grads):
                 return None, *backward.run()
             creates_graph = torch.is_grad_enabled()
             with torch.enable_grad():
                 return None, *backward.differentiably(grads, creates_graph)
 
 
-def _is_batched(grad: Tensor | None) -> bool:
-    """By `is_grads_batched`, whose tensors cannot be written through `out=`."""
-    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+def needs_autograd(grads: Sequence[Any]) -> bool:
+    """Whether a backward pass is differentiated or batched, and so cannot write through `out=`."""
+    if torch.is_grad_enabled() or obstacle(grads):
+        return True
+    return any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in grads)
 
 
 # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.

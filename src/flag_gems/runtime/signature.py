@@ -1,5 +1,6 @@
 """Reduces a call to a cache key and its slots, and on a miss to the specs that a planner reads."""
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -57,7 +58,7 @@ def _extend(
             key += (kind, bisect_left(EDGES, value), bisect_right(EDGES, value))
         elif kind not in _PLAIN and isinstance(value, _SEQUENCES):
             key += (list, len(value))
-            _extend(key, slots, written, [(name, item) for item in value], op)
+            _extend(key, slots, written, zip(itertools.repeat(name), value), op)
         elif kind is torch.Generator:
             slots.append(value)
             key += (kind, value.device)

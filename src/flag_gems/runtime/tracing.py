@@ -33,11 +33,11 @@ def will_be_recomputed() -> bool:
 def obstacle(args: Sequence[Any]) -> str | None:
     """Why only PyTorch's own ops can compute this call, if that is so."""
     for value in args:
-        if isinstance(value, Tensor):
-            if type(value) not in _KNOWN:
-                return "a tensor subclass"
-            if value.layout != torch.strided or value.is_nested:
+        if type(value) in _KNOWN:
+            if value.layout is not torch.strided or value.is_nested:
                 return "not a dense tensor"
+        elif isinstance(value, Tensor):
+            return "a tensor subclass"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "under torch.func or forward-mode autograd"
     if is_exporting():
@@ -48,7 +48,7 @@ def obstacle(args: Sequence[Any]) -> str | None:
 def is_exporting() -> bool:
     # Older releases keep this flag, and their Dynamo takes the function to be true whenever it traces.
     flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return (torch.compiler.is_exporting() if flag is None else flag) or torch.jit.is_tracing()
+    return (torch.compiler.is_exporting() if flag is None else flag) or bool(torch._C._get_tracing_state())
 
 
 def is_traced(first: Tensor) -> bool:

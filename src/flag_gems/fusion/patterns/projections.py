@@ -1,23 +1,28 @@
 """Linear layers that share an input, their LoRA adapters, and the norm or the gate that makes that input."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.fusion import choices
 from flag_gems.fusion.patterns import gate, norm
-from flag_gems.fusion.projections import Linear, add_adapter, project, saves_activations
+from flag_gems.fusion.projections import Linear, Recipe, add_adapter, project, saves_activations
+from flag_gems.fusion.shared_input import project_shared
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, name_of, same_shape, scaled
-from flag_gems.runtime.tracing import needs_grad, obstacle
+from flag_gems.runtime.tracing import obstacle
 
 OP = "gemm"
 """The name that selects this."""
 _LORA, _SHARED = "LoRA adapter", "projections of one input"
+_LEAST_ROUTED_WORK = 2**35
+"""Multiply-adds. Smaller products would not hide what an autograd function in Python costs the host."""
 _DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|multinomial|exponential|attention")
 
 
@@ -125,13 +130,19 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
     adapters, results = [each.adapter for each in members], [each.result for each in members]
     if not any(adapters) and not any(result.value.requires_grad for result in results):
         return
-    weights: list[Any] = [
-        term
-        for each, adapter in zip(members, adapters, strict=True)
-        for term in (*each.base.args[1:], adapter and adapter.down, adapter and adapter.up)
-    ]
+    weights: list[Any] = [term for each in members for term in each.base.args[1:]]
     scales = [adapter.scale if adapter else 0.0 for adapter in adapters]
     drops = [each.dropout.args[1] if each and each.dropout else 0 for each in adapters]
+    is_plain = not any(adapters) and x.value.requires_grad and _have_dtype(x.dtype, *weights, *results)
+    if is_plain:
+        apply = _project_plain
+    else:
+        apply = functools.partial(_project, scales, drops)
+        weights = [
+            term
+            for each, adapter in zip(members, adapters, strict=True)
+            for term in (*each.base.args[1:], adapter and adapter.down, adapter and adapter.up)
+        ]
     description = _SHARED if len(members) > 1 else ""
     credits = [(_LORA, each.result) for each in members if each.adapter]
     keeps_x = any(
@@ -139,14 +150,18 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
     )
     for source in _sources(graph, x) if keeps_x else ():
         is_inside = source.recipe.backward is not None
-        if not (is_inside and any(drops)):
-            run = functools.partial(_run_after, source, x.dtype, scales, drops)
+        if not (is_inside and (any(drops) or (is_plain and not _have_dtype(x.dtype, *source.inputs)))):
+            run = functools.partial(_run_after, apply, source, x.dtype)
             outputs = (*results, *(() if is_inside else source.outputs))
             also = [*credits, (source.description, x), *source.also]
             yield Match(description, OP, (*source.inputs, *weights), outputs, run, also=also)
     if len(members) > 1 or any(adapters):
-        run, also = functools.partial(_run, scales, drops), credits if description else []
+        run, also = functools.partial(_run, apply), credits if description else []
         yield Match(description or _LORA, OP, (x, *weights), results, run, also=also)
+
+
+def _have_dtype(dtype: Any, *terms: Term | None) -> bool:
+    return all(term is None or term.dtype == dtype for term in terms)
 
 
 def _linears(x: Any, drops: Sequence[float], weights: Sequence[Any]) -> list[Linear]:
@@ -161,25 +176,39 @@ def _linears(x: Any, drops: Sequence[float], weights: Sequence[Any]) -> list[Lin
     return linears
 
 
-def _run(scales: Sequence[float], drops: Sequence[float], x: Tensor, *weights: Any) -> Any:
-    return project(x, _linears(x, drops, weights), scales)
-
-
-def _run_after(
-    source: Match, dtype: Any, scales: Sequence[float], drops: Sequence[float], *tensors: Any
+def _project(
+    scales: Sequence[float], drops: Sequence[float], x: Any, weights: Any, recipe: Any, origins: Any
 ) -> Any:
-    inputs, weights, recipe = tensors[: len(source.inputs)], tensors[len(source.inputs) :], source.recipe
-    recomputes = needs_grad(inputs) and saves_activations()
-    if recomputes and recipe.backward and not obstacle(inputs):
-        return project(None, _linears(None, drops, weights), scales, recipe, inputs)
+    return project(x, _linears(x, drops, weights), scales, recipe, origins)
+
+
+def _project_plain(x: Any, weights: Any, recipe: Recipe | None, origins: Any) -> Any:
+    first = origins[0] if x is None else x
+    work = first.numel() * sum([weight.shape[0] for weight in weights[::2]])
+    if (work < _LEAST_ROUTED_WORK and choices.is_routed()) or obstacle((x, *weights, *origins)):
+        x = recipe.compute(*origins) if recipe and x is None else x
+        return list(map(F.linear, itertools.repeat(x), weights[::2], weights[1::2]))
+    return project_shared(recipe, len(weights), x, *weights, *origins)
+
+
+def _run(apply: Callable[..., Any], x: Tensor, *weights: Any) -> Any:
+    return apply(x, weights, None, ())
+
+
+def _run_after(apply: Callable[..., Any], source: Match, dtype: Any, *tensors: Any) -> Any:
+    count, recipe = len(source.inputs), source.recipe if saves_activations() else None
+    inputs, weights = tensors[:count], tensors[count:]
+    if recipe and recipe.backward:
+        return apply(None, weights, recipe, inputs)
     if (made := source.run(*inputs)) is None:
         return None
-    x = made[0].to(dtype)
-    if not recomputes or recipe.backward:
-        return [*project(x, _linears(x, drops, weights), scales), *made]
-    row, residual, *parameters = inputs
-    origins = (row if residual is None else made[1], *parameters)
-    return [*project(x, _linears(x, drops, weights), scales, recipe, origins), *made]
+    x = made[0] if made[0].dtype == dtype else made[0].to(dtype)
+    origins: Any = ()
+    if recipe:
+        row, residual, *parameters = inputs
+        origins = (row if residual is None else made[1], *parameters)
+    results = apply(x, weights, recipe, origins)
+    return results and [*results, *made]
 
 
 PROJECTIONS = Pattern(_find, frozenset(["lora_A"]))
