@@ -1,6 +1,7 @@
 """Small calls of the kinds that break operator libraries, with every op enabled."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -174,7 +175,7 @@ def test_errors_are_pytorchs(call):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_named_tensors_keep_their_names():
+def test_named_tensors_never_lose_their_names():
     plain = torch.ones(2, 2, device=flag_gems.device)
     named = plain.refine_names("row", "col")
 
@@ -184,7 +185,11 @@ def test_named_tensors_keep_their_names():
     wanted = names(named)
     with flag_gems.use_gems(policy="triton"):
         names(plain)
-        assert names(named) == wanted
+        if os.environ.get("USE_C_EXTENSION") == "1":
+            assert names(named) == wanted
+        else:  # PyTorch lets no Python kernel return one.
+            with pytest.raises(RuntimeError, match="Named tensors are currently unsupported"):
+                names(named)
 
 
 @pytest.mark.parametrize(

@@ -48,4 +48,6 @@ def test_two_ranks_train_as_one_process_does(engine, tmp_path):
     for name in ("ops.log", "ops.rank1.log"):
         logged = re.findall(r"GEMS (\w+)", (tmp_path / name).read_text())
         assert len(logged) == len(set(logged))
-        assert {"MM", "ATTENTION_BACKWARD", "RMS_NORM", "GATED", "CROSS_ENTROPY_IN_PLACE"} <= set(logged)
+        assert {"MM", "ATTENTION_BACKWARD", "RMS_NORM", "CROSS_ENTROPY_IN_PLACE"} <= set(logged)
+        # Tensor parallelism hooks the projections, and nothing is fused between hooked children.
+        assert ("GATED" in logged) == (engine != "tensor-parallel")

@@ -28,9 +28,13 @@ def record(module: nn.Module, outcome: "Outcome") -> None:
     if before is outcome or rank < rank_before:
         return
     _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome, rank
-    if not isinstance(outcome, str) and not hasattr(module, "get_output_embeddings"):
+    if _includes_its_children(module, outcome):
         for inner in list(module.modules())[1:]:
             _outcomes.pop(id(inner), None)
+
+
+def _includes_its_children(module: nn.Module, outcome: "Outcome") -> bool:
+    return not isinstance(outcome, str) and not hasattr(module, "get_output_embeddings")
 
 
 def outcome_of(module: nn.Module) -> "Outcome | None":
@@ -53,9 +57,18 @@ class Summary:
 
 def summary() -> Summary:
     found = Summary()
-    for module, outcome, _ in list(_outcomes.values()):
+    layers = [
+        (module, outcome) for ref, outcome, _ in list(_outcomes.values()) if (module := ref()) is not None
+    ]
+    # A captured layer's children may have run by themselves since, as in `generate()`.
+    counted = {
+        id(x) for layer in layers if _includes_its_children(*layer) for x in list(layer[0].modules())[1:]
+    }
+    for module, outcome in layers:
+        if id(module) in counted:
+            continue
         if isinstance(outcome, str):
-            found.uncaptured[type(module()).__name__, outcome] += 1
+            found.uncaptured[type(module).__name__, outcome] += 1
         for description, _, reason in credits(outcome):
             found.sites.setdefault(description, collections.Counter())[reason] += 1
     return found

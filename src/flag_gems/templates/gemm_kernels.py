@@ -37,7 +37,12 @@ def dot(x, y, acc, PRECISION: tl.constexpr):
     if PRECISION == "tf32":
         x = _nearest_tf32(x)
         y = _nearest_tf32(y)
-    return tl.dot(x, y, acc, input_precision=PRECISION)
+    # Triton 3.2's `tl.dot` does not know a None that has been passed on.
+    return (
+        tl.dot(x, y, input_precision=PRECISION)
+        if acc is None
+        else tl.dot(x, y, acc, input_precision=PRECISION)
+    )
 
 
 @triton.jit
