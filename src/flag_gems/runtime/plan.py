@@ -15,6 +15,10 @@ class Transfer(Decline):
     """The call moves data between devices. No kernel could do that, so `strict` allows it."""
 
 
+class ChipLacks(Decline):
+    """No planner could do better on this chip, so an audit finds no fault in it."""
+
+
 class NeedsData(Decline):
     """A shape depends on the data, so no one plan serves. `host` takes the call's real arguments and
     computes it from other planned ops, reading what it must between them.

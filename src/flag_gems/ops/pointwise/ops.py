@@ -11,7 +11,7 @@ from flag_gems.ops.pointwise.declaration import cases_of, gradient_forms, three_
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.math_library import WHOLE_LIBRARY
-from flag_gems.runtime.plan import require
+from flag_gems.runtime.plan import ChipLacks, require
 from flag_gems.runtime.specs import Scalar, TensorSpec, equals, fits, kind_of, within
 from flag_gems.templates.conventions import (
     ANY,
@@ -132,7 +132,8 @@ def remainder(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpe
 
 def _division(ctx: Context, function: Any, rule: Rule, x: Input, y: Input, out: Out) -> TensorSpec:
     exact = WHOLE_LIBRARY.value or function is kernels.trunc_divide
-    require(exact or not common_dtype(ctx, rule, (x, y)).is_floating_point, "this chip has no exact fmod")
+    if not exact and common_dtype(ctx, rule, (x, y)).is_floating_point:
+        raise ChipLacks("this chip has no exact fmod")
     # Dividing an integer by zero is an error on the CPU, and gives any value on a GPU.
     return apply(ctx, function, rule, (x, y), [Inside()], out=out, cost=2, checks=ctx.conditions.on_cpu)
 

@@ -8,7 +8,7 @@ import torch
 from flag_gems.backends import Target
 from flag_gems.runtime.context import Conditions, Context
 from flag_gems.runtime.launch_check_kernels import echo_arguments
-from flag_gems.runtime.plan import Decline, Plan
+from flag_gems.runtime.plan import ChipLacks, Decline, Plan
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
@@ -76,7 +76,7 @@ _VARIATIONS: dict[str, Variation] = {
 def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaustive: bool) -> Iterator[Call]:
     """Varies every case if `exhaustive`, else only the first to launch each kernel in each dtype.
 
-    A case that needs a dtype which the target lacks is left out.
+    A case that needs a dtype or a function which the target lacks is left out.
     """
     for dtype in dtypes:
         varied: set[object] = set()
@@ -90,7 +90,8 @@ def _with_variations(
     op: Op, dtype: str, case: Case, conditions: Conditions, varied: set[object], always: bool
 ) -> Iterator[Call]:
     """A variation that brings in another kernel, such as a copy, is varied in turn."""
-    call = _call(op, dtype, case, conditions)
+    if (call := _call(op, dtype, case, conditions)) is None:
+        return
     yield call
     if call.plan is None:
         return
@@ -101,7 +102,7 @@ def _with_variations(
     for name, vary in _VARIATIONS.items():
         changed = vary(replace(case, label=f"{case.label}, {name}"), conditions)
         # An op need not take every layout, and a variation may leave the plan as it was.
-        if (plan := _call(op, dtype, *changed).plan) and plan.steps != call.plan.steps:
+        if (other := _call(op, dtype, *changed)) and other.plan and other.plan.steps != call.plan.steps:
             yield from _with_variations(op, dtype, *changed, varied, always=False)
 
 
@@ -114,8 +115,10 @@ def launch_check_call(target: Target) -> Call:
     return Call("runtime", "float32", "launch check", plan)
 
 
-def _call(op: Op, dtype: str, case: Case, conditions: Conditions) -> Call:
+def _call(op: Op, dtype: str, case: Case, conditions: Conditions) -> Call | None:
     try:
         return Call(op.name, dtype, case.label, make_plan(op, case.args, case.kwargs, conditions))
+    except ChipLacks:
+        return None
     except Decline as decline:
         return Call(op.name, dtype, case.label, None, str(decline))
