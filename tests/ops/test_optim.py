@@ -246,3 +246,30 @@ def test_planning_views_of_one_buffer_takes_linear_time():
         return time.process_time() - start
 
     assert min(seconds(1200) for _ in range(2)) < 24 * min(seconds(150) for _ in range(3))
+
+
+def test_long_lists_that_differ_in_one_tensor_share_no_plan():
+    def lists():
+        r = Tensors()
+        flat = r(12)
+        last = {
+            "dense": r(2, 3),
+            "transposed": r(3, 2).T,
+            "with gaps": r(2, 6)[:, ::2],
+            "longer": r(2, 4),
+            "unaligned": flat[1:7].view(2, 3),
+            "half": r(2, 3).half(),
+            "empty": r(0, 3),
+        }
+        return [[*(r(2, 3) for _ in range(39)), x] for x in last.values()]
+
+    def run():
+        every = lists()
+        for tensors in every * 2:
+            torch._foreach_add_(tensors, [torch.arange(x.numel()).view(x.shape).to(x) for x in tensors])
+        return every
+
+    wanted = run()
+    with running_as(ops=["foreach_add_"]) as ran:
+        torch.testing.assert_close(run(), wanted, rtol=0, atol=0)
+    assert len(ran.launches) >= 14

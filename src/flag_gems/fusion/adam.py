@@ -1,6 +1,5 @@
 """The step of torch.optim's default Adam and AdamW in one pass. Their state stays as PyTorch keeps it."""
 
-import collections
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from flag_gems.fusion import swaps
 from flag_gems.ops.optim.ops import adam_step
 from flag_gems.runtime import calls
-from flag_gems.runtime.tracing import hidden_from_dynamo, is_traced, obstacle
+from flag_gems.runtime.tracing import are_ordinary, hidden_from_dynamo, is_traced, obstacle
 
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _MUST_BE_OFF = ("amsgrad", "has_complex", "capturable", "differentiable")
@@ -32,7 +31,10 @@ def _why_not(tensors: list[Tensor], steps: list[Tensor], options: dict[str, Any]
         return "a rate is a tensor"
     if not all(step.is_cpu and not step.ndim for step in steps):
         return "its steps are counted on the device"
-    return obstacle(tensors) or ("it is being traced" if is_traced(tensors[0]) else None)
+    # The engine itself refuses a tensor that is not dense.
+    return obstacle(tensors[:1] if are_ordinary(tensors) else tensors) or (
+        "it is being traced" if is_traced(tensors[0]) else None
+    )
 
 
 @hidden_from_dynamo
@@ -43,14 +45,14 @@ def _run(original: Callable[..., None], /, *lists: list[Tensor], **options: Any)
     if reason := _why_not([*params, *grads], steps, options):
         calls.fall_back(adam_step, reason, by_policy=True)
         return original(*lists, **options)
-    # A parameter that has missed a gradient is behind the others.
-    by_step: dict[float, list[int]] = collections.defaultdict(list)
-    for place, step in enumerate(torch.stack(steps).add_(1).tolist()):
-        by_step[step].append(place)
-    programs = []
-    for step, places in by_step.items():
-        own = ([tensors[place] for place in places] for tensors in (params, grads, means, squares))
-        programs.append(calls.prepare(adam_step, (*own, *_factors(step, **options), options["maximize"])))
+    counts, programs = list(map(Tensor.item, steps)), []
+    for count in (distinct := set(counts)):  # A parameter that has missed a gradient is behind the others.
+        own = [params, grads, means, squares]
+        if len(distinct) > 1:
+            own = [[x for x, its in zip(tensors, counts, strict=True) if its == count] for tensors in own]
+        programs.append(
+            calls.prepare(adam_step, (*own, *_factors(count + 1, **options), options["maximize"]))
+        )
     if None in programs:
         return original(*lists, **options)
     torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)

@@ -12,9 +12,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from flag_gems.runtime.tracing import autocast, hidden_from_dynamo, is_autocasting, needs_grad, obstacle
+from flag_gems.runtime.tracing import (
+    are_ordinary,
+    autocast,
+    hidden_from_dynamo,
+    is_autocasting,
+    needs_grad,
+    obstacle,
+)
 
 
 class Linear(NamedTuple):
@@ -306,9 +314,12 @@ class GemsProjections(torch.autograd.Function):
 
 def needs_autograd(grads: Sequence[Any]) -> bool:
     """Whether a backward pass is differentiated or batched, and so cannot write through `out=`."""
-    if torch.is_grad_enabled() or obstacle(grads):
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or not are_ordinary(grads):
         return True
-    return any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in grads)
+    for grad in grads:
+        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
+            return True
+    return forward_ad._current_level >= 0
 
 
 # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.

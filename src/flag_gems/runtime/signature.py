@@ -1,6 +1,8 @@
 """Reduces a call to a cache key and its slots, and on a miss to the specs that a planner reads."""
 
+import functools
 import itertools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +14,7 @@ from torch import Tensor
 from flag_gems.runtime.plan import Transfer, require
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import ALIGNMENT, EDGES, GeneratorSpec, ScalarSpec, TensorSpec, scalar_spec
+from flag_gems.runtime.tracing import REAL_TYPES
 
 _NUMBERS = (bool, int, float)
 _SEQUENCES = (list, tuple)
@@ -19,6 +22,9 @@ _PLAIN = frozenset([*_NUMBERS, str, torch.dtype])
 """Tested first, because `isinstance(value, Tensor)` is slow to say no."""
 _HAS_NAMES = hasattr(Tensor, "has_names")
 """Recent versions of torch have dropped named tensors."""
+_LONG_LIST, _RECENT_LISTS = 32, 16
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_recent_lists: list[tuple[int, Any, object]] = []
 
 
 def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -58,13 +64,46 @@ def _extend(
             key += (kind, bisect_left(EDGES, value), bisect_right(EDGES, value))
         elif kind not in _PLAIN and isinstance(value, _SEQUENCES):
             key += (list, len(value))
-            _extend(key, slots, written, zip(itertools.repeat(name), value), op)
+            if len(value) >= _LONG_LIST and (layout := _layout_of_list(value, op)):
+                key.append(layout)
+                slots += value
+                written += value if name in op.writes else ()
+            else:
+                _extend(key, slots, written, zip(itertools.repeat(name), value), op)
         elif kind is torch.Generator:
             slots.append(value)
             key += (kind, value.device)
         else:
             # True, 1 and 1.0 hash alike, as do 0.0 and -0.0; NaN equals nothing.
             key += (kind, value.hex() if isinstance(value, float) else value)
+
+
+def _layout_of_list(values: Sequence[Any], op: Op) -> object:
+    """One part that stands for the parts of many aligned tensors, or None if they are not that.
+
+    An optimizer brings the same shapes at every step, and PyTorch's guards recognise them in one call.
+    """
+    global _recent_lists
+    if not REAL_TYPES.issuperset(map(type, values)):
+        return None
+    addresses = list(map(Tensor.data_ptr, values))
+    if not all(addresses) or math.gcd(*addresses) % ALIGNMENT:
+        return None
+    for count, guards, layout in _recent_lists:
+        if count == len(values) and guards.check(*values):
+            return layout
+    parts: list[Any] = []
+    _extend(parts, [], [], zip(itertools.repeat(None), values), op)
+    layout = _name_of_layout(tuple(parts))
+    guards = _TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    _recent_lists = [(len(values), guards, layout), *_recent_lists[: _RECENT_LISTS - 1]]
+    return layout
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of_layout(parts: tuple[Any, ...]) -> object:
+    """It hashes in no time."""
+    return object()
 
 
 def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -78,13 +117,12 @@ def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ten
 
 def _needs_placement(slots: list[Any], written: list[Tensor]) -> bool:
     """A tensor that has elements, and its storage to itself, is placed by the rest of the key."""
-    storages = set()
-    for value in slots:
-        if type(value) not in _PLAIN and isinstance(value, Tensor):
-            if (storage := value.untyped_storage()) in storages:
-                return True
-            storages.add(storage)
-    return not all(map(Tensor.numel, written))
+    storages = [
+        x.untyped_storage()
+        for x in slots
+        if type(x) in REAL_TYPES or (type(x) not in _PLAIN and isinstance(x, Tensor))
+    ]
+    return len(set(storages)) < len(storages) or not all(map(Tensor.numel, written))
 
 
 def _placement(slots: list[Any], written: list[Tensor]) -> tuple[tuple[int, int | None, int], ...]:

@@ -1,6 +1,6 @@
 """Tells plain eager calls from those that one of PyTorch's other subsystems is watching."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,8 @@ from flag_gems.runtime.specs import TensorSpec
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REAL = (Tensor, torch.nn.Parameter)
+REAL_TYPES = frozenset(_REAL)
+_ORDINARY = REAL_TYPES | {type(None)}
 _KNOWN = (*_REAL, FakeTensor, FunctionalTensor)
 
 
@@ -43,6 +45,11 @@ def obstacle(args: Sequence[Any]) -> str | None:
     if is_exporting():
         return "an exported graph must run without flag_gems"
     return None
+
+
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Tensors of no subclass, or None. It is all of `obstacle` that a captured layer has not settled."""
+    return _ORDINARY.issuperset(map(type, values))
 
 
 def is_exporting() -> bool:

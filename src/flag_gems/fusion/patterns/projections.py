@@ -16,7 +16,7 @@ from flag_gems.fusion.projections import Linear, Recipe, add_adapter, project, s
 from flag_gems.fusion.shared_input import project_shared
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, name_of, same_shape, scaled
-from flag_gems.runtime.tracing import obstacle
+from flag_gems.runtime.tracing import are_ordinary
 
 OP = "gemm"
 """The name that selects this."""
@@ -185,7 +185,7 @@ def _project(
 def _project_plain(x: Any, weights: Any, recipe: Recipe | None, origins: Any) -> Any:
     first = origins[0] if x is None else x
     work = first.numel() * sum([weight.shape[0] for weight in weights[::2]])
-    if (work < _LEAST_ROUTED_WORK and choices.is_routed()) or obstacle((x, *weights, *origins)):
+    if (work < _LEAST_ROUTED_WORK and choices.is_routed()) or not are_ordinary((x, *weights, *origins)):
         x = recipe.compute(*origins) if recipe and x is None else x
         return list(map(F.linear, itertools.repeat(x), weights[::2], weights[1::2]))
     return project_shared(recipe, len(weights), x, *weights, *origins)
