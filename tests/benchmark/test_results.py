@@ -36,7 +36,7 @@ def test_version_1_becomes_tables_and_plots(tmp_path):
         "| rms_norm |  | 0 |  | not measured | not measured | not measured |  |",
         "| mm | large | bfloat16 | 2,000.0 | 50 TFLOP/s | 50% | 2.00x |  |",
         "| mm | few rows | bfloat16 | 1,000.0 | 125 GB/s | 12% | 0.50x | 3.00x |",
-        "| Llama-3.2-1B | 4 x 4096 tokens | bfloat16 | flag_gems | 8,192 | 2.00x | 1.0 GiB |",
+        "| Llama-3.2-1B | 4 x 4096 tokens | bfloat16 | flag_gems | 8,192 | 2.00x |  | 1.0 GiB |",
         "| attention | bfloat16 | length 4096 | length 40960 | 80.00x | 90.00x | 10.00x | 20.00x |",
         "![Speed ratios](performance/made-up-chip-mm.svg)",
     ):
