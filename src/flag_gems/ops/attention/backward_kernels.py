@@ -24,27 +24,23 @@ from flag_gems.ops.attention.kernels import (
     apply_mask,
     chunked_product,
     clamp,
-    count_tiles,
     distance,
     dropout_keys,
     edge_tile,
-    find_sequence,
     hooked_scores,
     kept,
     key_range,
-    listed_tiles,
     load_rows,
     locate,
-    other_side,
-    same_segment,
     scaled_scores,
-    segment_ids,
     store_rows,
     times_prob_mod,
     times_score_mod_grad,
     visible,
     weights,
 )
+from flag_gems.ops.attention.sequence_kernels import count_tiles, find_sequence, other_side
+from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
 from flag_gems.templates.gemm_kernels import dot
 from flag_gems.templates.tile_kernels import load_tile, store_tile

@@ -16,30 +16,25 @@ from flag_gems.ops.attention.kernels import (
     Window,
     apply_mask,
     chunked_product,
-    count_tiles,
     dropout_keys,
     edge_tile,
-    find_pages,
-    find_sequence,
     gather_rows,
     head_start,
     hooked_scores,
     kept,
     key_range,
-    listed_tiles,
     load_rows,
     locate,
-    other_side,
-    same_segment,
     scaled_scores,
     scatter_rows,
-    segment_ids,
     share_of_range,
     store_rows,
     store_statistics,
     times_prob_mod,
     visible,
 )
+from flag_gems.ops.attention.sequence_kernels import count_tiles, find_pages, find_sequence, other_side
+from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
 from flag_gems.templates.gemm_kernels import dot
 from flag_gems.templates.tile_kernels import load_tile

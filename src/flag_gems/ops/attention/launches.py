@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from flag_gems.ops.attention import backward_kernels, forward_kernels, kernels, tiles
+from flag_gems.ops.attention import backward_kernels, forward_kernels, kernels, tile_list_kernels, tiles
 from flag_gems.ops.attention.call import Call
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
@@ -212,7 +212,7 @@ def _list_tiles(
     of_batch, of_head, _, _ = table.expand(shape).strides
     listed = kernels.TileList(table, of_batch, of_head, shape[3])
     ctx.launch(
-        kernels.list_tiles,
+        tile_list_kernels.list_tiles,
         math.prod(shape[:3]),
         **{name: shared[name] for name in ("mask", "segments", "window", "queries", "keys")},
         warps=8,

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.ops.attention import cache_kernels, kernels, launches, reference, workloads
+from flag_gems.ops.attention import cache_kernels, launches, reference, sequence_kernels, workloads
 from flag_gems.ops.attention.call import Call, Sequences, check, check_saved
 from flag_gems.ops.attention.programmable_ops import (
     default_scale,
@@ -133,7 +133,7 @@ def _check_on_device(ctx: Context, call: Call, sequences: Sequences) -> None:
     width = max(table.shape[1], 1) if table else 1
     rows, cols = _CHECKED_PAGES if table else (_CHECKED_SEQUENCES, 1)
     ctx.launch(
-        kernels.check_sequences,
+        sequence_kernels.check_sequences,
         ceil_div(sequences.count, rows) * ceil_div(width, cols),
         checks_indices=True,
         **strided("table", table, "row"),
