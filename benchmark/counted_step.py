@@ -5,7 +5,6 @@
 The counts are never speeds.
 """
 
-import contextlib
 import json
 import os
 import statistics
@@ -13,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 from unittest import mock
 
 import torch
@@ -92,16 +90,16 @@ def _host_ratio(job: Job) -> dict[str, float]:
     """A shared machine's speed drifts, so each turn is compared with PyTorch's turn beside it."""
     step = _step_of(job)
 
-    def seconds(scope: Any) -> float:
+    def seconds(switch: Callable[[], None]) -> float:
         samples = []
-        with scope():
-            for _ in range(_WARMING_STEPS + _STEPS):
-                start = time.process_time()
-                step()
-                samples.append(time.process_time() - start)
+        switch()
+        for _ in range(_WARMING_STEPS + _STEPS):
+            start = time.process_time()
+            step()
+            samples.append(time.process_time() - start)
         return min(samples[_WARMING_STEPS:])
 
-    turns = [(seconds(contextlib.nullcontext), seconds(flag_gems.use_gems)) for _ in range(_TURNS)]
+    turns = [(seconds(flag_gems.disable), seconds(flag_gems.enable)) for _ in range(_TURNS)]
     return {"host time over PyTorch's": statistics.median(ours / stock for stock, ours in turns)}
 
 

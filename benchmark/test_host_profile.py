@@ -15,16 +15,28 @@ def environment(tmp_path_factory):
     return stand_in.build(tmp_path_factory.mktemp("stand_in"))
 
 
-def measured(environment, module):
-    return json.loads(stand_in.run_python(environment, "-m", f"benchmark.{module}"))
+def measured(environment, module, *arguments):
+    return json.loads(stand_in.run_python(environment, "-m", f"benchmark.{module}", *arguments))
 
 
-def test_the_default_policy_keeps_decoding_near_pytorchs_host_time(environment):
+def with_layer(environment, layer):
+    if layer == "C++" and (problem := extension.problem()):
+        (pytest.fail if extension.is_asked_for() else pytest.skip)(problem)
+    return environment | {extension.VARIABLE: str(int(layer == "C++"))}
+
+
+@pytest.mark.parametrize("layer", ["Python", "C++"])
+def test_the_default_policy_keeps_decoding_near_pytorchs_host_time(environment, layer):
+    ratio = measured(with_layer(environment, layer), "host_profile", "decoding")
+    print(f"\n{layer}: decoding takes {ratio:.3f} of PyTorch's host time", end="")
+    assert ratio <= 1.02
+
+
+def test_use_gems_can_go_around_single_ops(environment):
     seconds = measured(environment, "host_profile")
     for side, figures in seconds.items():
         print(f"\n{side}:", *(f"{name} {value * 1e3:.3f} ms;" for name, value in figures.items()), end="")
-    ours = seconds.get("C++, auto", seconds["Python, auto"])
-    assert ours["a decoding step"] <= 1.25 * seconds["PyTorch"]["a decoding step"]
+    assert max(figures.get("entering and leaving use_gems", 0) for figures in seconds.values()) <= 0.2e-3
 
 
 def test_enabling_takes_under_a_second_and_a_warm_cache_shortens_the_first_step(environment, tmp_path):
@@ -37,9 +49,7 @@ def test_enabling_takes_under_a_second_and_a_warm_cache_shortens_the_first_step(
 
 @pytest.mark.parametrize("layer", ["Python", "C++"])
 def test_memory_stays_flat_over_100_000_new_shapes(environment, layer):
-    if layer == "C++" and (problem := extension.problem()):
-        (pytest.fail if extension.is_asked_for() else pytest.skip)(problem)
-    readings = measured(environment | {extension.VARIABLE: str(int(layer == "C++"))}, "endurance")
+    readings = measured(with_layer(environment, layer), "endurance")
     print(
         f"\n{layer}, MiB after each 10,000 calls:", *(round(reading / 2**20) for reading in readings), end=""
     )

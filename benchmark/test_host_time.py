@@ -8,7 +8,7 @@ import pytest
 from flag_gems.dispatch.cpp import extension
 from tests.launch import stand_in
 
-MOST_TIMES_NATIVE = {"Python hit": 5.0, "C++ hit": 1.1, "C++ fallback": 1.25}
+MOST_TIMES_NATIVE = {"Python hit": 3.0, "C++ hit": 1.1, "C++ fallback": 1.25}
 """For the geometric mean over the calls."""
 
 

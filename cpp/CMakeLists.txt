@@ -6,7 +6,7 @@ string(REGEX MATCH "[0-9]+(\\.[0-9]+)+" version "${version}")
 project(FlagGems VERSION ${version} LANGUAGES CXX)
 
 # Of what Python and the extension exchange. flag_gems/dispatch/cpp/extension.py has the same number.
-set(FLAGGEMS_PLAN_FORMAT 1)
+set(FLAGGEMS_PLAN_FORMAT 2)
 
 option(FLAGGEMS_BUILD_C_EXTENSIONS "Build the extension" OFF)
 option(FLAGGEMS_BUILD_CTESTS "Build the ctest tests" ${FLAGGEMS_BUILD_C_EXTENSIONS})

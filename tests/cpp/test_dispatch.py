@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flag_gems
+from flag_gems.backends import active_backend
 from flag_gems.dispatch import activation
 from flag_gems.dispatch.cpp import extension
 from flag_gems.ops.catalog import OPS
@@ -166,7 +167,9 @@ def test_selections_and_disable_hold_for_cached_calls():
 
 
 def test_light_ops_are_registered_even_where_python_dispatch_leaves_them(monkeypatch):
-    as_on_nvidia = types.SimpleNamespace(interpreted=False, light_ops=False)
+    as_on_nvidia = types.SimpleNamespace(
+        dispatch_key=active_backend().dispatch_key, interpreted=False, light_ops=False
+    )
     monkeypatch.setattr(activation, "active_backend", lambda: as_on_nvidia)
     monkeypatch.setitem(OPS, "bmm", dataclasses.replace(OPS["bmm"], heavy=False))
     flag_gems.enable(policy="auto")

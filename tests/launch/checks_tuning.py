@@ -6,6 +6,8 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import flag_gems
 from flag_gems.runtime import tuning
@@ -218,3 +220,27 @@ def test_it_steps_aside_in_decoding_too():
             model(token)
         counts.append(flag_gems.stats()["mm"].native)
     assert 0 < counts[0] < counts[1] and counts[-1] == counts[-2]
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_layers_and_attention_that_rested_through_decoding_come_back(interrupted):
+    with torch.device("cuda"):
+        model = handwritten.Decoder("gpt-fast", 8, 256, 512, 4, 2, 100).bfloat16()
+        token, batch = torch.zeros(1, 1, dtype=torch.long), torch.zeros(2, 1024, dtype=torch.long)
+    methods = {type(x): type(x).forward for x in model.modules()}
+    flag_gems.enable()
+
+    def decode():
+        with torch.no_grad(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            for _ in range(12):
+                model(token)
+        assert all(kind.forward is method for kind, method in methods.items())
+        flag_gems.reset_stats()
+
+    decode()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        loss = checkpoint(model, batch, use_reentrant=False).sum() if interrupted else model(batch).sum()
+        assert flag_gems.stats()["rope"].triton == 8 and flag_gems.stats()["attention"].native >= 8
+        if interrupted:
+            decode()
+        loss.backward()  # A recomputation that differed would raise.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.backends import named_target
+from flag_gems.backends import active_backend, named_target
 from flag_gems.dispatch import activation
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import Engine, Refusal
@@ -38,7 +38,9 @@ def test_decoding_on_a_long_cache_is_ours_if_splitting_the_keys_fills_the_chip()
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    backend = types.SimpleNamespace(interpreted=False, light_ops=False)
+    backend = types.SimpleNamespace(
+        dispatch_key=active_backend().dispatch_key, interpreted=False, light_ops=False
+    )
     monkeypatch.setattr(activation, "active_backend", lambda: backend)
 
 

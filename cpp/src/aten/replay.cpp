@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kCapacity = 8192;
 
-// Padded to a word, so that reading it is one instruction.
+// Aligned to a word, so that reading it is one instruction.
 struct alignas(4) SharedSettings : Settings {};
 
 std::atomic<SharedSettings> current_settings;
@@ -87,9 +87,9 @@ bool Entrance::attempt(const c10::FunctionSchema& schema, torch::jit::Stack& sta
 
 std::optional<Values> Entrance::results(const c10::FunctionSchema& schema,
                                         c10::ArrayRef<c10::IValue> arguments) const {
-  // Only PyTorch's own kernels make one, in the course of a call that was left to them.
-  if (std::ranges::any_of(arguments, is_device_number)) return std::nullopt;
   const Settings settings = current_settings.load();
+  // Only PyTorch's own kernels make a device number, in the course of a call that was left to them.
+  if (!settings.enabled || std::ranges::any_of(arguments, is_device_number)) return std::nullopt;
   thread_local KeyBuilder builder;
   builder.clear();
   SlotList slots;

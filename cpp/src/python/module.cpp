@@ -129,8 +129,8 @@ void bind_dispatch(py::module_& module) {
   py::class_<Registration>(module, "Registration")
       .def(py::init<std::string, std::string, std::vector<std::string>, std::shared_ptr<Entrance>>())
       .def("remove", &Registration::remove);
-  module.def("configure", [](bool routed, bool strict, bool record) {
-    configure({.routed = routed, .strict = strict, .record = record});
+  module.def("configure", [](bool enabled, bool routed, bool strict, bool record) {
+    configure({.enabled = enabled, .routed = routed, .strict = strict, .record = record});
   });
 }
 

@@ -1,6 +1,7 @@
 """The calls that turn flag_gems on and off."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import aten, patch_set
+from flag_gems.dispatch import aten, overrides, patch_set
 from flag_gems.dispatch.aten import can_patch
 from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
@@ -20,6 +21,7 @@ from flag_gems.fusion import choices
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.calls import Settings
 from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.registry import Op
 
 POLICIES = ("auto", "triton")
 LogPath = str | os.PathLike[str] | None
@@ -77,16 +79,16 @@ class use_gems(contextlib.ContextDecorator):
         self._open: list[_Scope] = []
 
     def __enter__(self) -> "use_gems":
-        with patch_set.lock, _restored_on_error():
+        with overrides.lock, _restored_on_error():
             patch_set.apply(self._patches)
             self._open.append(_Scope(self._patches))
             _scopes.append(self._open[-1])
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with patch_set.lock, _restored_on_error():
+        with overrides.lock, _restored_on_error():
             _scopes.remove(self._open.pop())
-            patch_set.apply(_scopes[-1].patches)
+            patch_set.apply(_scopes[-1].patches, may_linger=True)
 
 
 def disable() -> None:
@@ -106,14 +108,14 @@ def all_registered_keys() -> list[str]:
 
 def register_afresh() -> None:
     """Ops that stepped aside come back, since new verdicts may give them calls."""
-    with patch_set.lock:
+    with overrides.lock:
         patch_set.apply(patch_set.current)
 
 
 @contextlib.contextmanager
 def stock_aten() -> Iterator[None]:
     """Meanwhile every thread has PyTorch's own kernels."""
-    with patch_set.lock:
+    with overrides.lock:
         current = patch_set.current
         layers = frozenset(route for route in current.routes if not route.overload)
         try:
@@ -139,10 +141,10 @@ def replace_current(
         warnings.warn("flag_gems registers its own ops and ignores registrar=", stacklevel=3)
     if lib is not None and not isinstance(lib, torch.library.Library):
         raise TypeError(f"lib must be a torch.library.Library, not {lib!r}; pass a selection by keyword")
-    with patch_set.lock, _restored_on_error():
+    with overrides.lock, _restored_on_error():
         if lib is not None:
-            patch_set.release_own_overrides()  # Or they would be kept as the kernels to fall back to.
-            lent = {route: patch_set.override(route, lib) for route in patch_set.in_aten(patches.routes)}
+            overrides.serve(frozenset(), cpp=False)  # Or they would be kept as the kernels to fall back to.
+            lent = {x: overrides.override(x, lib) for x in patch_set.in_aten(replace(patches, cpp=False))}
             for each in lent.values():
                 each.register()
             patches = replace(patches, lent=lent)
@@ -167,24 +169,37 @@ def request(
     policy = policy or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
     if policy not in POLICIES:
         raise ValueError(f"{source} is {policy!r}; it must be 'auto' or 'triton'")
-    routes = all_routes() - select(exclude, "exclude") if include is None else select(include, "include")
+    named = select(exclude, "exclude") if include is None else select(include, "include")
     backend = active_backend()
     current_engine()  # Says so, once, if it is the interpreter.
     auto = policy == "auto" and (include is None or is_default(include))
     routed = auto and not backend.interpreted
     cpp = extension.should_dispatch()
+    light = backend.light_ops or cpp or not routed
+    routes = _open_routes(named, include is None, models, light, backend.dispatch_key, tuple(OPS.values()))
+    routes = routes if hasattr(torch.library, "get_kernel") else _patchable(routes)
+    patched = _patched_ops(routes)
+    settings = Settings(routed=routed, auto=auto, strict=strict, record=record, once=once, patched=patched)
+    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
+
+
+@functools.lru_cache(maxsize=64)
+def _open_routes(
+    named: frozenset[Route], excludes: bool, models: bool, light: bool, key: str, ops: tuple[Op, ...]
+) -> frozenset[Route]:
+    """Equal requests get one set, so that nothing need compare them. Packs add to `ops`."""
 
     def is_open(route: Route) -> bool:
         if route.overload is None:
             return route.op == choices.OPTIMIZER or (models and route.op in choices.OPS)
-        if not aten.has_keys(OPS[route.op]):
-            return False
-        return OPS[route.op].heavy or backend.light_ops or cpp or not routed
+        return aten.has_keys(OPS[route.op], key) and (OPS[route.op].heavy or light)
 
-    routes = _patchable(frozenset(filter(is_open, routes)))
-    patched = frozenset(route.op for route in routes if route.overload)
-    settings = Settings(routed=routed, auto=auto, strict=strict, record=record, once=once, patched=patched)
-    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
+    return frozenset(filter(is_open, all_routes() - named if excludes else named))
+
+
+@functools.lru_cache(maxsize=64)
+def _patched_ops(routes: frozenset[Route]) -> frozenset[str]:
+    return frozenset(route.op for route in routes if route.overload)
 
 
 def _patchable(routes: frozenset[Route]) -> frozenset[Route]:

@@ -1,18 +1,23 @@
 """Puts our kernels over ATen's, and keeps the kernel underneath for the calls that we decline."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from flag_gems.backends import active_backend
 from flag_gems.dispatch import numbers
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.runtime import calls
+from flag_gems.runtime.calls import prepare
 from flag_gems.runtime.registry import Op, aten_overload
 from flag_gems.runtime.tracing import hidden_from_dynamo
 from flag_gems.templates.forms import form
+
+_IDLE_CALLS = 16
+"""Passing on this many costs about what it does to remove a kernel and register it again."""
+_outliving: dict[str, list[Any]] = {}
 
 
 def can_patch(op: Op) -> bool:
@@ -20,12 +25,13 @@ def can_patch(op: Op) -> bool:
     return hasattr(torch.library, "get_kernel") or op.is_composite
 
 
-def has_keys(op: Op) -> bool:
+def has_keys(op: Op, backend_key: str) -> bool:
     """Not every backend has a key for each sparse layout."""
-    keys = op.keys(active_backend().dispatch_key) if op.adapter and op.adapter.layout else ()
+    keys = op.keys(backend_key) if op.adapter and op.adapter.layout else ()
     return all(torch._C._parse_dispatch_key(key) is not None for key in keys)
 
 
+@functools.cache
 def key_set(key: str) -> Any:
     return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
 
@@ -39,37 +45,64 @@ def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class Override:
-    """One overload, registered until `remove`. In a caller's library it stays, and passes calls through.
+    """One overload, registered until `remove`. While it is not active, it passes calls on.
 
     Making one changes nothing, so that its owner can hold it before an interrupt could lose it.
     """
 
-    def __init__(self, op: Any, overload: str, key: str, library: torch.library.Library | None) -> None:
-        self.active = False
+    def __init__(
+        self,
+        op: Any,
+        overload: str,
+        key: str,
+        library: torch.library.Library | None,
+        on_idle: Callable[["Override"], None] | None,
+    ) -> None:
+        self.active = self.is_registered = False
         self._op, self._overload, self._key = op, overload, key
-        self._own_library = None if library else torch.library.Library("aten", "IMPL")
-        self._library = library or self._own_library
+        self._lent, self._on_idle, self._idle_calls = library, on_idle, 0
         self._aten = aten_overload(overload)
+        self._own: Any = None
+        self._kernels: dict[str, Callable[..., Any]] = {}
 
     def register(self) -> None:
+        """After `remove` it may be called again, if the kernels underneath are the same."""
         overload, op = self._overload, self._op
-        # Taken first: a kernel on the backend key changes what the autograd key resolves to.
-        previous = {key: self._previous(key) for key in (op.keys(self._key) if op else [self._key])}
         adapter = op and op.adapter
+        # All are made first: a kernel on the backend key changes what the autograd key resolves to.
+        self._kernels = self._kernels or {
+            key: self._adapted(adapter.attempts[overload], self._previous(key))
+            if adapter
+            else self._planned(op, overload, self._previous(key), key)
+            for key in (op.keys(self._key) if op else [self._key])
+        }
+        # Not a `Library`, which would make PyTorch refuse other libraries' kernels while ours lingers.
+        self._own = None if self._lent else torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
-            for key, native in previous.items():
-                if adapter:
-                    kernel = self._adapted(adapter.attempts[overload], native)
+            warnings.simplefilter("ignore")  # That a kernel is overridden.
+            for key, kernel in self._kernels.items():
+                if self._lent:
+                    _register(self._lent, overload, kernel, key, with_keyset=bool(adapter))
                 else:
-                    kernel = self._planned(self._op, overload, native, key)
-                _register(self._library, overload, kernel, key, with_keyset=bool(adapter))
+                    self._own.impl(overload, key, kernel, bool(adapter))
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+        self.is_registered = True
 
     def remove(self) -> None:
-        if self._own_library is not None:
-            self._own_library._destroy()
+        self.is_registered = False
+        if self._own is not None:
+            self._own.reset()
             self._aten._dispatch_cache.clear()
+
+    def outlive_removal(self) -> None:
+        """For a kernel that is about to be removed while it runs."""
+        keys = self._op.keys(self._key)
+        _outliving[self._overload] = [torch.library.get_kernel(self._aten, key) for key in keys]
+
+    def _idle(self) -> None:
+        self._idle_calls += 1
+        if self._on_idle and self._idle_calls % _IDLE_CALLS == 0:
+            self._on_idle(self)
 
     def _previous(self, key: str) -> Callable[..., Any]:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
@@ -90,9 +123,10 @@ class Override:
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:
             routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
-            if self.active and (prepared := calls.prepare(op, args, kwargs, routed)):
-                program, slots = prepared
-                return program(slots)
+            if not self.active:
+                self._idle()
+            elif prepared := prepare(op, args, kwargs, routed):
+                return prepared[0](prepared[1])
             return native(keys, *args, **kwargs)
 
         return kernel
@@ -102,9 +136,11 @@ class Override:
 
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            routed = routable and calls.settings.routed
-            result = attempt(*args, **kwargs, routed=routed) if self.active else None
-            return native(keys, *args, **kwargs) if result is None else result
+            if not self.active:
+                self._idle()
+            elif (result := attempt(*args, **kwargs, routed=routable and calls.settings.routed)) is not None:
+                return result
+            return native(keys, *args, **kwargs)
 
         return kernel
 

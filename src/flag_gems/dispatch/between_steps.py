@@ -3,17 +3,13 @@
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, register_optimizer_step_post_hook
 
-from flag_gems.backends import active_backend, device_module, device_target
-from flag_gems.ops.catalog import OPS
-from flag_gems.runtime import policy, shape_recorder
-from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.stats import stats
+from flag_gems.backends import active_backend, device_module
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _callback: Callable[[], None] | None = None
@@ -49,24 +45,6 @@ def _hook(*step: Any) -> None:
 def call_back() -> None:
     if _callback and not obstacle():
         _callback()
-
-
-# Falling back costs up to four native calls, so an op that can only fall back steps aside.
-
-STEPS_SEEN_FIRST, SMALL_LAYERS_SEEN_FIRST = 2, 64
-"""So that the tuner and the report know the script's calls."""
-
-
-def idle_ops(names: Iterable[str]) -> frozenset[str]:
-    """Those that have passed calls on, and that no table or rule would give us."""
-    if shape_recorder.is_on():
-        return frozenset()
-    backend, evidence, seen = active_backend(), current_engine().evidence, stats()
-    target = device_target(backend, device_module(backend).current_device())
-    ops = (OPS[name] for name in names)
-    return frozenset(
-        x.name for x in ops if seen[x.name].native and policy.is_plainly_unmeasured(x, target, evidence)
-    )
 
 
 def other_threads_use_torch() -> bool:

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
+import hashlib
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -14,16 +13,17 @@ import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, numbers, recomputation, recording
-from flag_gems.dispatch.aten import NumberGuard, Override
+from flag_gems.dispatch import between_steps, overrides, recomputation, recording, stepping_aside
+from flag_gems.dispatch.aten import Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route
-from flag_gems.fusion import discovery, layers
-from flag_gems.ops.catalog import OPS
+from flag_gems.fusion import discovery
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.tuning import Evidence
+
+_OUR_TAG = re.compile("<flag_gems [^>]*>")
 
 
 @dataclass(frozen=True)
@@ -40,112 +40,77 @@ class PatchSet:
     fused_loss: bool | None = None
     after_step: Callable[[], None] | None = None
 
-    @property
-    def compile_tag(self) -> str:
-        """torch.compile's disk cache cannot see what is patched, so this joins its key."""
-        names = sorted(route.overload or route.op for route in self.routes)
-        policy = f"{self.settings.auto} {self.settings.routed}"
-        return f"<flag_gems {flag_gems.__version__} {policy} {','.join(names)}>" if names else ""
-
 
 current = PatchSet()
-lock = threading.RLock()
-"""Held by whoever calls `apply`."""
-_overrides: dict[tuple[Route, bool], Override | layer.NativeOverride] = {}
-"""By route, and by whether it was made for the C++ layer."""
 _lent: set[Override] = set()
-aside: frozenset[str] = frozenset()
-"""Ops that are enabled, but not registered until the patches or the verdicts change."""
 
 
-def in_aten(routes: frozenset[Route], from_python: bool = True) -> frozenset[Route]:
-    """The overloads among `routes`, and with no op those that Python kernels need guarded."""
-    overloads = frozenset(route for route in routes if route.overload)
+def in_aten(patches: PatchSet) -> frozenset[Route]:
     backend = active_backend()
-    # Only light ops are handed a wrapped number.
-    if not from_python or backend.interpreted or all(OPS[route.op].heavy for route in overloads):
-        return overloads
-    unguarded = set(numbers.OVERLOADS) - {route.overload for route in overloads}
-    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    return overloads | {Route("", x) for x in unguarded if has_kernel(f"aten::{x}", backend.dispatch_key)}
+    is_guarded = not (backend.interpreted or patches.cpp)
+    return overrides.in_aten(patches.routes, backend.dispatch_key if is_guarded else None)
 
 
-def override(route: Route, library: torch.library.Library | None = None) -> Override:
-    if not route.op:
-        return NumberGuard(None, route.overload or "", active_backend().dispatch_key, library)
-    op, overload = OPS[route.op], route.overload or ""
-    return Override(op, overload, active_backend().dispatch_key, library)
-
-
-def release_own_overrides(keep: frozenset[Route] = frozenset(), cpp: bool = False) -> None:
-    for key, installed in list(_overrides.items()):
-        if not (key[0] in keep and key[1] == cpp and installed.active):
-            installed.active = False
-            installed.remove()
-            del _overrides[key]
-
-
-def apply(wanted: PatchSet) -> None:
+def apply(wanted: PatchSet, may_linger: bool = False) -> None:
     """Each change is noted before it is made, so after an interrupt at any point the next call finishes."""
-    global current, aside
-    current, calls.settings, aside = wanted, wanted.settings, frozenset()
+    global current
+    current, calls.settings = wanted, wanted.settings
 
-    own = in_aten(wanted.routes, from_python=not wanted.cpp) if wanted.lent is None else frozenset()
-    release_own_overrides(own, wanted.cpp)
+    own = in_aten(wanted) if wanted.lent is None else frozenset()
+    lingers = may_linger and not wanted.routes
     if wanted.cpp:
         layer.activate(wanted.settings)
     else:
-        layer.deactivate()
-    for route in own - {route for route, _ in _overrides}:
-        in_cpp = wanted.cpp and layer.override(OPS[route.op], route.overload or "")
-        new = _overrides[route, wanted.cpp] = in_cpp or override(route)
-        new.register()
-        new.active = True
+        layer.deactivate(lingers)
+    if lingers:
+        overrides.linger()
+    else:
+        overrides.serve(own, wanted.cpp)
     lent = set((wanted.lent or {}).values())
     _lent.update(lent)
     for each in _lent:
         each.active = each in lent
     _lent.intersection_update(lent)
 
-    model_ops = [route.op for route in wanted.routes if not route.overload]
-    discovery.select(model_ops, wanted.fused_loss)
+    discovery.select(_model_ops(wanted.routes), wanted.fused_loss)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
-    after_step, layers.on_small_inference = wanted.after_step, None
-    if own and wanted.settings.routed and active_backend().needs_evidence and not after_step:
-        after_step = _stepping_aside_after(between_steps.STEPS_SEEN_FIRST)
-        layers.on_small_inference = _stepping_aside_after(between_steps.SMALL_LAYERS_SEEN_FIRST)
-    between_steps.call_after_steps(after_step)
+    steps_aside = own and wanted.settings.routed and active_backend().needs_evidence and not wanted.after_step
+    watch = stepping_aside.start(wanted.settings.patched if steps_aside else frozenset())
+    between_steps.call_after_steps(watch.after_step if watch else wanted.after_step)
     recording.record_to(wanted.recording)
-    config = torch.compiler.config
-    config.cache_key_tag = re.sub("<flag_gems [^>]*>", "", config.cache_key_tag) + wanted.compile_tag
+    config, tag = (
+        torch.compiler.config,
+        _compile_tag(wanted.routes, wanted.settings.auto, wanted.settings.routed),
+    )
+    config.cache_key_tag = _OUR_TAG.sub("", config.cache_key_tag) + tag
 
 
-def _stepping_aside_after(count: int) -> Callable[[], None]:
-    seen = itertools.count(1)
+@functools.lru_cache(maxsize=64)
+def _model_ops(routes: frozenset[Route]) -> frozenset[str]:
+    return frozenset(route.op for route in routes if not route.overload)
 
-    def step_aside() -> None:
-        global aside
-        if next(seen) != count or between_steps.obstacle() or between_steps.other_threads_use_torch():
-            return
-        with lock:
-            aside = between_steps.idle_ops(current.settings.patched)
-            staying = frozenset(route for route, _ in _overrides if route.op not in aside)
-            release_own_overrides(staying, current.cpp)
 
-    return step_aside
+@functools.lru_cache(maxsize=64)
+def _compile_tag(routes: frozenset[Route], auto: bool, routed: bool) -> str:
+    """torch.compile's disk cache cannot see what is patched, so this joins its key."""
+    names = ",".join(sorted(route.overload or route.op for route in routes))
+    digest = hashlib.sha256(names.encode()).hexdigest()
+    return f"<flag_gems {flag_gems.__version__} {auto} {routed} {digest}>" if names else ""
 
 
 def _as_it_is_now(stock: bool) -> Callable[[], AbstractContextManager[None]]:
     """What returns for a while to the present patches and verdicts, or to none."""
+    stepping_aside.come_back()  # A checkpoint's two passes must meet the same layers.
     return functools.partial(_as_it_was, PatchSet() if stock else current, current_engine().evidence)
 
 
 @contextlib.contextmanager
 def _as_it_was(patches: PatchSet, evidence: Evidence) -> Iterator[None]:
     engine = current_engine()
+    stepping_aside.come_back()
     with contextlib.ExitStack() as stack:
         if patches is not current or evidence is not engine.evidence:
-            stack.enter_context(lock)
+            stack.enter_context(overrides.lock)
             stack.callback(apply, current)
             apply(replace(patches, recording=current.recording, after_step=current.after_step))
         if evidence is not engine.evidence:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from flag_gems.backends import Target, active_backend, device_module, device_target
-from flag_gems.dispatch import patch_set
+from flag_gems.dispatch import stepping_aside
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
 from flag_gems.runtime import tuning
@@ -42,8 +42,7 @@ def report(file: IO[str] | None = None) -> None:
         names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)
         console.print(f"Packs, best first: {', '.join(names)}.", soft_wrap=True)
     console.print(table if table.rows else "No calls yet.")
-    if patch_set.aside:
-        idle = ", ".join(sorted(patch_set.aside))
+    if idle := stepping_aside.watch and ", ".join(sorted(stepping_aside.watch.aside)):
         console.print(
             f"These only passed calls on, so they stepped aside and count no more: {idle}.", soft_wrap=True
         )

@@ -15,6 +15,7 @@ import torch
 from flag_gems.backends import ConfigError, read_yaml
 from flag_gems.backends.files import Section, check_format
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.registry import Op
 
 Selection = Iterable[str] | str | os.PathLike[str] | None
 FORMAT = 1
@@ -29,7 +30,12 @@ class Route(NamedTuple):
 
 
 def all_routes() -> frozenset[Route]:
-    return frozenset(Route(op.name, overload) for op in OPS.values() for overload in (*op.overloads, None))
+    return _all_routes(tuple(OPS.values()))
+
+
+@functools.lru_cache(maxsize=1)
+def _all_routes(ops: tuple[Op, ...]) -> frozenset[Route]:
+    return frozenset(Route(op.name, overload) for op in ops for overload in (*op.overloads, None))
 
 
 def is_default(selection: Selection) -> bool:
@@ -41,9 +47,10 @@ def select(selection: Selection, section: str) -> frozenset[Route]:
     if is_default(selection):
         return all_routes() if section == "include" else frozenset()
     routes: set[Route] = set()
+    ops = tuple(OPS.values())
     for written in _names(selection, section):
         name = written.strip().removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
-        routes |= (found := _routes(name))
+        routes |= (found := _routes(name, ops))
         # Real lists name many ops that we do not have; only a name that nobody has is a mistake.
         if not found and name not in _flaggems_names() and name.removesuffix(".default") not in _aten_names():
             known = [*OPS, *_flaggems_names(), *_aten_names()]
@@ -106,10 +113,11 @@ def _aten_names() -> frozenset[str]:
     return frozenset([*overloads, *(overload.partition(".")[0] for overload in overloads)])
 
 
-def _routes(name: str) -> set[Route]:
+@functools.lru_cache(maxsize=2048)
+def _routes(name: str, ops: tuple[Op, ...]) -> set[Route]:
     overloads = [name.removesuffix(".default"), *_flaggems_names().get(name, ())]
     routes: set[Route] = set()
-    for op in OPS.values():
+    for op in ops:
         if name == op.name or any(fnmatch.fnmatchcase(name, alias) for alias in op.aliases):
             routes.update(Route(op.name, overload) for overload in (*op.overloads, None))
         routes.update(

@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_modules
 
 from flag_gems.fusion import adam, choices, linear_loss, structure, swaps
 from flag_gems.fusion.captures import Captures
-from flag_gems.fusion.layers import Layer, Method
+from flag_gems.fusion.layers import Layer, Method, announce, input_of
 from flag_gems.fusion.transformers import attention, experts, loss_fusion
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
@@ -26,6 +26,9 @@ _seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary
 _captures: dict[object, Captures] = {}
 _applied: frozenset[str] | None = frozenset()
 """None in the middle of a change."""
+_registration_hooks: dict[Any, Any] = torch_modules._global_module_registration_hooks
+_lookouts: set[int] = set()
+_on_waking: list[Callable[[], object]] = []
 
 
 # TorchScript copies a module's attributes, and cannot type this one.
@@ -37,12 +40,14 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied
     choices.fused_loss = fused_loss
+    wake()
     if (chosen := frozenset(ops)) == _applied:
         return
     _applied, choices.selected = None, (wanted := choices.OPS & chosen)
     setattr(nn.Module, _FIRST_CALL, None)
-    torch_modules._global_module_registration_hooks.pop(__name__, None)  # type: ignore[call-overload]
-    swaps.remove_unpinned()
+    _registration_hooks.pop(__name__, None)
+    for swap in swaps.unpinned():
+        swap.remove()
     attention.uninstall()
     for module in list(_seen.values()):
         if vars(module).get(_FIRST_CALL, ...) is None:
@@ -53,14 +58,40 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     if "cross_entropy" in wanted:
         # A trainer may bind a model's `forward` before its first call, so these do not wait for that.
         linear_loss.install()
-        torch_modules._global_module_registration_hooks[__name__] = _on_registration  # type: ignore[index]
-        pending = [getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)]
-        for kind in filter(None, pending):
-            loss_fusion.install(kind)
-            pending += kind.__subclasses__()
+        _registration_hooks[__name__] = _on_registration
+        loss_fusion.install_on_loaded_models()
     if choices.OPTIMIZER in chosen:
         adam.install()
     _applied = chosen
+
+
+def doze(followers: Collection[int]) -> None:
+    """While a model decodes, layers get their own methods back until `wake`.
+
+    Each still announces its calls, but for the `followers`: the ids of those that run after another.
+    """
+    for swap in swaps.unpinned():
+        if isinstance(swap.run, Method):
+            _on_waking.append(swap.install)
+            swap.remove()
+            for module in map(_seen.get, swap.run.layers.keys() - followers):
+                if module is not None and vars(module).get(_FIRST_CALL, ...) is None:
+                    _lookouts.add(id(module))
+                    del vars(module)[_FIRST_CALL]
+    if __name__ in _registration_hooks:  # transformers slices its list of layers at every call.
+        _on_waking.append(lambda: _registration_hooks.setdefault(__name__, _on_registration))
+        del _registration_hooks[__name__]
+    _on_waking.append(attention.suspend())
+
+
+def wake() -> None:
+    while _on_waking:
+        _on_waking[-1]()
+        _on_waking.pop()
+    for module in map(_seen.get, _lookouts):
+        if module is not None:
+            vars(module).setdefault(_FIRST_CALL, None)
+    _lookouts.clear()
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
@@ -71,8 +102,13 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
 @functools.partial(hidden_from_dynamo, recursively=False)
 def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
-        _see(module)
+        _announce(module, args, kwargs) if id(module) in _lookouts and id(module) in _seen else _see(module)
     return module._call_impl(*args, **kwargs)
+
+
+@hidden_from_dynamo
+def _announce(module: nn.Module, args: Any, kwargs: Any) -> None:
+    announce(module, input_of(args, kwargs))
 
 
 @hidden_from_dynamo

@@ -27,8 +27,8 @@ _is_traced = torch.compiler.is_dynamo_compiling
 _frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 rehearsing = False
 """Whether the call only shows what a large one would do."""
-on_small_inference: Callable[[], None] | None = None
-"""Called before such a layer, outside any op. With no optimizer, there is no other gap between steps."""
+before_layer: Callable[[nn.Module, int | None], None] | None = None
+"""Told its input's size too, if it is small inference. With no optimizer, there is no other gap."""
 
 
 class _Thread(threading.local):
@@ -54,12 +54,10 @@ class Layer:
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        x = _input(args, kwargs)
-        if x is not None and (reason := _why_it_would_not_pay(x)):
+        x = input_of(args, kwargs)
+        if reason := announce(module, x):
             account.record(module, reason)
             _thread.in_small_layer = _is_inference()  # A child may be recomputed by itself.
-            if on_small_inference and _thread.in_small_layer:
-                on_small_inference()
             try:
                 return original(module, *args, **kwargs)
             finally:
@@ -123,7 +121,7 @@ class Layer:
         return self.captures.graph_for(arguments, choices.ops_for(module))
 
 
-def _input(args: Any, kwargs: Any) -> Tensor | None:
+def input_of(args: Any, kwargs: Any) -> Tensor | None:
     """The first tensor, of floats if there is one."""
     if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
         return args[0]
@@ -133,6 +131,14 @@ def _input(args: Any, kwargs: Any) -> Tensor | None:
 
 def _is_inference() -> bool:
     return not (torch.is_grad_enabled() or will_be_recomputed())
+
+
+def announce(module: nn.Module, x: Tensor | None) -> str | None:
+    """Returns why capturing this call would not pay, if that is so."""
+    reason = None if x is None else _why_it_would_not_pay(x)
+    if before_layer:
+        before_layer(module, x.numel() if x is not None and reason and _is_inference() else None)
+    return reason
 
 
 def _why_it_would_not_pay(x: Tensor) -> str | None:

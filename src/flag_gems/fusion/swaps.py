@@ -103,7 +103,6 @@ def swap_of(owner: Any, attribute: str, make_run: Callable[[], Run]) -> Swap | N
     return swap
 
 
-def remove_unpinned() -> None:
-    for swap in list(_installed):
-        if not swap.pinned:
-            swap.remove()
+def unpinned() -> list[Swap]:
+    """Those that are installed."""
+    return [swap for swap in _installed if not swap.pinned]

@@ -1,14 +1,16 @@
 """What happens to each call: run it on Triton or leave it to PyTorch, and count and log which."""
 
 import contextlib
+import functools
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from flag_gems.runtime import engine
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op
@@ -75,17 +77,23 @@ def prepare(
     """
     if _aside and threading.get_ident() in _aside:
         return None
-    entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, routed, differentiated)
-    if isinstance(entry, Refusal):
-        if host := entry.host:
-            return lambda slots: host(*args, **kwargs), slots
+    prepared: Any = (replaying or engine.current or current_engine()).look_up(
+        op, args, kwargs, routed, differentiated
+    )
+    if type(entry := prepared[0]) is Refusal:
+        if entry.host:
+            return functools.partial(_on_host, entry.host, args, kwargs), prepared[1]
         if not tentative:
             fall_back(op, entry.reason, entry.by_policy)
         return None
     op.counter.triton += 1
     if settings.record:
         _log(op)
-    return entry, slots
+    return prepared
+
+
+def _on_host(host: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], slots: Any) -> Any:
+    return host(*args, **kwargs)
 
 
 def prepare_or_raise(

@@ -19,6 +19,7 @@ from flag_gems.runtime.stats import counter
 from flag_gems.runtime.tracing import (
     example,
     hidden_from_dynamo,
+    is_plain_eager,
     is_traced,
     needs_grad,
     obstacle,
@@ -33,6 +34,7 @@ SymInt = Annotated[int, "SymInt"]
 LIBRARY = torch.library.Library("flag_gems", "DEF")
 PUBLIC: dict[str, Callable[..., Any]] = {}
 """What `flag_gems`, `flag_gems.ops` and `flag_gems.fused` export of the ops."""
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -106,20 +108,21 @@ class CallableOp(Op):
 
     def attempt(self, *args: Any, routed: bool = False) -> Any:
         """The op's results, which may be (), or None when the caller must compute them with PyTorch."""
-        differentiated = needs_grad(args)
-        reason = obstacle(args)
+        is_plain = is_plain_eager(args)
+        differentiated = (_is_grad_enabled() and _any_requires_grad(*args)) if is_plain else needs_grad(args)
         if differentiated and self.differentiate is None:
-            reason = "a gradient of a gradient"
-        if reason:
-            return calls.leave_to_pytorch(self, reason)
-        if is_traced(args[0]):
-            if not self._accepts_traced(args, routed):
-                return None
-            results = self.custom_op(*args)
-            return () if results is None else results
+            return calls.leave_to_pytorch(self, "a gradient of a gradient")
+        if not is_plain:
+            if reason := obstacle(args):
+                return calls.leave_to_pytorch(self, reason)
+            if is_traced(args[0]):
+                if not self._accepts_traced(args, routed):
+                    return None
+                results = self.custom_op(*args)
+                return () if results is None else results
         if self.falls_back:
             weighs_backward = routed and (differentiated or will_be_recomputed())
-            prepared = calls.prepare(self, args, routed=routed, differentiated=weighs_backward)
+            prepared = calls.prepare(self, args, calls.NO_KEYWORDS, routed, weighs_backward)
             if prepared is None:
                 return None
         else:

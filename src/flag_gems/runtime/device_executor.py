@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 
 from flag_gems.backends import Backend, Target, device_target
+from flag_gems.runtime.compiling_ahead import compile_together, progress
 from flag_gems.runtime.context import Conditions, Context
 from flag_gems.runtime.launch_check_kernels import echo_arguments
 from flag_gems.runtime.packs import precompiled
@@ -50,6 +51,10 @@ def launcher_works(launcher: Launcher, device: torch.device, target: Target) -> 
         return False
 
 
+def _precompiled_first() -> contextlib.AbstractContextManager[None]:
+    return looking_first(precompiled.find) if precompiled.has_any() else contextlib.nullcontext()
+
+
 class DeviceExecutor:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -62,31 +67,27 @@ class DeviceExecutor:
         return self._targets[device]
 
     def program(self, plan: Plan, device: torch.device) -> Action:
-        index = device.index or 0
-        guard = torch.get_device_module(device).device
         current_device, allocate = triton.runtime.driver.active.get_current_device, None
         if self.backend.stock_triton and device.type == "cuda":
             # As in the code that torch.compile generates: these skip argument parsing and the dispatcher.
             current_device = torch._C._cuda_getDevice
             allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        with guard(index):
-            program = build_program(plan, device, functools.partial(self._bind, device), allocate)
+        with torch.get_device_module(device).device(device.index or 0):
+            return build_program(
+                plan, device, functools.partial(self._bind, device), allocate, current_device
+            )
 
-        def on_device(slots: list[Any]) -> Any:
-            if current_device() == index:
-                return program(slots)
-            with guard(index):
-                return program(slots)
-
-        return on_device
+    def compile_ahead(self, launches: Sequence[Launch], device: torch.device) -> None:
+        if self.backend.stock_triton:  # A fork's compiler may not bear threads.
+            with _precompiled_first():
+                compile_together(launches, device)
 
     def loaded(self, launch: Launch) -> Any:
         """The compiled kernel, on the current device; None if TRITON_INTERPRET is set."""
         try:
-            with looking_first(precompiled.find) if precompiled.has_any() else contextlib.nullcontext():
-                compiled = compile_launch(launch)
-            if compiled is not None:
-                load(compiled)
+            with _precompiled_first(), progress.compiling(1):
+                if (compiled := compile_launch(launch)) is not None:
+                    load(compiled)
             return compiled
         except Exception as error:  # Each compiler, and each of its passes, raises types of its own.
             raise KernelFailure(f"{launch.kernel.fn.__name__}: {error}") from error

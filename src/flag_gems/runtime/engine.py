@@ -16,14 +16,18 @@ from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.packs.discovery import warn
 from flag_gems.runtime.plan import Decline, NeedsData, Plan, Transfer
-from flag_gems.runtime.planning import case_of, make_plan
+from flag_gems.runtime.planning import backward_of, case_of, make_plan
 from flag_gems.runtime.program import Action, Executor, KernelFailure
+from flag_gems.runtime.recognition import Recogniser, recogniser
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.signature import call_device, call_key
+from flag_gems.runtime.tracing import needs_grad
 from flag_gems.runtime.tuning import Evidence
 
 CAPACITY = 8192
+_RECOGNISERS_AN_ENTRY, _RECOGNISERS_A_SHAPE = 4, 8
+"""An entry may need several, since guards also tell apart threads' modes and `requires_grad`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +76,12 @@ else:
     uses_tf32 = torch._C._get_cublas_allow_tf32
 
 
+_SETTINGS = (uses_tf32, torch._C._get_deterministic_algorithms, torch.get_default_dtype)
+
+
 def _torch_settings() -> tuple[bool, bool, torch.dtype]:
-    return uses_tf32(), torch._C._get_deterministic_algorithms(), torch.get_default_dtype()
+    tf32, deterministic, dtype = _SETTINGS
+    return tf32(), deterministic(), dtype()
 
 
 @dataclass(slots=True)
@@ -85,6 +93,7 @@ class Cached:
     """The call's shapes, if measuring it could change how it runs."""
     differentiated: bool
     calls: int = 0
+    recognisers: int = 0
 
 
 class Engine:
@@ -100,12 +109,15 @@ class Engine:
         self.forced = forced or {}
         self.evidence = evidence or Evidence()
         self.cache: dict[tuple[Any, ...], Cached] = {}
+        self._repeats: dict[tuple[Any, ...], list[tuple[Recogniser, Cached]]] = {}
+        """The calls that have come more than once, newest first, by op and first argument's shape."""
         self._eviction = threading.Lock()
+        self._anticipated: set[tuple[Op, str]] = set()
         self._warned: set[str] = set()
 
     def adopt(self, evidence: Evidence) -> None:
         """Every call is planned and routed afresh."""
-        self.evidence, self.cache = evidence, {}
+        self.evidence, self.cache, self._repeats = evidence, {}, {}
         _notify()
 
     def look_up(
@@ -118,16 +130,42 @@ class Engine:
     ) -> tuple[Action | Refusal, list[Any]]:
         """The program and the slots to call it with. A `routed` call is subject to `policy="auto"`."""
         try:
+            kind = (op, routed, differentiated, getattr(args[0], "shape", None))
+            for recognise, known in self._repeats.get(kind, ()):
+                if slots := recognise(args, kwargs):
+                    known.calls += 1
+                    return known.entry, slots
             parts, slots = call_key(op, args, kwargs)
         except RuntimeError:  # Sparse and nested tensors have no strides or no address.
             return _NO_STORAGE, []
-        key, cache = (op, routed, differentiated, _torch_settings(), *parts), self.cache
+        return self._by_key(op, args, kwargs, kind, parts, slots), slots
+
+    def _by_key(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        kind: tuple[Op, bool, bool, Any],
+        parts: list[Any],
+        slots: list[Any],
+    ) -> Action | Refusal:
+        (_, routed, differentiated, shape), cache, repeats = kind, self.cache, self._repeats
+        key = (op, routed, differentiated, settings := _torch_settings(), *parts)
         cached = cache.get(key)
         if cached is None:
             entry = self._build(op, args, kwargs, slots, routed, differentiated)
             cached = self._keep(cache, key, Cached(entry, _workload(op, args, kwargs, entry), differentiated))
+        elif cached.recognisers < _RECOGNISERS_AN_ENTRY and shape is not None:
+            cached.recognisers += 1
+            expected = dict(zip(_SETTINGS, settings, strict=True))
+            if all(getattr(slot, "dtype", None) != torch.float32 for slot in slots):
+                del expected[uses_tf32]  # The slowest to read.
+            if new := recogniser(op, args, kwargs, expected):
+                if len(repeats) >= CAPACITY:
+                    repeats.clear()
+                repeats[kind] = [(new, cached), *repeats.get(kind, [])[: _RECOGNISERS_A_SHAPE - 1]]
         cached.calls += 1
-        return cached.entry, slots
+        return cached.entry
 
     def record(self, op: Op, specs: tuple[Any, ...]) -> None:
         """Shows the tuner a call that will be made only once it is measured ahead."""
@@ -161,9 +199,7 @@ class Engine:
             return Refusal(f"tensors are on {device.type}, not {self.device_type}", by_policy=is_transfer)
         if routed and op.is_random and op.is_random(*args):
             return _by_policy(policy.RANDOM)
-        target = self.executor.target(device)
-        target = target if tuned else replace(target, device_name=None)
-        conditions = Conditions(target, *_torch_settings(), self.forced, device, self.evidence)
+        conditions = self._conditions(device, tuned)
         try:
             plan = make_plan(op, args, kwargs, conditions)
         except Decline as decline:
@@ -192,6 +228,7 @@ class Engine:
             plan = self.plan(op, args, kwargs, device, routed, differentiated, tuned=tuned)
             if isinstance(plan, Refusal):
                 return plan
+            self._compile_ahead(op, args, kwargs, plan, device)
             try:
                 program = self.executor.program(plan, device)
             except KernelFailure as failure:
@@ -215,6 +252,25 @@ class Engine:
                 self._warned.add(op.name)
                 warnings.warn(f"flag_gems leaves some {op.name} calls to PyTorch. {failure}", stacklevel=2)
             return Refusal(_FAILED, failure=str(_first_cause(failure)))
+
+    def _compile_ahead(
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan, device: torch.device
+    ) -> None:
+        if (compile_ahead := getattr(self.executor, "compile_ahead", None)) is None:
+            return
+        launches = plan.launches
+        if op.backward_arguments and needs_grad(args) and (op, plan.shape_class) not in self._anticipated:
+            self._anticipated.add((op, plan.shape_class))
+            backward, case = backward_of(op, case_of(op, args, kwargs), plan)  # type: ignore[misc]
+            with contextlib.suppress(Decline):
+                launches += make_plan(backward, case.args, {}, self._conditions(device)).launches
+        if len(launches) > 1:
+            compile_ahead(launches, device)
+
+    def _conditions(self, device: torch.device, tuned: bool = True) -> Conditions:
+        target = self.executor.target(device)
+        target = target if tuned else replace(target, device_name=None)
+        return Conditions(target, *_torch_settings(), self.forced, device, self.evidence)
 
     def _plain_reason_for_native(
         self, op: Op, args: Sequence[Any], slots: list[Any], device: torch.device
@@ -262,19 +318,22 @@ def _default_engine() -> Engine:
     return Engine(DeviceExecutor(backend), backend.device)
 
 
-_substitute: Engine | None = None
+current: Engine | None = None
+"""None until `current_engine` is first asked."""
 on_change: list[Callable[[], None]] = []
 """For whoever keeps plans of its own. Called when the current engine, or its evidence, changes."""
 
 
 def current_engine() -> Engine:
-    return _substitute or _default_engine()
+    global current
+    current = current or _default_engine()
+    return current
 
 
 @contextlib.contextmanager
 def using_engine(engine: Engine) -> Iterator[Engine]:
     """For tests and tools. It holds for every thread, since autograd runs backward on its own."""
-    previous = _substitute
+    previous = current
     _make_current(engine)
     try:
         yield engine
@@ -283,8 +342,8 @@ def using_engine(engine: Engine) -> Iterator[Engine]:
 
 
 def _make_current(engine: Engine | None) -> None:
-    global _substitute
-    _substitute = engine
+    global current
+    current = engine
     _notify()
 
 

@@ -9,12 +9,15 @@ import torch
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
 from flag_gems.runtime.specs import DescriptorSpec, DoubleBits, GeneratorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.unrolling import Source
 
 Action = Callable[[list[Any]], Any]
 """Does one step, given the call's slots."""
 
 
 class Executor(Protocol):
+    """One that compiles may also have `compile_ahead(launches, device)`."""
+
     def target(self, device: torch.device) -> Target: ...
 
     def program(self, plan: Plan, device: torch.device) -> Action:
@@ -26,30 +29,37 @@ class KernelFailure(Exception):
 
 
 def build_program(
-    plan: Plan, device: torch.device, bind: Callable[[Launch], Action], allocate: Any = None
+    plan: Plan,
+    device: torch.device,
+    bind: Callable[[Launch], Action],
+    allocate: Any = None,
+    current_device: Callable[[], int] | None = None,
 ) -> Action:
-    """`allocate(shape, strides, dtype)` makes a buffer on `device`."""
+    """`allocate(shape, strides, dtype)` makes a buffer on `device`, which is made current if it is not."""
     allocate = allocate or (
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
     )
-    buffers = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in plan.buffers]
-    actions = [_action(step, bind) for step in plan.steps]
-    outputs = plan.outputs
-    single = outputs.slot if isinstance(outputs, TensorSpec) else None
-    several = (
-        [None if spec is None else spec.slot for spec in outputs] if isinstance(outputs, tuple) else None
-    )
+    source, lines = Source(), []
 
-    def program(slots: list[Any]) -> Any:
-        for shape, strides, dtype in buffers:
-            slots.append(allocate(shape, strides, dtype))
-        for action in actions:
-            action(slots)
-        if several is not None:
-            return tuple([None if slot is None else slots[slot] for slot in several])
-        return None if single is None else slots[single]
+    def on_device(slots: list[Any]) -> Any:
+        with torch.get_device_module(device).device(device.index or 0):
+            return program(slots)
 
-    return program
+    def output(spec: TensorSpec | None) -> str:
+        return "None" if spec is None else f"slots[{spec.slot}]"
+
+    if current_device:
+        elsewhere = f"{source.named(current_device)}() != {device.index or 0}"
+        lines.append(f"if {elsewhere}: return {source.named(on_device)}(slots)")
+    for buffer in plan.buffers:
+        layout = ", ".join(map(source.named, (buffer.shape, buffer.strides, buffer.dtype)))
+        lines.append(f"slots.append({source.named(allocate)}({layout}))")
+    lines += [f"{source.named(_action(step, bind))}(slots)" for step in plan.steps]
+    if isinstance(plan.outputs, tuple):
+        lines.append(f"return ({''.join(f'{output(spec)}, ' for spec in plan.outputs)})")
+    else:
+        lines.append(f"return {output(plan.outputs)}")
+    return (program := source.function("slots", *lines))
 
 
 def resize(tensor: torch.Tensor, wanted: TensorSpec) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,12 +23,11 @@ _PLAIN = frozenset([*_NUMBERS, str, torch.dtype])
 _HAS_NAMES = hasattr(Tensor, "has_names")
 """Recent versions of torch have dropped named tensors."""
 _LONG_LIST, _RECENT_LISTS = 32, 16
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _recent_lists: list[tuple[int, Any, object]] = []
 
 
 def call_key(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The parts of the key, and the tensors and run-time scalars in slot order. This is the hot path."""
+    """The parts of the key, and the tensors and run-time scalars in slot order."""
     key: list[Any] = []
     slots: list[Any] = []
     written: list[Tensor] = []
@@ -89,15 +88,20 @@ def _layout_of_list(values: Sequence[Any], op: Op) -> object:
     addresses = list(map(Tensor.data_ptr, values))
     if not all(addresses) or math.gcd(*addresses) % ALIGNMENT:
         return None
-    for count, guards, layout in _recent_lists:
-        if count == len(values) and guards.check(*values):
+    for count, guard, layout in _recent_lists:
+        if count == len(values) and guard(*values):
             return layout
     parts: list[Any] = []
     _extend(parts, [], [], zip(itertools.repeat(None), values), op)
     layout = _name_of_layout(tuple(parts))
-    guards = _TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    _recent_lists = [(len(values), guards, layout), *_recent_lists[: _RECENT_LISTS - 1]]
+    _recent_lists = [(len(values), guard_of(values), layout), *_recent_lists[: _RECENT_LISTS - 1]]
     return layout
+
+
+def guard_of(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Accepts distinct tensors with these classes, dtypes, devices, shapes, strides and dispatch keys."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from flag_gems.runtime.specs import TensorSpec
 
@@ -17,6 +18,9 @@ _REAL = (Tensor, torch.nn.Parameter)
 REAL_TYPES = frozenset(_REAL)
 _ORDINARY = REAL_TYPES | {type(None)}
 _KNOWN = (*_REAL, FakeTensor, FunctionalTensor)
+_PLAIN_ARGUMENTS = _ORDINARY | {bool, int, float, str, list, tuple, torch.dtype}
+_dispatch_modes, _jit_trace = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state
+_has_transforms = torch._C._are_functorch_transforms_active
 
 
 def needs_grad(args: Sequence[Any]) -> bool:
@@ -45,6 +49,18 @@ def obstacle(args: Sequence[Any]) -> str | None:
     if is_exporting():
         return "an exported graph must run without flag_gems"
     return None
+
+
+def is_plain_eager(args: Sequence[Any]) -> bool:
+    """If so the call is not traced, and has no `obstacle` but one that the plan cache finds for itself."""
+    return not (
+        is_dynamo_compiling()
+        or not _PLAIN_ARGUMENTS.issuperset(map(type, args))
+        or _dispatch_modes()
+        or _has_transforms()
+        or _jit_trace()
+        or forward_ad._current_level >= 0
+    )
 
 
 def are_ordinary(values: Iterable[Any]) -> bool:

@@ -34,7 +34,7 @@ class Bench:
             del sys.modules[name]
         for cached in (discovery.found_packs, form, layer._aten_entrance):
             cached.cache_clear()
-        engine.current_engine().cache.clear()
+        engine.current_engine().adopt(engine.current_engine().evidence)
 
     def load(self, *folders):
         """Starts afresh, with these folders as the path."""

@@ -1,7 +1,7 @@
 """Turns plans into programs that the extension runs."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +82,10 @@ class ReplayExecutor:
 
     def target(self, device: torch.device) -> Target:
         return self._python.target(device)
+
+    def compile_ahead(self, launches: Sequence[Launch], device: torch.device) -> None:
+        if isinstance(self._python, DeviceExecutor):
+            self._python.compile_ahead(launches, device)
 
     def program(self, plan: Plan, device: torch.device) -> Action:
         cpp = native()

@@ -12,7 +12,7 @@ import torch
 from flag_gems.backends import active_backend
 
 VARIABLE = "USE_C_EXTENSION"
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
 _PACKAGE = "flag_gems_cpp"
 
 _warned: set[str] = set()

@@ -146,6 +146,7 @@ def _is_replayed(op: Op) -> bool:
 
 _engines: weakref.WeakKeyDictionary[Engine, _ReplayEngine] = weakref.WeakKeyDictionary()
 _library_registrations: list[Any] = []
+_registered_for: tuple[Op, ...] = ()
 
 
 def is_active() -> bool:
@@ -153,22 +154,32 @@ def is_active() -> bool:
 
 
 def activate(settings: calls.Settings) -> None:
-    native().configure(settings.auto, settings.strict, settings.record)
-    if is_active():
-        return
-    _connect()
-    deactivate()  # What an interrupt left.
-    keys = [active_backend().dispatch_key]
-    for op in OPS.values():
-        if isinstance(op, CallableOp) and op.custom_op:
-            entrance = _custom_op_entrance(op)
-            _library_registrations.append(native().Registration(f"flag_gems::{op.name}", "", keys, entrance))
+    global _registered_for
+    native().configure(True, settings.auto, settings.strict, settings.record)
+    if (ops := tuple(OPS.values())) != _registered_for:
+        _connect()
+        _remove_registrations()  # What an interrupt left.
+        keys = [active_backend().dispatch_key]
+        for op in ops:
+            if isinstance(op, CallableOp) and op.custom_op:
+                name, entrance = f"flag_gems::{op.name}", _custom_op_entrance(op)
+                _library_registrations.append(native().Registration(name, "", keys, entrance))
+        _registered_for = ops
     calls.replaying = _replay_engine()
 
 
-def deactivate() -> None:
+def deactivate(linger: bool) -> None:
     """Verdicts are kept, so that entering `use_gems` again costs no planning."""
     calls.replaying = None
+    if _registered_for:
+        native().configure(False, False, False, False)
+    if not linger:
+        _remove_registrations()
+
+
+def _remove_registrations() -> None:
+    global _registered_for
+    _registered_for = ()
     while _library_registrations:
         _library_registrations[-1].remove()
         _library_registrations.pop()
@@ -188,7 +199,7 @@ class NativeOverride:
     """One ATen overload, registered in C++ until `remove`."""
 
     def __init__(self, aten: Any, keys: list[str], entrance: Any) -> None:
-        self.active = False
+        self.active = self.is_registered = False
         self._aten, self._keys, self._entrance = aten, keys, entrance
         self._registration: Any = None
 
@@ -198,8 +209,10 @@ class NativeOverride:
             schema.name, schema.overload_name, self._keys, self._entrance
         )
         self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+        self.is_registered = True
 
     def remove(self) -> None:
+        self.is_registered = False
         if self._registration is not None:
             self._registration.remove()
         self._aten._dispatch_cache.clear()

@@ -35,6 +35,16 @@ def install() -> None:
     _swap(vars(interface).get, functools.partial(setattr, interface), "get_interface", _choosing)
 
 
+def suspend() -> Callable[[], None]:
+    """Until the result is called, layers get transformers' own function if no mask needs ours."""
+    interface: Any = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", object)
+    ours: Any = vars(interface).get("get_interface")
+    if masks.has_built_a_band or getattr(ours, "__globals__", None) is not globals():
+        return lambda: None
+    interface.get_interface = stock = ours.__wrapped__
+    return lambda: setattr(interface, "get_interface", ours) if interface.get_interface is stock else None
+
+
 def uninstall() -> None:
     while _undo:
         _undo[-1]()

@@ -1,6 +1,7 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
 import inspect
+import sys
 import threading
 import warnings
 import weakref
@@ -197,6 +198,22 @@ def install(kind: type) -> swaps.Swap | None:
     if swap := swaps.swap_of(kind, "forward", lambda: _run) if takes_labels(kind) else None:
         swap.install()
     return swap
+
+
+_last_found: tuple[list[tuple[type, Any]], list[swaps.Swap]] = ([], [])
+"""The classes with their methods, and their swaps."""
+
+
+def install_on_loaded_models() -> None:
+    global _last_found
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    kinds = [base] if base else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    if (methods := [(kind, kind.forward) for kind in kinds]) != _last_found[0]:
+        _last_found = methods, list(filter(None, map(install, kinds)))
+    for swap in _last_found[1]:
+        swap.install()
 
 
 def takes_labels(kind: Any) -> bool:

@@ -26,7 +26,7 @@ from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Adapter
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.runtime.tracing import autocast, is_traced, obstacle
+from flag_gems.runtime.tracing import autocast, is_plain_eager, is_traced, obstacle
 
 # Scripts `view` the result, so it must lie in memory as that of the kernel that PyTorch would have run.
 _STOCK_LAYOUTS = {SDPBackend.MATH.value: "contiguous", SDPBackend.EFFICIENT_ATTENTION.value: "tokens"}
@@ -46,11 +46,17 @@ def attempt_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    routed: bool = False,
+    routed: bool | None = None,
 ) -> Tensor | None:
-    """ATen's `scaled_dot_product_attention`, or None when PyTorch must compute it."""
+    """ATen's `scaled_dot_product_attention`, or None when PyTorch must compute it.
+
+    `routed` is None for a call of our own function.
+    """
+    if dropout_p and routed is not None:
+        routed = calls.settings.auto  # Random draws are routed in the interpreter too.
     tensors = (query, key, value, attn_mask)
-    reason = obstacle(tensors)
+    is_plain = is_plain_eager(tensors) and not (query.is_nested or key.is_nested or value.is_nested)
+    reason = None if is_plain else obstacle(tensors)
     if not reason and not (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()):
         reason = "sdpa_kernel asks for one of PyTorch's other backends"
     operands = None if reason else _in_four_dims(*tensors, enable_gqa)
@@ -58,10 +64,13 @@ def attempt_attention(
         leave_to_pytorch(attention_op, reason or "shapes do not broadcast")
         return None
     if scale is None:
-        scale = 1 / math.sqrt(max(int(query.shape[-1]), 1))
-    layout = _stock_layout(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        scale = 1 / math.sqrt(int(query.shape[-1]) or 1)
+    if (is_plain or not is_traced(query)) and (query.is_cuda or query.is_cpu):
+        layout = _stock_layout(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    else:
+        layout = "input" if query.ndim == 4 else "contiguous"
     results = attention_op.attempt(
-        *operands, float(dropout_p), is_causal, float(scale), layout, routed=routed
+        *operands, float(dropout_p), is_causal, float(scale), layout, routed=bool(routed)
     )
     if results is None:
         return None
@@ -74,25 +83,9 @@ def attempt_attention(
     return out.view(*batch, *out.shape[-min(3, max(query.ndim, key.ndim)) :])
 
 
-def _from_aten(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    routed: bool,
-    **kwargs: Any,
-) -> Tensor | None:
-    routed = calls.settings.auto if dropout_p else routed  # Random draws are routed in the interpreter too.
-    return attempt_attention(q, k, v, attn_mask, dropout_p, *args, **kwargs, routed=routed)
-
-
 def _stock_layout(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, grouped: bool
 ) -> str:
-    if is_traced(q) or not (q.is_cuda or q.is_cpu):
-        return "input" if q.ndim == 4 else "contiguous"
     try:
         backend = torch._fused_sdp_choice(q, k, v, mask, dropout_p, causal, enable_gqa=grouped)
     except (RuntimeError, IndexError):  # Invalid input, which the planner declines.
@@ -155,7 +148,7 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     cases=workloads.attention,
     is_decoding=has_one_query,
     is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
-    adapter=Adapter({"scaled_dot_product_attention": _from_aten}),
+    adapter=Adapter({"scaled_dot_product_attention": attempt_attention}),
     gradient=Gradient(_save, _gradients),
     orders=result_orders,
     backward_arguments=lambda call, out, rows, seed: (

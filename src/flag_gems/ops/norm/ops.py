@@ -24,19 +24,20 @@ from flag_gems.templates.sizes import (
 )
 
 _DEFAULT_EPS = torch.finfo(torch.float32).eps
+_DOUBLES = (torch.float64, torch.complex128)
 
 
 def _normalised_dims(x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None) -> int:
     """How many dimensions are normalised, or 0 if the shapes disagree."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    agree = tuple(x.shape)[-len(shape) :] == shape and (weight is None or weight.shape == shape)
-    return len(shape) if agree else 0
+    dims = len(shape)
+    return dims if (weight is None or weight.shape == shape) and tuple(x.shape)[-dims:] == shape else 0
 
 
 def default_eps(eps: float | None, x: Tensor) -> float:
     if eps is not None:
         return float(eps)
-    return torch.finfo(x.dtype).eps if x.dtype in (torch.float64, torch.complex128) else _DEFAULT_EPS
+    return torch.finfo(x.dtype).eps if x.dtype in _DOUBLES else _DEFAULT_EPS
 
 
 def attempt_rms_norm(

@@ -23,9 +23,17 @@ from flag_gems.runtime.triton_adapter import language_lock
 def compile_launch(launch: Launch) -> Any:
     """Specialises and caches exactly as `kernel[grid](...)` would, and launches nothing."""
     with language_lock:
-        return launch.kernel.run(
-            grid=(launch.programs,), warmup=True, **placeholders(launch), **launch.options
-        )
+        return _compile(launch)
+
+
+def _compile(launch: Launch) -> Any:
+    return launch.kernel.run(grid=(launch.programs,), warmup=True, **placeholders(launch), **launch.options)
+
+
+def warm_caches(launch: Launch) -> None:
+    """For the workers of a thread that holds `language_lock`. Some Tritons build a launcher in C, too."""
+    compiled = _compile(launch)
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 def load(compiled: Any) -> None:

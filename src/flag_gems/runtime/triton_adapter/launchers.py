@@ -16,6 +16,7 @@ from packaging.version import Version
 from flag_gems.runtime.plan import Launch
 from flag_gems.runtime.program import Action, descriptor, pointer, resolve
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.unrolling import Source
 
 # A launch's arguments as the compiled kernel takes them, each with Triton's name for its type.
 
@@ -80,29 +81,32 @@ def direct_launch(launch: Launch, compiled: Any, device: torch.device) -> Action
     head = [launch.programs, 1, 1, _STREAM, compiled.function, compiled.packed_metadata, None, None, None]
     run, head, nested = _unwrapped(run, head, compiled.metadata)
 
-    # Holding `compiled` keeps its module loaded.
-    names = {"run": run, "encode": _encode, "compiled": compiled}
-    current_stream, index = triton.runtime.driver.active.get_current_stream, device.index or 0
-
-    def named(value: Any) -> str:
-        names[name := f"value{len(names)}"] = value
-        return name
+    source = Source()
+    named, current_stream, index = (
+        source.named,
+        triton.runtime.driver.active.get_current_stream,
+        device.index or 0,
+    )
 
     def expression(value: Any) -> str:
         match value:
             case TensorSpec(slot=slot, offset=offset, dtype=dtype):
-                return f"slots[{slot}].data_ptr()" + (f" + {offset * dtype.itemsize}" if offset else "")
+                return f"slots[{slot}].data_ptr()" + (
+                    f" + {named(offset * dtype.itemsize)}" if offset else ""
+                )
             case ScalarSpec(slot, kind):
                 return f"{named(kind)}(slots[{slot}])"
             case TensorMap(spec):
-                return f"encode({named(value)}, slots[{spec.tensor.slot}].data_ptr(), {index})"
+                return f"{named(_encode)}({named(value)}, slots[{spec.tensor.slot}].data_ptr(), {index})"
         if value is _STREAM:
             return f"{named(current_stream)}({index})"
-        return repr(value) if value is None or type(value) is int else named(value)
+        return "None" if value is None else named(value)
 
     arguments = "".join(f"{expression(value)}, " for _, value in typed)
     call = ", ".join([*map(expression, head), f"({arguments})" if nested else arguments])
-    return eval(f"lambda slots: run({call})", names)
+    action = source.function("slots", f"{named(run)}({call})")
+    vars(action)["compiled"] = compiled  # This keeps its module loaded.
+    return action
 
 
 def _unwrapped(run: Any, head: list[Any], metadata: Any) -> tuple[Any, list[Any], bool]:

@@ -1,0 +1,98 @@
+"""Falling back costs up to three native calls, so an op that has only passed calls on steps aside."""
+
+import weakref
+
+from torch import nn
+
+from flag_gems.backends import active_backend, device_module, device_target
+from flag_gems.dispatch import between_steps, overrides
+from flag_gems.fusion import discovery, layers
+from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import policy, shape_recorder
+from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.stats import OpStats, stats
+
+_STEPS_SEEN_FIRST, _SMALL_LAYERS_SEEN_FIRST = 2, 64
+"""So that the tuner and the report know the script's calls."""
+_SMALL_LAYERS_A_TURN = 4096
+"""A cache grows as a model decodes, until its attention may be ours. So the ops look again now and then."""
+
+
+class Watch:
+    """Over the ops that one enabling call patched. It lasts until the patches or the verdicts change."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self._names = names
+        self._steps = self._small_layers = 0
+        self._for_good = self._while_small = frozenset[str]()
+        self._ran: list[tuple[int, weakref.ref[nn.Module]]] = []
+        """The first small layers, each after its input's size."""
+        self._before: dict[str, OpStats] = {}
+
+    @property
+    def aside(self) -> frozenset[str]:
+        return self._for_good | self._while_small
+
+    def after_step(self) -> None:
+        self._steps += 1
+        self.come_back()
+        if self._steps == _STEPS_SEEN_FIRST:
+            self._step_aside(is_small=False)
+
+    def before_layer(self, layer: nn.Module, small_input: int | None) -> None:
+        self._small_layers += 1
+        if small_input is None or self._small_layers > _SMALL_LAYERS_A_TURN:
+            self.come_back()
+        elif self._small_layers <= _SMALL_LAYERS_SEEN_FIRST:
+            self._ran.append((small_input, weakref.ref(layer)))
+            if self._small_layers == _SMALL_LAYERS_SEEN_FIRST // 2:
+                self._before = stats()
+            elif self._small_layers == _SMALL_LAYERS_SEEN_FIRST:
+                self._step_aside(is_small=True)
+
+    def come_back(self) -> None:
+        self._small_layers, self._ran = 0, []
+        discovery.wake()
+        if self._while_small:
+            with overrides.lock:
+                self._while_small = frozenset()
+                overrides.restore(staying=self._for_good)
+
+    def _step_aside(self, is_small: bool) -> None:
+        if shape_recorder.is_on() or not _is_safe():
+            return
+        backend, evidence, seen = active_backend(), current_engine().evidence, stats()
+        target = device_target(backend, device_module(backend).current_device())
+        passed_on = [OPS[name] for name in self._names if seen[name].native]
+        with overrides.lock:
+            self._for_good |= {x.name for x in passed_on if policy.is_plainly_unmeasured(x, target, evidence)}
+            if is_small:
+                idle = (x.name for x in passed_on if seen[x.name].triton == self._before[x.name].triton)
+                self._while_small |= frozenset(idle)
+                discovery.doze(self._followers())
+            overrides.withdraw(overrides.of_ops(self.aside))
+
+    def _followers(self) -> set[int]:
+        """All that ran but the first with the largest input, which is the one to grow if any does."""
+        ran = [(size, layer) for size, found in self._ran if (layer := found()) is not None]
+        _, lookout = max(ran, key=lambda each: each[0])
+        return {id(x) for _, layer in ran for x in layer.modules()} - {id(lookout)}
+
+
+def _is_safe() -> bool:
+    return not (between_steps.obstacle() or between_steps.other_threads_use_torch())
+
+
+watch: Watch | None = None
+
+
+def start(names: frozenset[str]) -> Watch | None:
+    global watch
+    watch = Watch(names) if names else None
+    layers.before_layer = watch.before_layer if watch else None
+    return watch
+
+
+def come_back() -> None:
+    if watch:
+        watch.come_back()
