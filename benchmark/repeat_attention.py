@@ -1,6 +1,6 @@
 """Runs attention many times on the same input and compares the bits.
 
-The kernels use no atomics, so a change is a race or a miscompile, as Triton 3.6's ptxas has on Hopper.
+Deterministic algorithms rule out atomics, so a change is a race or a miscompile, as Triton 3.6's ptxas has.
 """
 
 import argparse
@@ -51,4 +51,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    torch.use_deterministic_algorithms(True, warn_only=True)
     sys.exit(main())

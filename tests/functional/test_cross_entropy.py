@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 import flag_gems
 from flag_gems.modules.loss import GemsCrossEntropyLoss, GemsLinearCrossEntropyLoss
 from flag_gems.ops.loss import linear_ops
+from flag_gems.ops.loss.cross_entropy_ops import accumulate_product_op
 from flag_gems.ops.loss.linear_ops import cross_entropy_loss, linear_cross_entropy
 from flag_gems.runtime import calls
 from tests.harness import (
@@ -338,7 +339,7 @@ def library_calls():
     one = torch.ones((), device=DEVICE)
     yield "cross_entropy", (new(9, CLASSES, grad=True), target, None, 1, False, *options)
     yield "cross_entropy_backward", (one, new(9, CLASSES), target, None, new(9), one, *options, new(9))
-    yield "cross_entropy_in_place", (new(9, CLASSES), None, target, None, *options)
+    yield "cross_entropy_in_place", (new(9, CLASSES), None, target, None, *options, None)
     yield "accumulate_product", (new(4, 5), new(4, 3), new(3, 5), False)
     yield "scale_gradient", (new(4, 5), one, one, new(1, dtype=torch.float16))
     yield "linear_cross_entropy", (x, weight, bias, target, None, None, 1, [True] * 3, *options)
@@ -361,3 +362,37 @@ def test_the_modules_pass_their_options_and_keep_the_class_weights_as_a_buffer()
     for loss in losses:
         assert_accurate(loss, stock(*exact(logits, target, class_weights), "sum", **EVERY_OPTION))
     assert list(plain.state_dict()) == list(linear.state_dict()) == ["weight"]
+
+
+@every_dtype
+@pytest.mark.parametrize("form", ["sm_90", "sm_80"])
+def test_the_product_gives_the_loss_its_log_sums(dtype, form):
+    r = Tensors(dtype)
+    x, weight, bias = r(8, HIDDEN, scale=8, grad=True), r(300, HIDDEN, grad=True), r(300)
+    bias[:130] = -torch.inf  # Whole tiles of a row are empty.
+    inputs = x, weight, labels(8, classes=170).clamp(min=0) + 130, bias
+    ran = check(linear_cross_entropy, *inputs, reference=rounded_like(dtype), ops=OPS, roundings=4, form=form)
+    (loss,) = (
+        launch for launch in ran.launches if "log_sums" in launch.arguments and "target" in launch.arguments
+    )
+    assert "merge_sums" in ran.kernels and loss.arguments["log_sums"]
+
+
+def rounded_like(dtype):
+    def reference(x, weight, target, bias):
+        logits = F.linear(x, weight, bias)
+        rounding = (logits.to(dtype).double() - logits).nan_to_num().detach()
+        return F.cross_entropy(logits + rounding, target)
+
+    return reference
+
+
+def test_hopper_adds_a_chunks_product_without_reading_the_total():
+    r = Tensors(torch.bfloat16)
+    total, a, b = r(150, 300, dtype=torch.float32), r(72, 150).T, r(72, 304)[:, :300]
+    wanted = torch.addmm(*exact(total, a, b))
+    with running_as("sm_90", ops=OPS) as ran:
+        calls.run(accumulate_product_op, total, a, b, False)
+    (launch,) = ran.launches
+    assert (launch.arguments["C_ACCESS"], launch.arguments["extra"]) == ("added_quarters", None)
+    assert_accurate(total, wanted)

@@ -2,6 +2,8 @@
 
 import collections
 import struct
+import threading
+import time
 import warnings
 
 import pytest
@@ -12,7 +14,7 @@ import triton.language as tl
 
 import flag_gems
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime import calls, device_executor
+from flag_gems.runtime import calls, compiling_ahead, device_executor
 from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.launch_check_kernels import echo_arguments
 from flag_gems.runtime.registry import Provider
@@ -122,3 +124,24 @@ def test_200_sequence_lengths_compile_a_handful_of_kernels(monkeypatch):
     assert flag_gems.stats()["attention_backward"].triton == 200
     counts = {name: len(keys) for name, keys in compiled.items()}
     assert len(counts) >= 8 and max(counts.values()) <= 8, counts
+
+
+def test_both_passes_compile_side_by_side_and_show_their_progress(monkeypatch, caplog):
+    started, together = [], threading.Barrier(2, timeout=20)
+
+    def compile_slowly(launch):
+        started.append(launch.kernel.fn.__name__)
+        if len(started) <= 2:
+            together.wait()
+        time.sleep(0.2)
+
+    monkeypatch.setattr(compiling_ahead, "warm_caches", compile_slowly)
+    monkeypatch.setattr(compiling_ahead, "_met", set())
+    monkeypatch.setattr(compiling_ahead, "_SECONDS_A_LINE", 0.1)
+    monkeypatch.setattr(compiling_ahead, "progress", compiling_ahead.Progress())
+    monkeypatch.setattr(compiling_ahead.os, "cpu_count", lambda: 2)
+    q = empty(2, 32, 1024, 64).requires_grad_()
+    with using_engine(fresh_engine()), flag_gems.use_gems(strict=True):
+        F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    assert sorted(started) == ["attention", "attention_grad_kv", "attention_grad_q"] and not together.broken
+    assert "3 kernels compiled so far" in caplog.text

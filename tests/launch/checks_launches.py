@@ -148,3 +148,19 @@ def test_a_first_call_and_a_replay_can_be_captured_in_a_graph():
     with recording() as launches, torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
         torch.mm(a, b), torch.mm(a, b)
     assert [launch.stream for launch in launches if launch.kernel == "gemm"] == [stream.cuda_stream] * 2
+
+
+def test_decoding_passes_its_length_to_one_kernel_and_can_be_captured():
+    q, cache, stream = empty(2, 32, 1, 64), empty(2, 8, 4096, 64), torch.cuda.Stream()
+
+    def step(length):
+        with recording() as launches:
+            F.scaled_dot_product_attention(q, cache[:, :, :length], cache[:, :, :length], enable_gqa=True)
+        return launches[0]
+
+    step(100), step(101)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+        short, long = step(102), step(4000)
+    assert (short.kernel, short.grid, short.stream) == (long.kernel, long.grid, stream.cuda_stream)
+    for launch, length in ((short, 102), (long, 4000)):
+        assert length.to_bytes(8, "little").hex() in launch.parameters

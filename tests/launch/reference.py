@@ -68,6 +68,8 @@ def _value(spec, slots):
     match spec:
         case TensorSpec(shape, strides, _, slot, offset):
             return slots[slot].as_strided(shape, strides, slots[slot].storage_offset() + offset)
+        case DescriptorSpec(tensor, block, ragged=True):
+            return TensorDescriptor(_value(tensor, slots), *spec.geometry)
         case DescriptorSpec(tensor, block):
             return TensorDescriptor.from_tensor(_value(tensor, slots), list(block))
         case ScalarSpec(slot, kind):

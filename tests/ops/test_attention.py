@@ -108,7 +108,7 @@ def test_the_causal_edge_holds_for_any_pair_of_tiles(owned, walked):
 )
 def test_any_head_size_to_256(form, dim, v_dim):
     inputs = qkv(Tensors(torch.float16), 20, 35, dim, heads=1, v_dim=v_dim)
-    assert check_attention(*inputs, form=form, is_causal=True).kernels == ALL_THREE
+    assert set(check_attention(*inputs, form=form, is_causal=True).kernels) == set(ALL_THREE)
 
 
 @every_form

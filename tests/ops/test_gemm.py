@@ -305,3 +305,27 @@ def test_addmm_in_place_is_one_launch_and_does_not_broadcast_self():
             r(24).addmm_(a, b)
     assert ran.kernels == ["gemm"]
     assert_accurate(c, wanted)
+
+
+@every_form
+@pytest.mark.parametrize("layouts", ["nn", "nt", "tn", "st"])
+def test_unaligned_operands_can_be_repacked(form, layouts):
+    r = Tensors(torch.bfloat16)
+    a, b = matrix(r, 197, 35, layouts[0], 2), matrix(r, 35, 83, layouts[1], 2)
+    ran = check(torch.bmm, a, b, form=form, repacks=True, tma=form == "sm_90", splits=1, **SMALL_TILE)
+    assert ran.kernels == ["pad_rows", "pad_rows", "gemm"]
+    assert uses_descriptors(ran.launches[-1]) == (form == "sm_90")
+
+
+def test_gpt2s_odd_vocabulary_keeps_the_large_tile():
+    variant = hopper_variant(8192, 768, 50257)
+    assert (variant.repacks, variant.tma, variant.block_m) == (True, True, 128)
+
+
+@every_dtype
+@pytest.mark.parametrize(("m", "k", "n"), [(4, 4, 4), (3, 3, 1), (1, 8, 5)])
+def test_a_program_takes_many_tiny_products(dtype, m, k, n):
+    r = Tensors(dtype)
+    inputs = r(m, n), matrix(r, m, k, "t", 1100, grad=True), r(1100, k, n, grad=True)
+    ran = check(lambda *operands: torch.baddbmm(*operands, alpha=0.5, beta=2), *inputs, form="sm_90")
+    assert ran.kernels == ["tiny_products"] * 3 and ran.launches[0].programs <= 9

@@ -4,7 +4,18 @@ import pytest
 import torch
 import triton.language as tl
 
-from tests.harness import DEVICE, DTYPES, Tensors, check, every_form, interpreter_only, running_as
+from flag_gems.runtime.specs import DescriptorSpec
+from tests.harness import (
+    DEVICE,
+    DTYPES,
+    Tensors,
+    assert_accurate,
+    check,
+    every_form,
+    exact,
+    interpreter_only,
+    running_as,
+)
 
 OPS = ("grouped_mm",)
 FORMS = ("rows", "columns", "depth")
@@ -60,18 +71,34 @@ def test_random_groups_are_accurate_with_gradients(seed):
     assert sorted(ran.kernels) == expected
 
 
-def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours():
-    a, b = operands(Tensors(torch.bfloat16), "rows", 3, 304, k=72, transposed=(False, True))
-    a[131] = torch.nan
-    with running_as("sm_90", ops=OPS, wide=True) as ran:
-        got = grouped(a, b, offsets(131, 131, 304))
+@pytest.mark.parametrize(("persistent", "kernel"), [(True, "gemm_listed_bands"), (False, "gemm_row_groups")])
+def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours(persistent, kernel):
+    a, b = operands(Tensors(torch.bfloat16), "rows", 3, 330, k=72, transposed=(False, True))
+    a[131], offs = torch.nan, offsets(131, 131, 304)
+    with running_as("sm_90", ops=OPS, limits={"processors": 2}, wide=True, persistent=persistent) as ran:
+        got = grouped(a, b, offs)
     arguments = ran.launches[-1].arguments
-    assert (arguments["A_ACCESS"], arguments["B_ACCESS"], arguments["INDEX"]) == (
-        "tma",
+    assert (ran.kernels[-1], arguments["B_ACCESS"], arguments["INDEX"]) == (
+        kernel,
         "tma_transposed",
         tl.int64,
     )
-    torch.testing.assert_close(got, by_slices(a, b, offsets(131, 131, 304)), equal_nan=True)
+    assert isinstance(arguments["a"], DescriptorSpec) and (ran.launches[-1].programs == 2) == persistent
+    torch.testing.assert_close(got[:304], by_slices(a, b, offs), equal_nan=True)
+    assert not got[304:].any()
+
+
+def test_the_weights_gradient_loads_through_the_copy_engine_and_ignores_its_neighbours():
+    a, b = operands(Tensors(torch.bfloat16), "depth", 4, 304, m=144, n=80, transposed=(True, False))
+    a[:, 131], b[131], offs = torch.nan, torch.inf, offsets(131, 132, 132, 304)
+    with running_as("sm_90", ops=OPS, limits={"processors": 3}) as ran:
+        got = grouped(a, b, offs)
+    launch = ran.launches[-1]
+    assert (launch.arguments["A_ACCESS"], launch.arguments["B_ACCESS"]) == ("ragged_transposed", "ragged")
+    assert launch.programs == 3 < launch.arguments["units"]
+    wanted = by_slices(*exact(a, b, offs))
+    assert_accurate(got[[0, 3]], wanted[[0, 3]])
+    assert got[1].isnan().all() and not got[2].any()
 
 
 def test_more_groups_than_one_search_step_are_found():

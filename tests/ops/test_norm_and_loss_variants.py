@@ -39,7 +39,7 @@ def calls(size, dtype):
     yield "nll_loss_backward", (vector, matrix, labels, vector, 0, 1, scalar)
     yield "binary_cross_entropy", (vector, vector, vector)
     yield "cross_entropy", (cube, new(2, torch.int64), vector, 0, False, *EVERY_OPTION)
-    yield "cross_entropy_in_place", (matrix, vector, labels, None, *EVERY_OPTION)
+    yield "cross_entropy_in_place", (matrix, vector, labels, None, *EVERY_OPTION, None)
 
 
 @pytest.mark.slow

@@ -65,6 +65,8 @@ class Context:
         self.redirected: dict[int, TensorSpec] = {}
         """By the order of the request, arguments to hand out in place of new buffers."""
         self.requested: list[TensorSpec] = []
+        self.sizes: tuple[ScalarSpec, ...] = ()
+        """If the plan must serve every call of one `Growth`, its sizes."""
         self.class_prefix = ""
         """Keeps a pack's shape classes apart from those of the op's other providers."""
         self.class_suffix = ""
@@ -142,13 +144,13 @@ class Context:
             return truth if isinstance(truth, ScalarSpec) else int(truth)
         return self.scalar(value, float if dtype.is_floating_point else int)
 
-    def descriptor(self, tensor: TensorSpec, block: Sequence[int]) -> DescriptorSpec:
+    def descriptor(self, tensor: TensorSpec, block: Sequence[int], ragged: bool = False) -> DescriptorSpec:
         # A dimension of one element may have any stride in torch, but not in a descriptor.
         step = ALIGNMENT // tensor.dtype.itemsize
         spare = -(-tensor.span // step) * step
         outer = zip(tensor.shape[:-1], tensor.strides[:-1], strict=True)
         strides = [spare if size == 1 else stride for size, stride in outer]
-        return DescriptorSpec(tensor.view(tensor.shape, [*strides, 1]), tuple(block))
+        return DescriptorSpec(tensor.view(tensor.shape, [*strides, 1]), tuple(block), ragged)
 
     def index_type(self, *tensors: TensorSpec | None) -> tl.dtype:
         """The narrowest integer that holds every offset."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Refusal, current_engine
-from flag_gems.runtime.registry import OPS, Adapter, Case, Op, Planner, Provider, aten_overload
+from flag_gems.runtime.registry import OPS, Adapter, Case, Growth, Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from flag_gems.runtime.stats import counter
 from flag_gems.runtime.tracing import (
@@ -196,7 +196,7 @@ def declare(
     custom_op: bool = False,
     orders: Callable[[Any], Sequence[Sequence[int] | None]] | None = None,
     falls_back: bool = True,
-    is_decoding: Callable[..., bool] | None = None,
+    growth: Callable[..., Growth | None] | None = None,
     is_random: Callable[..., bool] | None = None,
     backward_arguments: Callable[..., tuple[Any, ...]] | None = None,
     may_do_less: bool = False,
@@ -254,7 +254,7 @@ def declare(
             writes=written,
             cases=cases,
             counter=counter(name),
-            is_decoding=is_decoding,
+            growth=growth,
             is_random=is_random,
             backward_arguments=by_name(backward_arguments),
             may_do_less=may_do_less,

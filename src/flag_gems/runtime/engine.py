@@ -111,13 +111,14 @@ class Engine:
         self.cache: dict[tuple[Any, ...], Cached] = {}
         self._repeats: dict[tuple[Any, ...], list[tuple[Recogniser, Cached]]] = {}
         """The calls that have come more than once, newest first, by op and first argument's shape."""
+        self._growing: dict[tuple[Any, ...], dict[int | None, Action | Refusal]] = {}
         self._eviction = threading.Lock()
         self._anticipated: set[tuple[Op, str]] = set()
         self._warned: set[str] = set()
 
     def adopt(self, evidence: Evidence) -> None:
         """Every call is planned and routed afresh."""
-        self.evidence, self.cache, self._repeats = evidence, {}, {}
+        self.evidence, self.cache, self._repeats, self._growing = evidence, {}, {}, {}
         _notify()
 
     def look_up(
@@ -153,7 +154,9 @@ class Engine:
         key = (op, routed, differentiated, settings := _torch_settings(), *parts)
         cached = cache.get(key)
         if cached is None:
-            entry = self._build(op, args, kwargs, slots, routed, differentiated)
+            entry = self._grown(op, args, slots, routed, differentiated) or self._build(
+                op, args, kwargs, slots, routed, differentiated
+            )
             cached = self._keep(cache, key, Cached(entry, _workload(op, args, kwargs, entry), differentiated))
         elif cached.recognisers < _RECOGNISERS_AN_ENTRY and shape is not None:
             cached.recognisers += 1
@@ -166,6 +169,25 @@ class Engine:
                 repeats[kind] = [(new, cached), *repeats.get(kind, [])[: _RECOGNISERS_A_SHAPE - 1]]
         cached.calls += 1
         return cached.entry
+
+    def _grown(
+        self, op: Op, args: Sequence[Any], slots: list[Any], routed: bool, differentiated: bool
+    ) -> Action | Refusal | None:
+        """What serves a decoding call from its second length on. The first may be all that there is."""
+        if op.growth is None or len(op.providers) > 1 or (growth := op.growth(*args)) is None:
+            return None
+        # Which side is faster depends on the length, so that is asked again whenever it has doubled.
+        octave = (growth.sizes[0] - 1).bit_length() if routed else None
+        key = (op, routed, differentiated, _torch_settings(), *call_key(op, growth.constant, {})[0])
+        if (known := self._growing.get(key)) is None:
+            if len(self._growing) >= CAPACITY:
+                self._growing.clear()
+            self._growing[key] = {}
+            return None
+        if octave not in known:
+            known[octave] = self._build(op, args, {}, slots, routed, differentiated, sizes=len(growth.sizes))
+        entry = known[octave]
+        return entry if isinstance(entry, Refusal) else lambda slots: entry([*slots, *growth.sizes])
 
     def record(self, op: Op, specs: tuple[Any, ...]) -> None:
         """Shows the tuner a call that will be made only once it is measured ahead."""
@@ -193,6 +215,7 @@ class Engine:
         differentiated: bool = False,
         *,
         tuned: bool = True,
+        sizes: int = 0,
     ) -> Plan | Refusal:
         if device.type != self.device_type:
             is_transfer = kwargs.get("device") is not None
@@ -201,7 +224,7 @@ class Engine:
             return _by_policy(policy.RANDOM)
         conditions = self._conditions(device, tuned)
         try:
-            plan = make_plan(op, args, kwargs, conditions)
+            plan = make_plan(op, args, kwargs, conditions, sizes)
         except Decline as decline:
             return _refusal(decline, routed)
         shape_recorder.record(op, args, kwargs, plan, uses_tf32())
@@ -220,12 +243,13 @@ class Engine:
         routed: bool,
         differentiated: bool,
         tuned: bool = True,
+        sizes: int = 0,
     ) -> Action | Refusal:
         try:
             device = call_device(slots)
             if routed and (reason := self._plain_reason_for_native(op, args, slots, device)):
                 return _by_policy(reason)
-            plan = self.plan(op, args, kwargs, device, routed, differentiated, tuned=tuned)
+            plan = self.plan(op, args, kwargs, device, routed, differentiated, tuned=tuned, sizes=sizes)
             if isinstance(plan, Refusal):
                 return plan
             self._compile_ahead(op, args, kwargs, plan, device)
@@ -234,7 +258,7 @@ class Engine:
             except KernelFailure as failure:
                 if plan.choice and plan.choice.measured:
                     # The table's variant fitted the call that was timed, but not this one.
-                    return self._build(op, args, kwargs, slots, routed, differentiated, tuned=False)
+                    return self._build(op, args, kwargs, slots, routed, differentiated, False, sizes)
                 others = [
                     each for each in op.providers if not (each.from_pack and each.name == plan.provider)
                 ]
@@ -282,7 +306,7 @@ class Engine:
             return None
         target = self.executor.target(device)
         argument_bytes = sum(x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
-        if policy.is_plainly_too_small(op, args, argument_bytes, target):
+        if policy.is_plainly_too_small(op, argument_bytes, target):
             return policy.TOO_SMALL
         return policy.NOT_MEASURED if policy.is_plainly_unmeasured(op, target, self.evidence) else None
 

@@ -61,18 +61,22 @@ def _word(value: Any) -> str:
     return str(value).removeprefix("torch.")
 
 
-def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions: Conditions) -> Plan:
+def make_plan(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], conditions: Conditions, sizes: int = 0
+) -> Plan:
     """The plan of the first provider that accepts the call, or the last one's Decline.
 
-    Tensors may be real or TensorSpecs.
+    Tensors may be real or TensorSpecs. The slots end with as many run-time integers as there are `sizes`.
     """
     spec_args, spec_kwargs, specs = describe(op, args, kwargs)
+    specs += (growing := tuple(ScalarSpec(len(specs) + place, int) for place in range(sizes)))
     decline = Decline("no provider")
     passed_over: list[tuple[str, str]] = []
     for provider in op.providers:
         if provider.overloads and op.aten[0] not in provider.overloads:
             continue
         ctx = Context(conditions, first_buffer=len(specs), op=op.name)
+        ctx.sizes = growing
         ctx.class_prefix = f"{provider.name}: " if provider.from_pack else ""
         try:
             outputs = provider.planner(ctx, *spec_args, **spec_kwargs)

@@ -16,8 +16,6 @@ from flag_gems.runtime.tuning import Evidence
 _FLOPS_PER_PROCESSOR = 4e12
 _BYTES_PER_PROCESSOR = 2e10
 _HOST_SECONDS_PER_STEP = 20e-6
-_PLANNING_SECONDS_PER_LAYER = 120e-6
-"""Each token's length needs a new plan, of some 2 ms, which a small model's 16 layers share."""
 
 TOO_SMALL = "too small to hide the launch"
 NOT_MEASURED = "not measured"
@@ -35,10 +33,8 @@ def device_seconds(flops: int, moved_bytes: int, target: Target) -> float:
     return max(flops / _FLOPS_PER_PROCESSOR, moved_bytes / _BYTES_PER_PROCESSOR) / target.processors
 
 
-def is_plainly_too_small(op: Op, args: Sequence[Any], argument_bytes: int, target: Target) -> bool:
+def is_plainly_too_small(op: Op, argument_bytes: int, target: Target) -> bool:
     reading = device_seconds(0, argument_bytes, target)
-    if op.is_decoding and op.is_decoding(*args):
-        return reading < _PLANNING_SECONDS_PER_LAYER
     # The margin is for results and arithmetic. A light op that it misjudges would only have tied.
     return reading * (16 if op.heavy else 1) < _HOST_SECONDS_PER_STEP
 

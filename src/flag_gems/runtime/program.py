@@ -111,7 +111,7 @@ def descriptor(spec: DescriptorSpec, base: Any) -> Any:
     # Not at the top: forks with no TMA lack this module, and never get here.
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    return TensorDescriptor(base, list(spec.tensor.shape), list(spec.tensor.strides), list(spec.block))
+    return TensorDescriptor(base, *spec.geometry)
 
 
 def placeholders(launch: Launch) -> dict[str, Any]:

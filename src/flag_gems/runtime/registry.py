@@ -50,6 +50,16 @@ class Adapter:
         return [self.layout + backend_key] if self.layout else [f"Autograd{backend_key}", backend_key]
 
 
+@dataclass(frozen=True)
+class Growth:
+    """Calls that differ only in their `sizes` share a plan, whose planner finds those in `ctx.sizes`."""
+
+    constant: tuple[Any, ...]
+    """Arguments that say all else about the call."""
+    sizes: tuple[int, ...]
+    """The length comes first."""
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     name: str
@@ -70,8 +80,8 @@ class Op:
     cases: Callable[..., Iterable[Case]]
     """From a dtype to calls at real models' shapes; with `tiny=True`, to calls for the interpreter."""
     counter: Counter
-    is_decoding: Callable[..., bool] | None = None
-    """From a call's arguments to whether its shapes will have grown by the next token."""
+    growth: Callable[..., Growth | None] | None = None
+    """From the arguments of a call whose shapes will have grown by the next token."""
     is_random: Callable[..., bool] | None = None
     """From a call's arguments to whether PyTorch would draw random numbers for it."""
     backward_arguments: Callable[..., tuple[Any, ...]] | None = None

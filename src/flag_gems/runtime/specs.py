@@ -167,12 +167,34 @@ class GeneratorSpec:
     slot: int
 
 
+RAGGED_ROWS = 2**30
+
+
 @dataclass(frozen=True, slots=True)
 class DescriptorSpec:
     """A tensor that a kernel moves in blocks through TMA."""
 
     tensor: TensorSpec
     block: tuple[int, ...]
+    ragged: bool = False
+    """Whether each load says where the rows end, and gets zeros past that.
+
+    TMA checks only the bounds of a dimension. So the rows' dimension has RAGGED_ROWS places, which end at
+    row `end`: a load is at [RAGGED_ROWS, end, ..., RAGGED_ROWS - end + row, col]. The two dimensions in front
+    bring that address back to the row, modulo 2^64.
+    """
+
+    @property
+    def geometry(self) -> tuple[list[int], list[int], list[int]]:
+        """The shape, the strides and the block that TMA is given."""
+        shape, strides, block = self.tensor.shape, self.tensor.strides, self.block
+        if not self.ragged:
+            return [*shape], [*strides], [*block]
+        return (
+            [RAGGED_ROWS + 1, RAGGED_ROWS + 1, *shape[:-2], RAGGED_ROWS, shape[-1]],
+            [2**64 // RAGGED_ROWS - strides[-2], strides[-2], *strides],
+            [1, 1, *block],
+        )
 
 
 def describable(tensor: TensorSpec) -> bool:

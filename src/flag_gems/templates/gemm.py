@@ -15,6 +15,8 @@ from flag_gems.templates.sizes import ceil_div, math_dtype, power_of_two
 
 _DIMS = ("batch", "row", "col")
 PLAIN_PRECISIONS = {torch.float64: "fp64", torch.int64: "int64"}
+_VECTOR, _PADDED_TILE = 16, 2048
+_LEAST_REPACKED_PRODUCTS, _MOST_REPACKED_BYTES = 2**28, 2**30
 HOOK_ARGUMENTS = tuple(f"arg{place}" for place in range(8))
 
 
@@ -56,6 +58,10 @@ class Variation:
     """Whether a step's product is held apart before it is added."""
     moves_tile: bool = False
     """Whether `finish` loads or stores a whole tile."""
+    unsplit: bool = False
+    """Whether `finish` must see the main loop's own tiles."""
+    adds: bool = False
+    """Whether c gets the result added. Each element is added to once, so every run gives the same bits."""
     longest_side: int = 2**31
     config: Mapping[str, Any] | None = None
     """Fields to impose on the heuristic's variant. If given, no tuning table applies."""
@@ -83,10 +89,15 @@ def multiply(
     """For a of (batch, m, k), b of (batch, k, n) and c of (batch, m, n), with any strides."""
     if not c.numel:
         return
-    problem = varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    problem, variant = chosen_variant(ctx, a, b, c, epilogue, variation)
     ctx.flops += 2 * c.numel * problem.k * (1 + problem.gated)
-    variant = _choose(ctx, problem, variation.config)
-    require(variant.splits == 1 or not problem.gated, "a gated product cannot split k")
+    if variant.repacks:
+        require(problem.repacked_reads, "these operands are not repacked")
+        # Without TMA, only what Triton can tell to be aligned is read in vectors.
+        copied = [not (describable(_stored(x)) if variant.tma else _vectorised(x)) for x in (a, b)]
+        a, b = (_repacked(ctx, x) if is_copied else x for x, is_copied in zip((a, b), copied, strict=True))
+        problem = gemm_tiles.repacked(problem, ctx.target)
+    require(variant.splits == 1 or not problem.unsplit, "this product cannot split k")
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
     ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
     if variant.splits == 1:
@@ -95,8 +106,18 @@ def multiply(
         dtype = torch.int32 if variation.precision == "int8" else sum_dtype(a.dtype)
         parts = ctx.empty((problem.batch * variant.splits, problem.m, problem.n), dtype)
         hooks = {name: hook for name, hook in variation.hooks.items() if name != "finish"}
-        _launch_tiles(ctx, a, b, parts, Epilogue(), problem, variant, replace(variation, hooks=hooks))
+        _launch_tiles(
+            ctx, a, b, parts, Epilogue(), problem, variant, replace(variation, hooks=hooks, adds=False)
+        )
         _launch_sum(ctx, parts, c, epilogue, variation)
+
+
+def chosen_variant(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
+) -> tuple[gemm_tiles.Problem, gemm_tiles.GemmVariant]:
+    problem = varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    problem = replace(problem, repacked_reads=_repacked_reads(ctx, problem, a, b))
+    return problem, _choose(ctx, problem, variation.config)
 
 
 def varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Problem:
@@ -110,8 +131,47 @@ def varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Prob
         variation=variation.name,
         two_sums=variation.two_sums or problem.gated,
         loads_tile=problem.loads_tile or variation.moves_tile,
+        unsplit=variation.unsplit or variation.adds or problem.gated,
         longest_side=variation.longest_side,
     )
+
+
+def _is_narrow(ctx: Context, problem: gemm_tiles.Problem, x: TensorSpec) -> bool:
+    uses_tma = ctx.target.descriptors and problem.m > gemm_tiles.FEW_ROWS
+    return not (describable(_stored(x)) if uses_tma else _vectorised(x))
+
+
+def _repacked_reads(ctx: Context, problem: gemm_tiles.Problem, a: TensorSpec, b: TensorSpec) -> int:
+    narrow = {x: readers for x, readers in ((a, problem.n), (b, problem.m)) if _is_narrow(ctx, problem, x)}
+    is_large = problem.batch * problem.m * problem.n * problem.k >= _LEAST_REPACKED_PRODUCTS
+    can_repack = (
+        problem.itemsize == 2 and problem.matrix_units and not problem.gated and ctx.target.has_threads
+    )
+    if not (narrow and can_repack and (is_large or ctx.conditions.forced.get("repacks"))):
+        return 0
+    return ceil_div(min(narrow.values()), 64) if max(x.nbytes for x in narrow) <= _MOST_REPACKED_BYTES else 0
+
+
+def _repacked(ctx: Context, x: TensorSpec) -> TensorSpec:
+    """The same matrices, with each row padded by zeros to whole vectors."""
+    source = _stored(x)
+    batch, rows, cols = source.shape
+    padded = ctx.empty((batch, rows, ceil_div(cols, _VECTOR) * _VECTOR), x.dtype)
+    width = power_of_two(cols, _VECTOR, 256)
+    ctx.launch(
+        gemm_kernels.pad_rows,
+        batch * ceil_div(rows, _PADDED_TILE // width) * ceil_div(cols, width),
+        **strided("x", source, *_DIMS),
+        **strided("padded", padded, "batch"),
+        rows=rows,
+        cols=cols,
+        padded_cols=padded.shape[2],
+        ROWS=_PADDED_TILE // width,
+        COLS=width,
+        INDEX=ctx.index_type(source, padded),
+    )
+    copy = padded.narrow(2, 0, cols)
+    return (copy.transpose(1, 2) if _layout(x) == "t" else copy).expand(x.shape)
 
 
 def _choose(
@@ -178,15 +238,24 @@ def _stored(x: TensorSpec) -> TensorSpec:
 def _vectorised(x: TensorSpec) -> bool:
     x = _stored(x.expand(x.shape))
     steps = (x.shape[2], *x.strides[:2])
-    return x.aligned and x.strides[2] == 1 and all(step % 16 == 0 for step in steps)
+    return x.aligned and x.strides[2] == 1 and all(step % _VECTOR == 0 for step in steps)
 
 
-def operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool) -> dict[str, Any]:
-    """The kernel's arguments for a, b or c."""
+def operand(
+    ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma: bool, is_padded: bool = False
+) -> dict[str, Any]:
+    """The kernel's arguments for a, b or c. The rows of one that `is_padded` end with whole vectors."""
     access = f"{name.upper()}_ACCESS"
-    if not tma:
+    if not (tma or is_padded):
         return {**strided(name, x, *_DIMS), access: "pointers"}
     stored, transposed = _stored(x), _layout(x) == "t"
+    if not tma:
+        whole = stored.view((*stored.shape[:2], ceil_div(stored.shape[2], _VECTOR) * _VECTOR), stored.strides)
+        return {
+            **strided(name, x, *_DIMS),
+            name: whole,
+            access: "padded_transposed" if transposed else "padded",
+        }
     return {
         **strided(name, None, *_DIMS),
         name: ctx.descriptor(stored, (1, *(block[::-1] if transposed else block))),
@@ -195,17 +264,25 @@ def operand(ctx: Context, name: str, x: TensorSpec, block: tuple[int, int], tma:
     }
 
 
-def _result(ctx: Context, c: TensorSpec, variant: gemm_tiles.GemmVariant, widens: bool) -> dict[str, Any]:
+def has_whole_lines(c: TensorSpec) -> bool:
+    """TMA writes in 16-byte units, and what follows a row may belong to another tensor."""
+    return describable(c) and c.shape[-1] * c.dtype.itemsize % ALIGNMENT == 0
+
+
+def result(
+    ctx: Context, c: TensorSpec, variant: gemm_tiles.GemmVariant, widens: bool, adds: bool = False
+) -> dict[str, Any]:
     # A staging buffer for a whole tile of parts, or of a widened result, would not fit beside the pipeline.
-    tma = variant.tma and variant.splits == 1 and not widens and describable(c)
-    # TMA writes in 16-byte units, and what follows a row may belong to another tensor.
-    tma = tma and c.shape[2] * c.dtype.itemsize % ALIGNMENT == 0
+    tma = variant.tma and variant.splits == 1 and not (widens or adds) and has_whole_lines(c)
     if tma and variant.halve_store:
         return {
             **operand(ctx, "c", c, (variant.block_m, variant.block_n // 2), tma),
             "C_ACCESS": "tma_halves",
         }
-    return operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
+    arguments = operand(ctx, "c", c, (variant.block_m, variant.block_n), tma)
+    if adds or (variant.tma and variant.persistent and not tma and variant.block_n > 128):
+        return arguments | {"C_ACCESS": "added_quarters" if adds else "quarters"}
+    return arguments
 
 
 def _launch_tiles(
@@ -233,10 +310,10 @@ def _launch_tiles(
         programs,
         warps=variant.warps,
         stages=variant.stages,
-        **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma),
-        **operand(ctx, "b", b, b_block, variant.tma),
+        **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma, variant.repacks),
+        **operand(ctx, "b", b, b_block, variant.tma, variant.repacks),
         up=up and operand(ctx, "up", up, b_block, variant.tma)["up"],
-        **_result(ctx, c, variant, problem.widens),
+        **result(ctx, c, variant, problem.widens, variation.adds),
         **epilogue.arguments,
         **variation.arguments,
         m=problem.m,

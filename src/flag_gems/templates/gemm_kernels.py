@@ -4,7 +4,15 @@
 import triton
 import triton.language as tl
 
-from flag_gems.templates.tile_kernels import grouped_tile, load_tile, number, store_tile
+from flag_gems.templates.tile_kernels import (
+    RAGGED,
+    grouped_tile,
+    load_tile,
+    number,
+    store_tile,
+    tile_mask,
+    tile_pointers,
+)
 
 # One step of a matrix product.
 #
@@ -106,12 +114,16 @@ def _operand(
 ):  # fmt: skip
     """With a descriptor, `x_batch` is 1, or 0 where one matrix serves the whole batch.
 
-    Gathered, it points to the numbers of the rows to take.
+    Gathered, it points to the numbers of the rows to take. Ragged, it is the first of the stored rows.
     """
     if ACCESS == "tma":
         tile = x.load([batch * x_batch, row, col]).reshape(ROWS, COLS)
     elif ACCESS == "tma_transposed":
         tile = tl.trans(x.load([batch * x_batch, col, row]).reshape(COLS, ROWS))
+    elif ACCESS == "ragged":
+        tile = x.load([RAGGED, x_batch + rows, row - rows + RAGGED, col]).reshape(ROWS, COLS)
+    elif ACCESS == "ragged_transposed":
+        tile = tl.trans(x.load([RAGGED, x_batch + cols, col - cols + RAGGED, row]).reshape(COLS, ROWS))
     elif ACCESS == "gathered":
         tile = load_tile(
             picked_rows(x, x_batch, row, rows, x_row, ROWS, INDEX),
@@ -126,6 +138,12 @@ def _operand(
             INDEX,
         )
     else:
+        if ACCESS == "padded":
+            if cols is not None:
+                cols = tl.cdiv(cols, 16) * 16
+        if ACCESS == "padded_transposed":
+            if rows is not None:
+                rows = tl.cdiv(rows, 16) * 16
         tile = load_tile(
             x + tl.cast(batch, INDEX) * x_batch, row, col, rows, cols, x_row, x_col, ROWS, COLS, INDEX
         )
@@ -133,21 +151,49 @@ def _operand(
 
 
 @triton.jit
-def _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, ACCESS: tl.constexpr, INDEX: tl.constexpr):
+def _halves(tile):
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _store_halves(c, tile, row, col, m, n, c_row, c_col, ADDS: tl.constexpr, INDEX: tl.constexpr):
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1] // 2
+    left, right = _halves(tile.to(c.dtype.element_ty))
+    for side in tl.static_range(2):
+        pointers = tile_pointers(c, row, col + side * COLS, c_row, c_col, ROWS, COLS, INDEX)
+        inside = tile_mask(row, col + side * COLS, m, n, ROWS, COLS)
+        if ADDS:  # Nothing waits for the sum, so the next tile's products overlap it.
+            tl.atomic_add(pointers, right if side else left, inside, sem="relaxed")
+        else:
+            tl.store(pointers, right if side else left, inside)
+
+
+@triton.jit
+def store_result(
+    c, tile, batch, row, col, m, n, c_batch, c_row, c_col, ACCESS: tl.constexpr, INDEX: tl.constexpr
+):
     if ACCESS == "tma":
         c.store([batch, row, col], tile.to(c.dtype).reshape(1, tile.shape[0], tile.shape[1]))
     elif ACCESS == "tma_halves":
         # Half the staging buffer leaves room for one more pipeline stage.
         HALF: tl.constexpr = tile.shape[1] // 2
-        left, right = tl.split(tile.to(c.dtype).reshape(tile.shape[0], 2, HALF).permute(0, 2, 1))
+        left, right = _halves(tile.to(c.dtype))
         c.store([batch, row, col], left.reshape(1, tile.shape[0], HALF))
         c.store([batch, row, col + HALF], right.reshape(1, tile.shape[0], HALF))
+    elif (ACCESS == "quarters") or (ACCESS == "added_quarters"):
+        # Each passes through a staging buffer that fits beside the pipeline.
+        left, right = _halves(tile)
+        start = c + tl.cast(batch, INDEX) * c_batch
+        ADDS: tl.constexpr = ACCESS == "added_quarters"
+        _store_halves(start, left, row, col, m, n, c_row, c_col, ADDS, INDEX)
+        _store_halves(start, right, row, col + left.shape[1], m, n, c_row, c_col, ADDS, INDEX)
     else:
         store_tile(c + tl.cast(batch, INDEX) * c_batch, tile, row, col, m, n, c_row, c_col, INDEX)
 
 
 @triton.jit
-def _locate(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+def locate_tile(unit, m, n, group, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """The matrix of c that a unit of work writes, and the corner of its tile."""
     tiles_m = tl.cdiv(m, BLOCK_M)
     tiles_n = tl.cdiv(n, BLOCK_N)
@@ -205,7 +251,7 @@ def _multiply_tile(
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    matrix, row, col = _locate(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
+    matrix, row, col = locate_tile(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
     batch = matrix // splits
     first_step = (matrix - batch * splits) * steps
     acc, up_acc = sum_steps(
@@ -215,7 +261,7 @@ def _multiply_tile(
     )  # fmt: skip
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
     tile = finish(tile, up_acc, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
-    _store(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
+    store_result(c, tile, matrix, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
 
 
 @triton.jit(do_not_specialize=["units", "steps"])
@@ -259,14 +305,27 @@ def add_splits(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
-    batch, row, col = _locate(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
+    batch, row, col = locate_tile(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), parts.dtype.element_ty)
     for split in range(splits):
         part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
         acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
     tile = finish(tile, None, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
-    _store(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)
+    store_result(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)
+
+
+@triton.jit(do_not_specialize=["rows", "first_program"])
+def pad_rows(
+    x, padded, rows, cols, padded_cols, first_program, x_batch, x_row, x_col, padded_batch,
+    ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Copies one tile of a matrix to longer rows, which end in zeros."""
+    batch, row, col = locate_tile(first_program + tl.program_id(0), rows, cols, 1, ROWS, COLS)
+    tile = load_tile(x + batch.to(INDEX) * x_batch, row, col, rows, cols, x_row, x_col, ROWS, COLS, INDEX)
+    store_tile(
+        padded + batch.to(INDEX) * padded_batch, tile, row, col, rows, padded_cols, padded_cols, 1, INDEX
+    )
 
 
 # Epilogues for the GEMM template.

@@ -19,6 +19,8 @@ class GemmVariant:
     persistent: bool = False
     halve_store: bool = False
     group: int = 8
+    repacks: bool = False
+    """Whether operands whose rows are not aligned are first copied to rows that are."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Problem:
     two_sums: bool = False
     """Whether the main loop holds two tiles of sums."""
     longest_side: int = 2**31
+    unsplit: bool = False
+    """Whether `finish` must see the main loop's own tiles."""
+    repacked_reads: int = 0
+    """If operands may be repacked, how many small tiles would read the one that is read least."""
 
     @property
     def shape_class(self) -> str:
@@ -104,6 +110,8 @@ _PARTIAL_DEPTH = 900  # Writing and reading back an fp32 element.
 _SECOND_LAUNCH = 128 * 256 * 256
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 _LEAST_STEPS = 4
+_READS_THAT_REPAY_A_COPY = 4
+"""The copy reads an operand by single elements once, writes it, and leaves a wide read to make."""
 
 
 def default_variant(problem: Problem, target: Target) -> GemmVariant:
@@ -113,6 +121,8 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
         side = min(512, problem.longest_side)
         m, n, k = (power_of_two(size, SMALLEST_DOT, side) for size in (problem.m, problem.n, problem.k))
         return GemmVariant(m, n, k, stages=1, warps=4)
+    if problem.repacked_reads >= _READS_THAT_REPAY_A_COPY:
+        return replace(default_variant(repacked(problem, target), target), repacks=True)
     if problem.m <= FEW_ROWS:
         return _few_rows(problem, target, block_n=64)
     costs = {
@@ -126,8 +136,11 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
 def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
     default = default_variant(problem, target)
     yield default
-    if problem.plain or target.sizes_tiles_per_call:
-        yield replace(default, splits=1 if problem.gated else 2)
+    if problem.repacked_reads:
+        yield from candidates(replace(problem, repacked_reads=0), target)
+        yield from (replace(x, repacks=True) for x in candidates(repacked(problem, target), target))
+    elif problem.plain or target.sizes_tiles_per_call:
+        yield replace(default, splits=1 if problem.unsplit else 2)
     elif problem.m <= FEW_ROWS:
         for block_n in (32, 64, 128):
             yield from _splits(_few_rows(problem, target, block_n), problem, target)
@@ -140,6 +153,11 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
             if variant.tma and variant.block_n == 256:
                 yield replace(variant, block_m=256, block_n=128)
                 yield replace(variant, stages=4, halve_store=True)
+
+
+def repacked(problem: Problem, target: Target) -> Problem:
+    layout = problem.layout.replace("s", "n")
+    return replace(problem, layout=layout, vectorised=True, describable=target.descriptors, repacked_reads=0)
 
 
 def why_slower(problem: Problem, target: Target) -> str | None:
@@ -203,7 +221,8 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     if problem.vectorised and not tma and _transposes_tf32(problem, target):
         stages = 1  # A pipeline would transpose as it copies, four bytes at a time.
     # In a flattened loop with two products, ptxas waits after every matrix instruction.
-    persistent = (tma and not problem.widens and not problem.gated) or target.has_vector_buffer
+    has_room = not (problem.widens and problem.loads_tile)
+    persistent = (tma and has_room and not problem.gated) or target.has_vector_buffer
     return replace(
         tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile
     )
@@ -235,7 +254,7 @@ def _splits(tile: GemmVariant, problem: Problem, target: Target) -> Iterator[Gem
         # An fp32 part is staged in the pipeline's memory, which a persistent program never gives up.
         variant = replace(tile, splits=splits, persistent=tile.persistent and not (tile.tma and splits > 1))
         too_short = problem.k < splits * _LEAST_STEPS * tile.block_k
-        if splits > 1 and (problem.gated or too_short or units(variant, problem) > 4 * target.processors):
+        if splits > 1 and (problem.unsplit or too_short or units(variant, problem) > 4 * target.processors):
             return
         yield variant
 

@@ -4,6 +4,10 @@
 import triton
 import triton.language as tl
 
+from flag_gems.runtime.specs import RAGGED_ROWS
+
+RAGGED = tl.constexpr(RAGGED_ROWS)
+
 
 @triton.jit
 def grouped_tile(index, rows, cols, group):

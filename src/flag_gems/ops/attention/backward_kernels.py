@@ -4,9 +4,13 @@
     grad_v = p^T @ grad        ds = p * (grad @ v^T - delta)
     grad_q = scale * ds @ k    grad_k = scale * ds^T @ q
 
-Each kernel recomputes p and owns all that it writes. With no atomics, every run gives the same bits.
+Each kernel recomputes p and owns all that it writes, so every run gives the same bits. The exception is the
+variant in which `attention_grad_kv` adds into grad_q, and so spares two of the seven products.
 """
 
+from typing import Any
+
+import triton
 import triton.language as tl
 
 from flag_gems.ops.attention.kernels import (
@@ -15,14 +19,12 @@ from flag_gems.ops.attention.kernels import (
     Dropout,
     Mask,
     Packing,
-    Rows,
     Scoring,
     Segments,
     Statistics,
     TileList,
     Window,
     apply_mask,
-    chunked_product,
     clamp,
     distance,
     dropout_keys,
@@ -30,20 +32,29 @@ from flag_gems.ops.attention.kernels import (
     hooked_scores,
     kept,
     key_range,
-    load_rows,
     locate,
     scaled_scores,
-    store_rows,
     times_prob_mod,
     times_score_mod_grad,
     visible,
     weights,
 )
+from flag_gems.ops.attention.row_kernels import (
+    Rows,
+    add_weighted,
+    chunked_product,
+    head_start,
+    load_rows,
+    row_products,
+    store_rows,
+    zero_rows,
+)
 from flag_gems.ops.attention.sequence_kernels import count_tiles, find_sequence, other_side
 from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
+from flag_gems.runtime.triton_adapter.source import kernel_from_source
 from flag_gems.templates.gemm_kernels import dot
-from flag_gems.templates.tile_kernels import load_tile, store_tile
+from flag_gems.templates.tile_kernels import load_tile, store_tile, tile_mask, tile_pointers
 
 
 @jit_with_groups(do_not_specialize=UNSPECIALISED)
@@ -58,20 +69,19 @@ def attention_grad_q(
 ):  # fmt: skip
     """A program owns BLOCK_Q queries of one head.
 
-    It also leaves `stats` for `attention_grad_kv`: rows of log-sums, deltas and peaks for each head. Unless
-    sequences are packed, they are padded to whole tiles with values that give zero weights. The gradients of
-    slopes and sinks are left as a term for each query.
+    It also leaves `stats` for `attention_grad_kv`: rows of log-sums, deltas and peaks for each head, padded
+    to whole tiles with values that give zero weights. The gradients of slopes and sinks are left as a term
+    for each query. With no k it walks no keys, and grad_q gets zeros.
     """
-    tiles = (
-        stats_row // BLOCK_Q
-        if packing.sequences is None
-        else count_tiles(queries, packing.sequences, BLOCK_Q)
-    )
+    tiles = stats_row // BLOCK_Q
     batch, head, tile = locate(first_program + tl.program_id(0), batches, heads, tiles, band)
     tile = tiles - 1 - tile
+    stats += (batch * heads + head).to(INDEX) * (3 if scoring.NATURAL else 2) * stats_row
+    stats += tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
     sequence = batch
     all_queries = queries
     q_first = 0
+    k_first = 0
     shift = 0 if window.offset is None else window.offset
     ahead = 0 if window.right is None else window.right
     if packing.sequences is not None:
@@ -82,31 +92,28 @@ def attention_grad_q(
             packing.k_starts, None, sequence, packing.sequences, keys, tile * BLOCK_Q < queries
         )
         shift = keys - queries
-        q.base += q_first.to(INDEX) * q.row
-        out.base += q_first.to(INDEX) * out.row
-        grad.base += q_first.to(INDEX) * grad.row
-        grad_q.base += q_first.to(INDEX) * grad_q.row
-        k.base += k_first.to(INDEX) * k.row
-        v.base += k_first.to(INDEX) * v.row
+    q_end = q_first + queries
+    k_end = k_first + keys
 
     row = tile * BLOCK_Q
     rows = row + tl.arange(0, BLOCK_Q)
     kv_head = head // group
-    query = load_rows(q, batch, head, row, queries, BLOCK_Q)
-    upstream = load_rows(grad, batch, head, row, queries, BLOCK_Q)
-    result = load_rows(out, batch, head, row, queries, BLOCK_Q)
+    query, query_tail = load_rows(q, batch, head, q_first + row, q_end, BLOCK_Q, True)
+    upstream, upstream_tail = load_rows(grad, batch, head, q_first + row, q_end, BLOCK_Q, True)
+    result, result_tail = load_rows(out, batch, head, q_first + row, q_end, BLOCK_Q, True)
     first = (batch * heads + head).to(INDEX) * all_queries + q_first
     delta = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
+    if out.TAIL:
+        delta += tl.sum(result_tail.to(tl.float32) * upstream_tail.to(tl.float32), 1)
     if grad_lse is not None:
         delta -= tl.load(grad_lse + first + rows, rows < queries, other=0)
     log_sum = tl.load(saved.log_sums + first + rows, rows < queries, other=float("inf"))
-    stats += (batch * heads + head).to(INDEX) * (3 if scoring.NATURAL else 2) * stats_row + q_first + rows
-    tl.store(stats, log_sum, None if packing.sequences is None else rows < queries)
-    tl.store(stats + stats_row, delta, None if packing.sequences is None else rows < queries)
+    tl.store(stats, log_sum)
+    tl.store(stats + stats_row, delta)
     peak = 0.0
     if scoring.NATURAL:
         peak = tl.load(saved.peaks + first + rows, rows < queries, other=0)
-        tl.store(stats + 2 * stats_row, peak, None if packing.sequences is None else rows < queries)
+        tl.store(stats + 2 * stats_row, peak)
     if sinks is not None:
         sunk = tl.exp2((tl.load(sinks + head).to(tl.float32) - peak) * LOG2_E - log_sum)
         tl.store(grad_sinks + first + rows, -sunk * delta, rows < queries)
@@ -119,7 +126,7 @@ def attention_grad_q(
     if dropout.seed is not None:
         row_keys = dropout_keys(dropout.seed, batch * heads + head, rows)[:, None]
 
-    acc = tl.zeros((BLOCK_Q, k.BLOCK_DIM), tl.float32)
+    acc, acc_tail = zero_rows(q, BLOCK_Q)
     slope_terms = tl.zeros((BLOCK_Q,), tl.float32)
     positions = (rows + shift)[:, None]
     if listed.base is None:
@@ -134,7 +141,7 @@ def attention_grad_q(
     if segments.q is not None:
         q_ids = segment_ids(segments.q, segments.q_batch, batch, rows, queries, INDEX)[:, None]
     origin = begin if ONE_LOOP else 0
-    for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
+    for edge in tl.static_range(2 if k.base is None else 1 if ONE_LOOP else 0, 2):
         low = whole - (start - begin) if edge else start
         for step in range(low - origin, (end if edge else whole) - origin, BLOCK_K):
             if listed.base is None:
@@ -142,18 +149,20 @@ def attention_grad_q(
             else:
                 col = tl.multiple_of(tl.load(entries + (origin + step) // BLOCK_K), BLOCK_K)
             cols = col + tl.arange(0, BLOCK_K)[None, :]
-            key = load_rows(k, batch, kv_head, col, keys if edge else None, BLOCK_K)
-            value = load_rows(v, batch, kv_head, col, keys if edge else None, BLOCK_K)
+            key, key_tail = load_rows(k, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
+            value, value_tail = load_rows(v, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
             if CHUNK is None:
-                scores = dot(query, tl.trans(key), None, PRECISION)
-                dp = dot(upstream, tl.trans(value), None, PRECISION)
+                scores = row_products(query, query_tail, key, key_tail, k.TAIL, PRECISION)
+                dp = row_products(upstream, upstream_tail, value, value_tail, v.TAIL, PRECISION)
             else:
                 scores = chunked_product(
-                    batch, q, head, row, queries, k, kv_head, col, keys, BLOCK_Q, BLOCK_K, CHUNK, PRECISION
-                )
+                    batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, k_end,
+                    BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
+                )  # fmt: skip
                 dp = chunked_product(
-                    batch, grad, head, row, queries, v, kv_head, col, keys, BLOCK_Q, BLOCK_K, CHUNK, PRECISION
-                )
+                    batch, grad, head, q_first + row, q_end, v, kv_head, k_first + col, k_end,
+                    BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
+                )  # fmt: skip
             scaled, through_cap = scaled_scores(
                 scores, scoring, None if scoring.slopes is None else slope, positions, cols
             )
@@ -184,75 +193,78 @@ def attention_grad_q(
                 slope_terms -= tl.sum(ds * distance(positions, cols), 1)
             if scoring.softcap is not None:
                 ds *= through_cap
-            acc = dot(ds.to(key.dtype), key, acc, PRECISION)
+            acc, acc_tail = add_weighted(acc, acc_tail, ds, key, key_tail, k.TAIL, PRECISION)
     if grad_slopes is not None:
         tl.store(grad_slopes + first + rows, slope_terms, rows < queries)
-    store_rows(grad_q, acc * scoring.scale, batch, head, row, queries)
+    store_rows(grad_q, acc * scoring.scale, acc_tail * scoring.scale, batch, head, q_first + row, q_end)
 
 
-@jit_with_groups
-def _load_stat(
-    stats, stats_row, plane, row, queries, packing: Packing,
-    OTHER: tl.constexpr, ROWS: tl.constexpr, INDEX: tl.constexpr,
-):  # fmt: skip
-    """Those of packed sequences are not padded, and give OTHER past the last query."""
+@triton.jit
+def _load_stat(stats, stats_row, plane, row, ROWS: tl.constexpr, INDEX: tl.constexpr):
     if stats_row is None:
         values = stats.load([plane, row]).reshape(ROWS)
     else:
-        pointers = stats + plane.to(INDEX) * stats_row + row + tl.arange(0, ROWS)
-        if packing.sequences is None:
-            values = tl.load(pointers)
-        else:
-            values = tl.load(pointers, row + tl.arange(0, ROWS) < queries, other=OTHER)
+        values = tl.load(stats + plane.to(INDEX) * stats_row + row + tl.arange(0, ROWS))
     return values[None, :]
+
+
+@jit_with_groups
+def _add_transposed(x: Rows, tile, batch, head, row, end):
+    ROWS: tl.constexpr = tile.shape[1]
+    pointers = tile_pointers(head_start(x, batch, head), 0, row, 1, x.row, x.BLOCK, ROWS, x.INDEX)
+    tl.atomic_add(pointers, tile, tile_mask(0, row, x.DIM, end, x.BLOCK, ROWS), sem="relaxed")
 
 
 @jit_with_groups(do_not_specialize=UNSPECIALISED)
 def attention_grad_kv(
-    q: Rows, k: Rows, v: Rows, grad: Rows, grad_k: Rows, grad_v: Rows, stats, stats_row,
+    q: Rows, k: Rows, v: Rows, grad: Rows, grad_k: Rows, grad_v: Rows, grad_q: Rows, stats, stats_row,
     mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing,
     scoring: Scoring, dropout: Dropout,
-    batches, heads, group, queries, keys, band, first_program,
+    batches, heads, group, shares, queries, keys, band, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program owns BLOCK_K keys, and sums over the queries of every head that shares them.
+    """A program owns BLOCK_K keys, and sums over the queries of the heads that read them, or of one of
+    `shares` of those heads. The results have a head for each share. Either of them may be left out.
 
     Its tiles are transposed, keys by queries, so that they feed the next product straight from registers.
     Rows past the last key hold garbage that reaches no other row and is not stored.
     """
     tiles = count_tiles(keys, packing.sequences, BLOCK_K)
-    batch, kv_head, tile = locate(first_program + tl.program_id(0), batches, heads // group, tiles, band)
+    own_heads = group // shares
+    batch, share, tile = locate(first_program + tl.program_id(0), batches, heads // own_heads, tiles, band)
+    kv_head = share // shares
     sequence = batch
+    q_first = 0
+    k_first = 0
+    stats_first = 0
     shift = 0 if window.offset is None else window.offset
     if packing.sequences is not None:
         sequence, k_first, keys, tile = find_sequence(
             packing.k_starts, tile, packing.sequences, keys, 1, BLOCK_K
         )
         wanted = tile * BLOCK_K < keys
+        all_queries = queries
         sequence, q_first, queries = other_side(
             packing.q_starts, None, sequence, packing.sequences, queries, wanted
         )
         shift = keys - queries
-        q.base += q_first.to(INDEX) * q.row
-        grad.base += q_first.to(INDEX) * grad.row
-        stats += q_first
-        k.base += k_first.to(INDEX) * k.row
-        v.base += k_first.to(INDEX) * v.row
-        grad_k.base += k_first.to(INDEX) * grad_k.row
-        grad_v.base += k_first.to(INDEX) * grad_v.row
+        # The other kernel's tiles have BLOCK_K queries. Its last is a spare one, which is all padding.
+        spare = count_tiles(all_queries, packing.sequences, BLOCK_K)
+        stats_first = tl.where(queries > 0, q_first // BLOCK_K + sequence + 1, spare) * BLOCK_K
+    q_end = q_first + queries
     # From a query's row to the last key that it sees.
     reach = shift if window.right is None else shift + window.right
 
     col = tile * BLOCK_K
     cols = col + tl.arange(0, BLOCK_K)[:, None]
     # Keys in no sequence may hold anything, and must get zeros.
-    read = keys if packing.sequences is None else tl.where(queries > 0, keys, 0)
-    key = load_rows(k, batch, kv_head, col, read, BLOCK_K)
-    value = load_rows(v, batch, kv_head, col, read, BLOCK_K)
+    read = k_first + (keys if packing.sequences is None else tl.where(queries > 0, keys, 0))
+    key, key_tail = load_rows(k, batch, kv_head, k_first + col, read, BLOCK_K, True)
+    value, value_tail = load_rows(v, batch, kv_head, k_first + col, read, BLOCK_K, True)
 
-    acc_k = tl.zeros((BLOCK_K, k.BLOCK_DIM), tl.float32)
-    acc_v = tl.zeros((BLOCK_K, v.BLOCK_DIM), tl.float32)
+    acc_k, acc_k_tail = zero_rows(k, BLOCK_K)
+    acc_v, acc_v_tail = zero_rows(v, BLOCK_K)
     if listed.base is None:
         stop = queries if window.left is None else clamp(col + BLOCK_K + window.left - shift, 0, queries)
         # Every head takes at least one step, even if it hides all its scores: see `key_range`.
@@ -269,26 +281,28 @@ def attention_grad_kv(
     if segments.q is not None:
         k_ids = segment_ids(segments.k, segments.k_batch, batch, cols, keys, INDEX)
     start = tl.cast(skipped * BLOCK_Q, tl.int32)
-    head = kv_head * group
+    head = share * own_heads
     step = start
     # One loop over heads and rows together, so that the loads stay ahead from one head to the next.
-    for _ in range(tl.maximum((row_tiles - skipped) * group, 1)):
+    for _ in range(tl.maximum((row_tiles - skipped) * own_heads, 1)):
         row = tl.multiple_of(step if listed.base is None else tl.load(entries + step // BLOCK_Q), BLOCK_Q)
-        query = load_rows(q, batch, head, row, queries, BLOCK_Q)
-        upstream = load_rows(grad, batch, head, row, queries, BLOCK_Q)
+        query, query_tail = load_rows(q, batch, head, q_first + row, q_end, BLOCK_Q, True)
+        upstream, upstream_tail = load_rows(grad, batch, head, q_first + row, q_end, BLOCK_Q, True)
         if CHUNK is None:
-            scores = dot(key, tl.trans(query), None, PRECISION)
-            dp = dot(value, tl.trans(upstream), None, PRECISION)
+            scores = row_products(key, key_tail, query, query_tail, k.TAIL, PRECISION)
+            dp = row_products(value, value_tail, upstream, upstream_tail, v.TAIL, PRECISION)
         else:
             # In the forward pass's order: three TF32 products round otherwise when their operands swap.
             scores = tl.trans(
                 chunked_product(
-                    batch, q, head, row, queries, k, kv_head, col, read, BLOCK_Q, BLOCK_K, CHUNK, PRECISION
+                    batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, read,
+                    BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
                 )
-            )
+            )  # fmt: skip
             dp = chunked_product(
-                batch, v, kv_head, col, read, grad, head, row, queries, BLOCK_K, BLOCK_Q, CHUNK, PRECISION
-            )
+                batch, v, kv_head, k_first + col, read, grad, head, q_first + row, q_end,
+                BLOCK_K, BLOCK_Q, CHUNK, PRECISION,
+            )  # fmt: skip
         rows = row + tl.arange(0, BLOCK_Q)[None, :]
         if scoring.slopes is not None:
             slope = tl.load(scoring.slopes + sequence * scoring.slopes_batch + head).to(tl.float32)
@@ -304,10 +318,10 @@ def attention_grad_kv(
             scores = apply_mask(scores, bias)
         # Loaded only now, and delta later still: at head size 128 no register is to spare.
         plane = (batch * heads + head) * (3 if scoring.NATURAL else 2)
-        log_sum = _load_stat(stats, stats_row, plane, row, queries, packing, float("inf"), BLOCK_Q, INDEX)
+        log_sum = _load_stat(stats, stats_row, plane, stats_first + row, BLOCK_Q, INDEX)
         peak = 0.0
         if scoring.NATURAL:
-            peak = _load_stat(stats, stats_row, plane + 2, row, queries, packing, 0.0, BLOCK_Q, INDEX)
+            peak = _load_stat(stats, stats_row, plane + 2, stats_first + row, BLOCK_Q, INDEX)
         p = weights(scores, peak, log_sum, scoring)
         # Branches, where the other kernels have a second loop: that would not fit in the registers.
         # They act on p because Ascend's compiler cannot pass a product's own result through a branch.
@@ -329,16 +343,34 @@ def attention_grad_kv(
         if scoring.PROB_MOD:
             used = times_prob_mod(used, p, batch, head, rows + shift, cols)
             dp = times_prob_mod(dp, p, batch, head, rows + shift, cols)
-        delta = _load_stat(stats, stats_row, plane + 1, row, queries, packing, 0.0, BLOCK_Q, INDEX)
+        delta = _load_stat(stats, stats_row, plane + 1, stats_first + row, BLOCK_Q, INDEX)
         ds = p * (dp - delta)
         if scoring.SCORE_MOD:
             ds = times_score_mod_grad(ds, scaled, batch, head, rows + shift, cols)
         if scoring.softcap is not None:
             ds *= through_cap
-        acc_v = dot(used.to(upstream.dtype), upstream, acc_v, PRECISION)
-        acc_k = dot(ds.to(query.dtype), query, acc_k, PRECISION)
+        if grad_v.base is not None:
+            acc_v, acc_v_tail = add_weighted(
+                acc_v, acc_v_tail, used, upstream, upstream_tail, v.TAIL, PRECISION
+            )
+        if grad_k.base is not None:
+            acc_k, acc_k_tail = add_weighted(acc_k, acc_k_tail, ds, query, query_tail, k.TAIL, PRECISION)
+        if grad_q.base is not None:
+            # Transposed, so that the head's features fill the matrix units' rows.
+            terms = dot(tl.trans(key), tl.where(cols < keys, ds, 0.0).to(key.dtype), None, PRECISION)
+            _add_transposed(grad_q, terms * scoring.scale, batch, head, row, queries)
         finished = step + BLOCK_Q >= stop
         head += finished.to(tl.int32)
         step = tl.where(finished, start, step + BLOCK_Q)
-    store_rows(grad_k, acc_k * scoring.scale, batch, kv_head, col, keys)
-    store_rows(grad_v, acc_v * dropout.keep_scale, batch, kv_head, col, keys)
+    if grad_k.base is not None:
+        scale = scoring.scale
+        store_rows(grad_k, acc_k * scale, acc_k_tail * scale, batch, share, k_first + col, k_first + keys)
+    if grad_v.base is not None:
+        undrop = dropout.keep_scale
+        store_rows(grad_v, acc_v * undrop, acc_v_tail * undrop, batch, share, k_first + col, k_first + keys)
+
+
+def sum_of_shares(shares: int) -> Any:
+    """For `map_elements`."""
+    names = [f"share{place}" for place in range(shares)]
+    return kernel_from_source(f"def add_shares({', '.join(names)}):\n    return {' + '.join(names)}\n")

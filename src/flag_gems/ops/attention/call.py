@@ -56,7 +56,7 @@ def named(name: str | None) -> Hooks:
 # One call of the attention kernels, whichever op it came through, and what makes it valid.
 
 DROPOUT_LEVELS = 2**24
-LARGEST_HEAD = 256
+LARGEST_HEAD, LARGEST_LATENT = 256, 512 + 128
 LONGEST = 2**30
 """Positions are 32-bit integers, and the kernels add two of them."""
 
@@ -137,6 +137,11 @@ class Call(Options[TensorSpec]):
     sequences: Sequences | None = None
     config: Sequence[int] = ()
     """Values for `tiles.CONFIG_FIELDS`; 0 leaves one as it is."""
+    k_descale: TensorSpec | None = None
+    v_descale: TensorSpec | None = None
+    """(sequences, heads of k), where k and v are FP8."""
+    is_latent: bool = False
+    """Whether v is the first features of k."""
 
     @property
     def group(self) -> int:
@@ -170,6 +175,8 @@ class Call(Options[TensorSpec]):
             "segments": self.q_segments,
             "packed": self.sequences,
             "paged": self.table,
+            "fp8": self.k_descale,
+            "latent": self.is_latent,
         }
         return tuple(name for name, value in used.items() if value)
 
@@ -177,12 +184,13 @@ class Call(Options[TensorSpec]):
 def check(ctx: Context, call: Call) -> None:
     q, k, v, mask = call.q, call.k, call.v, call.mask
     ctx.require_dtypes(FLOATS, q)
-    require(q.dtype == k.dtype == v.dtype, "dtypes differ")
+    require(k.dtype == v.dtype and (call.k_descale or q.dtype == k.dtype), "dtypes differ")
     require(q.ndim == k.ndim == v.ndim == 4, "q, k and v must have 4 dimensions")
     same_batch = call.table or q.shape[0] == k.shape[0]
     require(same_batch and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3], "shapes differ")
     require(min(q.shape[1], k.shape[1]) > 0 and q.shape[1] % k.shape[1] == 0, "heads do not form groups")
-    require(all(0 < x.shape[3] <= LARGEST_HEAD for x in (q, v)), f"head size is not 1 to {LARGEST_HEAD}")
+    largest = LARGEST_LATENT if call.is_latent else LARGEST_HEAD
+    require(all(0 < x.shape[3] <= largest for x in (q, v)), f"head size is not 1 to {largest}")
     require(0 <= call.dropout_p <= 1, "dropout_p is not a probability")
     reach = q.shape[2] * call.group + call.keys + abs(call.offset)
     require(max(reach, q.shape[0] * q.shape[1]) < LONGEST, "a dimension is too long")

@@ -3,40 +3,46 @@ import triton.language as tl
 
 from flag_gems.ops.attention.kernels import (
     LOG2_E,
+    STRIDE_UNIT,
     UNSPECIALISED,
+    Descales,
     Dropout,
     Mask,
     Packing,
     Pages,
-    Rows,
     Scoring,
     Segments,
     Statistics,
     TileList,
     Window,
     apply_mask,
-    chunked_product,
     dropout_keys,
     edge_tile,
-    gather_rows,
-    head_start,
     hooked_scores,
     kept,
     key_range,
-    load_rows,
     locate,
     scaled_scores,
-    scatter_rows,
     share_of_range,
-    store_rows,
     store_statistics,
     times_prob_mod,
     visible,
 )
+from flag_gems.ops.attention.row_kernels import (
+    Rows,
+    add_weighted,
+    chunked_product,
+    gather_rows,
+    head_start,
+    load_rows,
+    row_products,
+    scatter_rows,
+    store_rows,
+    zero_rows,
+)
 from flag_gems.ops.attention.sequence_kernels import count_tiles, find_pages, find_sequence, other_side
 from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
-from flag_gems.templates.gemm_kernels import dot
 from flag_gems.templates.tile_kernels import load_tile
 
 
@@ -44,18 +50,23 @@ from flag_gems.templates.tile_kernels import load_tile
 def attention(
     q: Rows, k: Rows, v: Rows, out: Rows, saved: Statistics, lse, sinks,
     mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing, pages: Pages,
-    scoring: Scoring, dropout: Dropout,
+    scoring: Scoring, dropout: Dropout, descales: Descales,
     batches, heads, group, queries, keys, splits, band, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, PACK: tl.constexpr, CHUNK: tl.constexpr,
-    ONE_LOOP: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    ONE_LOOP: tl.constexpr, GROWING: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """out = softmax(scale * q @ k^T + mask) @ v, on (batch, head, length, dim); `group` heads share k and v.
 
     A program owns BLOCK_Q rows, which interleave the queries of PACK heads, and walks the keys with a running
     maximum and sum. With `splits` it walks a share of them, and writes to that share's own batch of results.
     Packed sequences come as one batch; a paged k or v has pages where its batches would be.
-    An option that is None compiles to nothing.
+    With no v, the values are the keys without their tails. An option that is None compiles to nothing.
     """
+    if GROWING:
+        # These come with each call, and in this unit the compiler can still tell that rows are aligned.
+        k.batch, k.head = k.batch.to(INDEX) * STRIDE_UNIT, k.head.to(INDEX) * STRIDE_UNIT
+        v.batch, v.head = v.batch.to(INDEX) * STRIDE_UNIT, v.head.to(INDEX) * STRIDE_UNIT
+        keys = keys.to(tl.int32)
     program = first_program + tl.program_id(0)
     split = 0
     if splits is not None:
@@ -68,7 +79,8 @@ def attention(
     sequence = batch
     all_queries = queries
     q_first = 0
-    shift = 0 if window.offset is None else window.offset
+    k_first = 0
+    shift = 0 if window.offset is None else tl.cast(window.offset, tl.int32)
     ahead = 0 if window.right is None else window.right
     if packing.sequences is not None:
         sequence, q_first, queries, tile = find_sequence(
@@ -79,22 +91,23 @@ def attention(
             packing.k_starts, pages.k_lengths, sequence, packing.sequences, keys, wanted
         )
         shift = keys - queries
-        q.base += q_first.to(INDEX) * q.row
-        out.base += q_first.to(INDEX) * out.row
-        if pages.table is None:
-            k.base += k_first.to(INDEX) * k.row
-            v.base += k_first.to(INDEX) * v.row
-        else:
+        if pages.table is not None:
             pages.table += sequence.to(INDEX) * pages.table_row
+    q_end = q_first + queries
+    k_end = k_first + keys
 
     row = tile * BLOCK_Q
     rows = (row + tl.arange(0, BLOCK_Q)) // PACK
     kv_head = head // group
     if PACK == 1:
-        query = load_rows(q, batch, head, row, queries, BLOCK_Q)
+        query, query_tail = load_rows(q, batch, head, q_first + row, q_end, BLOCK_Q, True)
     else:
         head += (row + tl.arange(0, BLOCK_Q)) % PACK
-        query = gather_rows(q, batch, head, rows, rows < queries)
+        query, query_tail = gather_rows(
+            q, batch, head, q_first + rows, rows < queries, q.base.dtype.element_ty
+        )
+    if descales.k is not None:
+        scoring.scale *= tl.load(descales.k + sequence * descales.k_sequence + kv_head * descales.k_head)
     if mask.base is not None:
         mask.base += batch.to(INDEX) * mask.batch + head.to(INDEX) * mask.head
     if dropout.seed is not None:
@@ -106,7 +119,7 @@ def attention(
 
     peak = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
-    acc = tl.zeros((BLOCK_Q, v.BLOCK_DIM), tl.float32)
+    acc, acc_tail = zero_rows(out, BLOCK_Q)
     if sinks is not None:
         # A sink is a first key that has no value.
         sink = tl.load(sinks + head).to(tl.float32) * (1.0 if scoring.NATURAL else LOG2_E)
@@ -139,19 +152,20 @@ def attention(
                 col = tl.multiple_of(tl.load(entries + (origin + step) // BLOCK_K), BLOCK_K)
             cols = col + tl.arange(0, BLOCK_K)
             if pages.table is None:
-                key = load_rows(k, batch, kv_head, col, keys if edge else None, BLOCK_K)
+                key, key_tail = load_rows(k, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
             else:
                 page, slot, held = find_pages(pages, cols, keys)
                 if edge:
                     if window.left is not None:  # Pages behind the window may have been given to others.
                         held = held & (cols >= row // PACK + shift - window.left)
-                key = gather_rows(k, page, kv_head, slot, held)
+                key, key_tail = gather_rows(k, page, kv_head, slot, held, query.dtype)
             if CHUNK is None:
-                scores = dot(query, tl.trans(key), None, PRECISION)
+                scores = row_products(query, query_tail, key, key_tail, k.TAIL, PRECISION)
             else:
                 scores = chunked_product(
-                    batch, q, head, row, queries, k, kv_head, col, keys, BLOCK_Q, BLOCK_K, CHUNK, PRECISION
-                )
+                    batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, k_end,
+                    BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
+                )  # fmt: skip
             scores, _ = scaled_scores(
                 scores, scoring, None if scoring.slopes is None else slope, positions[:, None], cols[None, :]
             )
@@ -185,19 +199,25 @@ def attention(
                 p = tl.where(kept(row_keys, cols[None, :], dropout.threshold), p, 0.0)
             if scoring.PROB_MOD:
                 p = times_prob_mod(p, p, batch, head, positions[:, None], cols[None, :])
-            if pages.table is None:
-                value = load_rows(v, batch, kv_head, col, keys if edge else None, BLOCK_K)
+            if v.base is None:
+                value, value_tail = key, key
+            elif pages.table is None:
+                value, value_tail = load_rows(v, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
             else:
-                value = gather_rows(v, page, kv_head, slot, held)
-            acc = dot(p.to(value.dtype), value, acc * decay[:, None], PRECISION)
+                value, value_tail = gather_rows(v, page, kv_head, slot, held, query.dtype)
+            acc, acc_tail = add_weighted(
+                acc * decay[:, None], acc_tail * decay[:, None], p, value, value_tail, out.TAIL, PRECISION
+            )
 
     empty = total == 0  # A fully masked row gives zeros.
-    result = acc * tl.where(empty, 0.0, dropout.keep_scale / total)[:, None]
+    factor = tl.where(empty, 0.0, dropout.keep_scale / total)[:, None]
+    if descales.v is not None:
+        factor *= tl.load(descales.v + sequence * descales.v_sequence + kv_head * descales.v_head)
     batch += split * batches
     if PACK == 1:
-        store_rows(out, result, batch, head, row, queries)
+        store_rows(out, acc * factor, acc_tail * factor, batch, head, q_first + row, q_end)
     else:
-        scatter_rows(out, result, batch, head, rows, rows < queries)
+        scatter_rows(out, acc * factor, acc_tail * factor, batch, head, q_first + rows, rows < queries)
     place = (batch * heads + head).to(INDEX) * all_queries + q_first + rows
     log_sum = tl.log2(total) if scoring.NATURAL else peak + tl.log2(total)
     store_statistics(saved, lse, place, rows < queries, log_sum, peak, empty)
@@ -225,10 +245,10 @@ def attention_merge(
     total = tl.sum(weight, 0)
 
     step = tl.cast(count, INDEX) * out.DIM
-    tile = load_tile(parts + place * out.DIM, 0, 0, splits, out.DIM, step, 1, SPLITS, out.BLOCK_DIM, INDEX)
+    tile = load_tile(parts + place * out.DIM, 0, 0, splits, out.DIM, step, 1, SPLITS, out.BLOCK, INDEX)
     result = tl.sum(tile * weight[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
     head = place // queries
     row = head_start(out, head // heads, head % heads) + place % queries * out.row
-    features = tl.arange(0, out.BLOCK_DIM)
+    features = tl.arange(0, out.BLOCK)
     tl.store(row + features, result.to(row.dtype.element_ty), features < out.DIM)
     store_statistics(saved, lse, place, None, largest + tl.log2(total), peak, total == 0)

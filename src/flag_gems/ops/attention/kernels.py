@@ -1,34 +1,23 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""What the forward and backward kernels share: moving a head's rows, scoring a tile, and dropout."""
+"""What the forward and backward kernels share: their options, scoring a tile, and dropout."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from flag_gems.ops.attention.growth import GROWING_STRIDE_UNIT
 from flag_gems.runtime.math_library import libdevice
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
-from flag_gems.templates.gemm_kernels import dot
-from flag_gems.templates.tile_kernels import grouped_tile, load_tile, store_tile
+from flag_gems.templates.tile_kernels import grouped_tile
 
 SEARCHED = tl.constexpr(256)
+STRIDE_UNIT = tl.constexpr(GROWING_STRIDE_UNIT)
 LOG2_E = tl.constexpr(1.4426950408889634)
 UNSPECIALISED = (
     "batches", "heads", "band", "first_program", "dropout_threshold", "window_offset", "window_right",
     "window_left", "packing_sequences", "scoring_slopes_batch", "listed_batch", "listed_head", "listed_tile",
 )  # fmt: skip
-
-
-class Rows(NamedTuple):
-    """A tensor of (batch, head, row, DIM) and its strides. With no strides, `base` is a TMA descriptor."""
-
-    base: Any
-    batch: int | None
-    head: int | None
-    row: int | None
-    DIM: tl.constexpr
-    BLOCK_DIM: tl.constexpr
-    INDEX: tl.constexpr
 
 
 class Mask(NamedTuple):
@@ -84,6 +73,17 @@ class Pages(NamedTuple):
     SIZE: tl.constexpr = None
 
 
+class Descales(NamedTuple):
+    """What an FP8 cache's keys and values are multiplied by, for each sequence and each of their heads."""
+
+    k: Any = None
+    k_sequence: int | None = None
+    k_head: int | None = None
+    v: Any = None
+    v_sequence: int | None = None
+    v_head: int | None = None
+
+
 class Segments(NamedTuple):
     """A number for each query and each key of each batch. A query sees only the keys that have its own,
     and none if that is negative."""
@@ -116,50 +116,6 @@ def locate(program, batches, heads, tiles, band):
 
 
 @jit_with_groups
-def head_start(x: Rows, batch, head):
-    return x.base + tl.cast(batch, x.INDEX) * x.batch + tl.cast(head, x.INDEX) * x.head
-
-
-@jit_with_groups
-def load_rows(x: Rows, batch, head, row, length, ROWS: tl.constexpr):
-    """ROWS rows of a head, padded with zeros to a block of features."""
-    if x.row is None:
-        tile = x.base.load([batch, head, row, 0]).reshape(ROWS, x.BLOCK_DIM)
-    else:
-        tile = load_tile(
-            head_start(x, batch, head), row, 0, length, x.DIM if x.DIM < x.BLOCK_DIM else None, x.row, 1,
-            ROWS, x.BLOCK_DIM, x.INDEX,
-        )  # fmt: skip
-    return tile
-
-
-@jit_with_groups
-def store_rows(x: Rows, tile, batch, head, row, length):
-    first = head_start(x, batch, head)
-    store_tile(first, tile, row, 0, length, x.DIM if x.DIM < x.BLOCK_DIM else None, x.row, 1, x.INDEX)
-
-
-@jit_with_groups
-def _row_pointers(x: Rows, batch, head, rows, inside):
-    offsets = tl.cast(batch, x.INDEX) * x.batch + tl.cast(head, x.INDEX) * x.head + rows.to(x.INDEX) * x.row
-    features = tl.arange(0, x.BLOCK_DIM)[None, :]
-    return x.base + (offsets[:, None] + features), inside[:, None] & (features < x.DIM)
-
-
-@jit_with_groups
-def gather_rows(x: Rows, batch, head, rows, inside):
-    """As `load_rows`, where each row may have a batch and a head of its own."""
-    pointers, wanted = _row_pointers(x, batch, head, rows, inside)
-    return tl.load(pointers, wanted, other=0)
-
-
-@jit_with_groups
-def scatter_rows(x: Rows, tile, batch, head, rows, inside):
-    pointers, wanted = _row_pointers(x, batch, head, rows, inside)
-    tl.store(pointers, tile.to(x.base.dtype.element_ty), wanted)
-
-
-@jit_with_groups
 def store_statistics(saved: Statistics, lse, place, inside, log_sum, peak, empty):
     """An infinite log-sum gives a row that saw no key zero weights in backward."""
     tl.store(saved.log_sums + place, tl.where(empty, float("inf"), log_sum), inside)
@@ -169,26 +125,6 @@ def store_statistics(saved: Statistics, lse, place, inside, log_sum, peak, empty
         natural += peak
     if lse is not None:
         tl.store(lse + place, tl.where(empty, float("-inf"), natural), inside)
-
-
-@jit_with_groups
-def chunked_product(
-    batch, x: Rows, x_own_head, x_first, x_length, y: Rows, y_own_head, y_first, y_length,
-    X_ROWS: tl.constexpr, Y_ROWS: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """Rows of a head of x times rows of a head of y, reading CHUNK features of both at a time.
-
-    It reads the rows that a program owns again at every step, where holding them would spill.
-    """
-    x_start = head_start(x, batch, x_own_head)
-    y_start = head_start(y, batch, y_own_head)
-    WIDTH: tl.constexpr = x.DIM if x.DIM % CHUNK else None
-    product = tl.zeros((X_ROWS, Y_ROWS), tl.float32)
-    for col in range(0, x.DIM, CHUNK):
-        a = load_tile(x_start, x_first, col, x_length, WIDTH, x.row, 1, X_ROWS, CHUNK, x.INDEX)
-        b = load_tile(y_start, y_first, col, y_length, WIDTH, y.row, 1, Y_ROWS, CHUNK, y.INDEX)
-        product = dot(a, tl.trans(b), product, PRECISION)
-    return product
 
 
 @jit_with_groups

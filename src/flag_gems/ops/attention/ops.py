@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import register_flop_formula
 
-from flag_gems.ops.attention import launches, reference, workloads
+from flag_gems.ops.attention import growth, launches, reference, workloads
 from flag_gems.ops.attention.call import (
     Call,
     check,
@@ -30,10 +30,6 @@ from flag_gems.runtime.tracing import autocast, is_plain_eager, is_traced, obsta
 
 # Scripts `view` the result, so it must lie in memory as that of the kernel that PyTorch would have run.
 _STOCK_LAYOUTS = {SDPBackend.MATH.value: "contiguous", SDPBackend.EFFICIENT_ATTENTION.value: "tokens"}
-
-
-def has_one_query(q: torch.Tensor, *_: object) -> bool:
-    return q.shape[2:3] == (1,)
 
 
 def attempt_attention(
@@ -146,7 +142,7 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     ),
     reference=reference.attention,
     cases=workloads.attention,
-    is_decoding=has_one_query,
+    growth=growth.of_sdpa,
     is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
     adapter=Adapter({"scaled_dot_product_attention": attempt_attention}),
     gradient=Gradient(_save, _gradients),

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 from triton.runtime import KernelInterface
 
-from flag_gems.ops.attention import launches, reference, tiles, workloads
+from flag_gems.ops.attention import growth, launches, reference, tiles, workloads
 from flag_gems.ops.attention.call import (
     Call,
     Hooks,
@@ -24,7 +24,7 @@ from flag_gems.ops.attention.call import (
     register,
     result_orders,
 )
-from flag_gems.ops.attention.ops import backward_flops, forward_flops, has_one_query
+from flag_gems.ops.attention.ops import backward_flops, forward_flops
 from flag_gems.ops.attention.tiles import CONFIG_FIELDS
 from flag_gems.runtime import calls
 from flag_gems.runtime.context import Context
@@ -82,7 +82,7 @@ def _hooked(op: Callable[..., Any], *args: Any) -> Any:
     "programmable_attention",
     reference=reference.programmable,
     cases=workloads.programmable,
-    is_decoding=has_one_query,
+    growth=growth.of_programmable,
     gradient=Gradient(save_with_options, _gradients),
     orders=result_orders,
     falls_back=False,

@@ -1,10 +1,11 @@
 """Chooses attention's tiles."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flag_gems.backends import Target
-from flag_gems.templates.sizes import SMALLEST_DOT, power_of_two
+from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class AttentionVariant:
     tma: bool = False
     chunk: int = 0
     """Features that a product over the head size reads at a time; with 0 the owned rows stay on the chip."""
+    apart: bool = False
+    """Whether the gradients of k and v get a launch each. One program has no registers for both."""
+    shares: int = 0
+    """How many programs share the heads that read a tile of keys; with 0 as many as fill the chip."""
+    atomics: bool = False
+    """Whether grad_q is added up by the programs that own keys: five products, in no fixed order."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,8 @@ class Problem:
     queries: int
     keys: int
     dim: int
-    """The larger of the two head sizes, padded to a power of two."""
+    """The larger of the two head sizes, as the products pad it."""
+    least_dim: int
     itemsize: int
     exact: bool
     """fp32 that may not be rounded to TF32."""
@@ -39,6 +47,7 @@ class Problem:
     backward: bool
     options: tuple[str, ...] = ()
     """Those beyond SDPA's, by name."""
+    allows_atomics: bool = False
 
     @property
     def shape_class(self) -> str:
@@ -49,14 +58,19 @@ class Problem:
             "unaligned": not self.vectorised,
         }
         named = [name for name, value in {**flags, "tma": self.describable}.items() if value]
-        sizes = {"heads": self.heads, "q": self.queries, "k": self.keys, "dim": self.dim}
+        sizes = {"heads": self.heads, "q": self.queries, "k": self.keys}
         sized = [f"{name}{power_of_two(size)}" for name, size in sizes.items()]
-        return " ".join([f"{self.itemsize * 8}bit", *named, *self.options, *sized])
+        return " ".join([f"{self.itemsize * 8}bit", *named, *self.options, *sized, f"dim{self.dim}"])
 
 
 CONFIG_FIELDS = ("owned", "walked", "stages", "warps")
 """The fields of a variant that a caller may set."""
 
+FEW_QUERIES = 16
+_MOST_SHARES, _BUSY_ENOUGH, _WAVES_A_BAND = 8, 0.92, 4
+_LEAST_SHARED_ROWS = 2048
+"""A program that walks fewer ends before the launches that sum the shares would."""
+_MOST_FEATURES_TOGETHER = 192 + 128
 _SHORTEST_SHARE, _MOST_SPLITS = 256, 64
 
 _V = AttentionVariant
@@ -68,7 +82,9 @@ _TILES = {
     "hopper": {
         64: (_V(128, 64, 3, 4), _V(128, 64, 3, 8)),
         128: (_V(128, 128, 3, 8), _V(128, 64, 3, 8)),
-        256: (_V(128, 32, 3, 8), _V(64, 32, 2, 8)),
+        # Two warpgroups split a tile's rows. With 64 rows both would compute every score.
+        192: (_V(128, 64, 3, 8), _V(128, 32, 3, 8, apart=True)),
+        256: (_V(128, 64, 2, 8), _V(128, 32, 2, 8, apart=True)),
     },
     "ampere": {
         64: (_V(128, 64, 3, 4), _V(128, 32, 3, 8)),
@@ -105,7 +121,9 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     if target.sizes_tiles_per_call:
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
-    if "paged" in problem.options and (problem.exact or target.has_vector_buffer):
+    if "latent" in problem.options and not (problem.itemsize == 4 or target.has_vector_buffer):
+        return _V(64, 32, 3, 8) if target.has_warpgroups and problem.queries > 32 else _V(16, 32, 3, 8)
+    if "paged" in problem.options and (problem.exact or problem.dim > 256 or target.has_vector_buffer):
         return _GATHERED_TILE
     if problem.exact and not target.has_vector_buffer:
         table = _CHUNKED_TILES
@@ -116,10 +134,8 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     else:
         table = _TILES[target.tiles]
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
-    # Warpgroup products take their operands from shared memory, which leaves registers for addresses.
-    roomy = target.has_warpgroups and "packed" in problem.options and table is _TILES["ampere"]
-    if roomy and problem.backward and problem.dim == 128:
-        variant = _V(128, 32, 3, 8)
+    if variant.apart and problem.dim + problem.least_dim <= _MOST_FEATURES_TOGETHER and not problem.extras:
+        variant = replace(variant, apart=False)
     if variant.chunk and not problem.vectorised:
         variant = replace(variant, walked=SMALLEST_DOT, chunk=SMALLEST_DOT)
     if problem.extras and variant.owned == 128 and variant.warps == 4:
@@ -133,7 +149,7 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
         # The compiler shares the stages between the table and the pages that it points to.
         variant = replace(variant, stages=2 * variant.stages - 1)
     tma = problem.describable and not variant.chunk
-    if problem.causal and not (tma or roomy) and variant.owned * variant.walked * problem.dim >= 2**20:
+    if problem.causal and not tma and variant.owned * variant.walked * problem.dim >= 2**20:
         # The diagonal's own loop needs a second set of addresses.
         variant = replace(variant, walked=variant.walked // 2)
     return replace(variant, tma=tma)
@@ -149,6 +165,42 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
                 yield replace(default, walked=walked, stages=stages)
                 yield replace(default, walked=walked, stages=stages, warps=4)
                 yield replace(default, walked=walked, stages=stages, warps=4, owned=min(default.owned, 64))
+    if can_add_atomically(problem, default):
+        for walked in {max(default.walked // part, SMALLEST_DOT) for part in (1, 2, 4)}:
+            for stages in {min(default.stages, 2), default.stages}:
+                yield replace(default, walked=walked, stages=stages, atomics=True)
+
+
+def can_add_atomically(problem: Problem, variant: AttentionVariant) -> bool:
+    has_no_tail = problem.dim.bit_count() == problem.least_dim.bit_count() == 1
+    return problem.backward and problem.allows_atomics and has_no_tail and not variant.apart
+
+
+def block_and_tail(dim: int) -> tuple[int, int]:
+    """Powers of two that cover a head. The tail is 0 where it would save nothing."""
+    whole = power_of_two(dim, SMALLEST_DOT)
+    tail = power_of_two(max(dim - whole // 2, 1), SMALLEST_DOT)
+    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+
+
+def group_shares(programs: int, group: int, queries: int, is_triangle: bool, target: Target) -> int:
+    """The fewest shares of a group's heads that keep the chip busy. Each costs an fp32 copy of k and v."""
+
+    def busy(shares: int) -> float:
+        waves = programs * shares / target.processors
+        # A triangle's longest program does twice the mean work, and the short ones fill the gaps.
+        return min(waves / 2, 1) if is_triangle else waves / math.ceil(waves)
+
+    if target.sizes_tiles_per_call or not programs or group * queries < _LEAST_SHARED_ROWS:
+        return 1
+    divisors = [shares for shares in range(1, min(group, _MOST_SHARES) + 1) if group % shares == 0]
+    return max(divisors, key=lambda shares: min(busy(shares), _BUSY_ENOUGH))
+
+
+def balanced_band(band: int, heads: int, tiles: int, target: Target) -> int:
+    """A band of heads starts with its longest tiles, and needs a few waves of short ones to even them out."""
+    bands = max(heads // max(band, ceil_div(_WAVES_A_BAND * target.processors, max(tiles, 1))), 1)
+    return ceil_div(heads, bands)
 
 
 def key_splits(programs: int, queries: int, keys: int, target: Target) -> int:

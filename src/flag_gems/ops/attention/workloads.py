@@ -61,7 +61,14 @@ def _training(dtype: torch.dtype) -> Iterator[Case]:
     yield _case("head 64 additive mask dropout", dtype, 512, 64, mask=dtype, dropout_p=0.1)
     yield _case("head 256 causal", dtype, 4096, 256, causal=True)
     yield _case("head 72 full", dtype, 1024, 72)  # SigLIP's: not a multiple of 16.
-    yield _case("head 80 causal", dtype, 2048, 80, causal=True)  # Phi-2's: padded to a power of two.
+    yield _case("head 80 causal", dtype, 2048, 80, causal=True)  # Phi-2's.
+    yield _case("head 96 causal", dtype, 4096, 96, causal=True)  # Phi-3's.
+    yield _case("head 192 causal", dtype, 4096, 192, causal=True)
+    q, k, v, *options = _case("", dtype, 4096, 128, causal=True).args
+    q = dense((4, 4096, 16, 192), dtype).transpose(1, 2)
+    yield Case("deepseek", (q, q, v, *options))
+    q, k = (dense((1, 2048, heads, 128), dtype).transpose(1, 2) for heads in (32, 8))
+    yield Case("llama batch 1", (q, k, k, *options))
 
 
 def attention(dtype: torch.dtype) -> Iterator[Case]:
@@ -77,7 +84,8 @@ def attention_backward(dtype: torch.dtype) -> Iterator[Case]:
         q, k, v, mask, dropout_p, causal, scale, layout = case.args
         planes = 1 + keeps_peaks(dtype, mask.dtype if mask else None, scale)
         rows, seed = dense((planes, *q.shape[:3]), torch.float32), dense((int(dropout_p > 0),), torch.int64)
-        yield Case(case.label, (q, q, k, v, mask, q, rows, seed, dropout_p, causal, scale, layout, False))
+        out = dense((*q.shape[:3], v.shape[3]), dtype, q.order)
+        yield Case(case.label, (out, q, k, v, mask, out, rows, seed, dropout_p, causal, scale, layout, False))
 
 
 # Windows, caps, packed sequences and pages, as the models that use them call for.

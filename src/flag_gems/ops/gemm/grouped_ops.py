@@ -9,12 +9,23 @@ from flag_gems.ops.gemm import kernels, workloads
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.specs import ALIGNMENT, TensorSpec, dense_strides
+from flag_gems.runtime.specs import ALIGNMENT, RAGGED_ROWS, TensorSpec, dense_strides
 from flag_gems.templates import gemm_tiles
-from flag_gems.templates.gemm import Epilogue, Variation, describe_problem, multiply, operand, varied
-from flag_gems.templates.sizes import FLOATS, ceil_div
+from flag_gems.templates.gemm import (
+    Epilogue,
+    Variation,
+    describe_problem,
+    has_whole_lines,
+    multiply,
+    operand,
+    result,
+    varied,
+)
+from flag_gems.templates.sizes import FLOATS, ceil_div, power_of_two
 
 _CHECKED_OFFSETS = 256
+_LISTED_PAIRS = 4096
+"""Of a band and a group, in one program of `list_bands`."""
 
 
 @declare("grouped_mm", aten=("_grouped_mm",), cases=workloads.grouped_mm)
@@ -89,7 +100,45 @@ def multiply_row_groups(
     picks: TensorSpec | None = None,
 ) -> None:
     """c[rows of g] = a[rows of g] @ b[g], where `offs` holds their ends. `picks` gathers a's rows."""
-    ctx.launch(kernels.gemm_row_groups, **row_groups(ctx, a, b, c, offs, picks))
+    variant = _row_variant(ctx, a, b, c, picks)
+    if variant.persistent:
+        _multiply_listed_bands(ctx, variant, a, b, c, offs)
+    else:
+        ctx.launch(kernels.gemm_row_groups, **_row_arguments(ctx, variant, a, b, c, offs, picks))
+
+
+def _multiply_listed_bands(
+    ctx: Context,
+    variant: gemm_tiles.GemmVariant,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    offs: TensorSpec,
+) -> None:
+    (groups, k, n), m = b.shape, c.shape[0]
+    bands = m // variant.block_m + groups
+    shared = _common_arguments(ctx, variant, a, b, c, offs) | {"m": m}
+    shared["table"] = ctx.empty((1 + 3 * bands,), torch.int32)
+    height = _LISTED_PAIRS // power_of_two(groups, 32)
+    ctx.launch(
+        kernels.list_bands,
+        ceil_div(bands, height),
+        **shared | {"warps": 4, "stages": 1},
+        bands=bands,
+        BANDS=height,
+        GROUPS=_LISTED_PAIRS // height,
+    )
+    ctx.launch(
+        kernels.gemm_listed_bands,
+        min(bands * ceil_div(n, variant.block_n), ctx.target.processors),
+        **shared,
+        **operand(ctx, "a", a.unsqueeze(0), (variant.block_m, variant.block_k), tma=True),
+        **operand(ctx, "b", b, (variant.block_k, variant.block_n), tma=True),
+        **strided("c", c, "row"),
+        c_rows=ctx.descriptor(c, (variant.block_m, variant.block_n), ragged=True),
+        n=n,
+        steps=ceil_div(k, variant.block_k),
+    )
 
 
 def row_groups(
@@ -102,14 +151,39 @@ def row_groups(
     up: TensorSpec | None = None,
 ) -> dict[str, Any]:
     """What a kernel on `locate_band`'s schedule takes. `up` is a second b, laid out alike."""
-    (groups, k, n), m = b.shape, c.shape[0]
+    return _row_arguments(ctx, _row_variant(ctx, a, b, c, picks, up), a, b, c, offs, picks, up)
+
+
+def _row_variant(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    picks: TensorSpec | None,
+    up: TensorSpec | None = None,
+) -> gemm_tiles.GemmVariant:
+    groups, m = b.shape[0], c.shape[0]
     problem = describe_problem(ctx, a.unsqueeze(0), b, c.unsqueeze(0), Epilogue())
     problem = replace(problem, batch=groups, m=ceil_div(m, max(groups, 1)))
     if up:
         problem = varied(problem, Variation("gated", up=up))
     if a.strides[1] != 1 or (picks and not problem.vectorised):  # A group may start anywhere in a line.
         problem = replace(problem, vectorised=False, describable=False)
-    variant = _choose(ctx, "gathered rows" if picks else "rows", problem)
+    may_persist = not (picks or up) and 0 < groups <= _LISTED_PAIRS // 4 and has_whole_lines(c)
+    return _choose(ctx, "gathered rows" if picks else "rows", problem, may_persist)
+
+
+def _row_arguments(
+    ctx: Context,
+    variant: gemm_tiles.GemmVariant,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    offs: TensorSpec,
+    picks: TensorSpec | None,
+    up: TensorSpec | None = None,
+) -> dict[str, Any]:
+    (groups, k, n), m = b.shape, c.shape[0]
     bands, steps = m // variant.block_m + groups + 1, ceil_div(k, variant.block_k)
     b_block, a_tma = (variant.block_k, variant.block_n), variant.tma and not picks
     return {
@@ -139,15 +213,32 @@ def multiply_depth_groups(
     """c[g] = a[:, part g] @ b[part g]. `picks` gathers b's rows."""
     (groups, m, n), k = c.shape, a.shape[1]
     problem = describe_problem(ctx, a.unsqueeze(0), b.unsqueeze(0), c, Epilogue())
-    vectorised = problem.vectorised and problem.layout == "tn"  # Else a group may start anywhere in a line.
-    problem = replace(problem, batch=groups, k=ceil_div(k, groups), vectorised=vectorised, describable=False)
-    variant = _choose(ctx, "gathered depth" if picks else "depth", problem)
+    by_rows = problem.layout == "tn"  # Else a group may start anywhere in a line.
+    vectorised = problem.vectorised and by_rows
+    described = problem.describable and by_rows and k <= RAGGED_ROWS and (vectorised or not picks)
+    problem = replace(
+        problem, batch=groups, k=ceil_div(k, groups), vectorised=vectorised, describable=described
+    )
+    variant = _choose(
+        ctx, "gathered depth" if picks else "depth", problem, may_persist=not picks and has_whole_lines(c)
+    )
+    units = gemm_tiles.units(variant, problem)
+    operands = {**strided("a", a, "row", "col"), **strided("b", b, "row", "col")}
+    operands |= {"A_ACCESS": "pointers", "B_ACCESS": "gathered" if picks else "pointers"}
+    if variant.tma:
+        stored = ctx.descriptor(a.transpose(0, 1), (variant.block_k, variant.block_m), ragged=True)
+        operands |= {"a": stored, "A_ACCESS": "ragged_transposed"}
+    if variant.tma and not picks:
+        operands |= {
+            "b": ctx.descriptor(b, (variant.block_k, variant.block_n), ragged=True),
+            "B_ACCESS": "ragged",
+        }
     ctx.launch(
         kernels.gemm_depth_groups,
-        gemm_tiles.units(variant, problem),
-        **strided("a", a, "row", "col"),
-        **strided("b", b, "row", "col"),
-        **strided("c", c, "batch", "row", "col"),
+        min(units, ctx.target.processors) if variant.persistent else units,
+        **operands,
+        **result(ctx, c, variant, widens=False),
+        units=units if variant.persistent else None,
         **_common_arguments(ctx, variant, a, b, c, offs),
         picks=picks,
         m=m,
@@ -156,18 +247,25 @@ def multiply_depth_groups(
     )
 
 
-def _choose(ctx: Context, divided: str, problem: gemm_tiles.Problem) -> gemm_tiles.GemmVariant:
-    """The GEMM's tile for groups of even size. These schedules neither split k nor persist."""
+def _choose(
+    ctx: Context, divided: str, problem: gemm_tiles.Problem, may_persist: bool
+) -> gemm_tiles.GemmVariant:
+    """The GEMM's tile for groups of even size. These schedules do not split k, and persist only with TMA."""
 
     def simple(variant: gemm_tiles.GemmVariant) -> gemm_tiles.GemmVariant:
-        return replace(variant, splits=1, persistent=False, halve_store=False)
+        persistent = variant.persistent and variant.tma and may_persist
+        return replace(variant, splits=1, persistent=persistent, halve_store=False)
 
+    problem = replace(problem, unsplit=True)
     variant = ctx.choose(
         f"{divided} {problem.shape_class}",
         simple(gemm_tiles.default_variant(problem, ctx.target)),
         lambda: dict.fromkeys(map(simple, gemm_tiles.candidates(problem, ctx.target))),
     )
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
+    require(
+        not variant.persistent or (may_persist and variant.tma), "this product has no persistent schedule"
+    )
     ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
     return variant
 
@@ -180,7 +278,7 @@ def _common_arguments(
     c: TensorSpec,
     offs: TensorSpec,
 ) -> dict[str, Any]:
-    if a.dtype == torch.bfloat16 and ctx.target.descriptors:
+    if a.dtype == torch.bfloat16 and ctx.target.descriptors and not variant.persistent:
         ctx.why_slower = "PyTorch has a persistent grouped kernel for bf16 on this chip"
     return {
         **strided("offsets", offs, "group"),

@@ -7,8 +7,8 @@ Offsets are clamped to the matrix, so wrong ones cause no stray access. `check_o
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import main_loop, picked_rows, scale_and_add
-from flag_gems.templates.tile_kernels import grouped_tile, store_tile
+from flag_gems.templates.gemm_kernels import locate_tile, main_loop, picked_rows, scale_and_add, store_result
+from flag_gems.templates.tile_kernels import RAGGED, grouped_tile, store_tile
 
 
 @triton.jit
@@ -70,32 +70,103 @@ def gemm_row_groups(
     store_tile(c, acc, row, col, end, n, c_row, c_col, INDEX)
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "k"])
-def gemm_depth_groups(
-    a, b, c, offsets, picks, first_program, groups, m, n, k,
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands"])
+def list_bands(
+    offsets, table, first_program, groups, m, bands, offsets_group,
+    BLOCK_M: tl.constexpr, BANDS: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    """Writes how many bands of BLOCK_M rows the groups fill, and then each one's group, first row and end."""
+    band = (first_program + tl.program_id(0)) * BANDS + tl.arange(0, BANDS)
+    each = tl.arange(0, GROUPS)
+    starts = _end(offsets, offsets_group, each - 1, groups, m)
+    ends = _end(offsets, offsets_group, each, groups, m)
+    counts = tl.where(each < groups, tl.cdiv(tl.maximum(ends - starts, 0), BLOCK_M), 0)
+    passed = tl.cumsum(counts, 0)[None, :] <= band[:, None]
+    group = tl.minimum(tl.sum(passed.to(tl.int32), 1), groups - 1)
+    within = band - tl.sum(tl.where(passed, counts[None, :], 0), 1)
+    entry = table + 1 + 3 * band
+    tl.store(entry, group, band < bands)
+    tl.store(entry + 1, _end(offsets, offsets_group, group - 1, groups, m) + within * BLOCK_M, band < bands)
+    tl.store(entry + 2, _end(offsets, offsets_group, group, groups, m), band < bands)
+    if first_program + tl.program_id(0) == 0:
+        tl.store(table, tl.minimum(tl.sum(counts), bands))
+
+
+@triton.jit(do_not_specialize=["groups", "m", "steps"])
+def gemm_listed_bands(
+    a, b, c, c_rows, offsets, table, groups, m, n, steps, b_batch, c_row, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """As `gemm_row_groups`, through TMA. A program takes every `num_programs`th tile of `list_bands`."""
+    bands = tl.load(table)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    getattr(tl, "assume")(steps > 0)  # noqa: B009
+    for unit in tl.range(tl.program_id(0), bands * tiles_n, tl.num_programs(0), flatten=True):
+        band, tile_n = grouped_tile(unit, bands, tiles_n, GROUP)
+        entry = table + 1 + 3 * band
+        row = tl.load(entry + 1)
+        col = tile_n * BLOCK_N
+        acc = main_loop(
+            a, b, tl.load(entry), row, col, 0, steps, m, n, None, 0, None, None, b_batch, None, None,
+            BLOCK_M, BLOCK_N, BLOCK_K, "tma", B_ACCESS, PRECISION, INDEX,
+        )  # fmt: skip
+        end = tl.load(entry + 2)
+        tile = acc.to(c_rows.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)
+        c_rows.store([RAGGED, end, row - end + RAGGED, col], tile)
+    after = _end(offsets, offsets_group, groups - 1, groups, m)
+    for unit in range(tl.program_id(0), tl.cdiv(m - after, 16) * tiles_n, tl.num_programs(0)):
+        nothing = tl.zeros((16, BLOCK_N), tl.float32)
+        store_tile(c, nothing, after + unit // tiles_n * 16, unit % tiles_n * BLOCK_N, m, n, c_row, 1, INDEX)
+
+
+@triton.jit
+def _multiply_depth_group(
+    unit, a, b, c, offsets, picks, groups, m, n, k,
     a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """c[g] = a[:, part g] @ b[part g]. A program owns one tile. Only pointers can mask a group's end."""
-    unit = first_program + tl.program_id(0)
-    tiles_m = tl.cdiv(m, BLOCK_M)
-    tiles_n = tl.cdiv(n, BLOCK_N)
-    group = unit // (tiles_m * tiles_n)
-    tile_m, tile_n = grouped_tile(unit - group * tiles_m * tiles_n, tiles_m, tiles_n, GROUP)
-    row = tile_m * BLOCK_M
-    col = tile_n * BLOCK_N
+    group, row, col = locate_tile(unit, m, n, GROUP, BLOCK_M, BLOCK_N)
     start = _end(offsets, offsets_group, group - 1, groups, k)
     depth = tl.maximum(_end(offsets, offsets_group, group, groups, k) - start, 0)
-    a += start.to(INDEX) * a_col
-    if picks is None:
+    if A_ACCESS == "pointers":
+        a += start.to(INDEX) * a_col
+    if B_ACCESS == "pointers":
         b += start.to(INDEX) * b_row
+    # An empty group takes one step of zeros, so that the loop can be flattened.
+    steps = tl.maximum(tl.cdiv(depth, BLOCK_K), 1)
     acc = main_loop(
-        a, b, 0, row, col, 0, tl.cdiv(depth, BLOCK_K), m, n, depth, 0, a_row, a_col,
-        0 if picks is None else picks + start, b_row, b_col,
-        BLOCK_M, BLOCK_N, BLOCK_K, "pointers", "pointers" if picks is None else "gathered", PRECISION, INDEX,
+        a, b, 0, row, col, 0, steps, m, n, depth, start, a_row, a_col,
+        start if picks is None else picks + start, b_row, b_col,
+        BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
     )  # fmt: skip
-    store_tile(c + group.to(INDEX) * c_batch, acc, row, col, m, n, c_row, c_col, INDEX)
+    store_result(c, acc, group, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
+
+
+@triton.jit(do_not_specialize=["first_program", "units", "groups", "k"])
+def gemm_depth_groups(
+    a, b, c, offsets, picks, first_program, units, groups, m, n, k,
+    a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """c[g] = a[:, part g] @ b[part g]. A program owns one tile, or every `num_programs`th of `units`."""
+    if units is None:
+        _multiply_depth_group(
+            first_program + tl.program_id(0), a, b, c, offsets, picks, groups, m, n, k,
+            a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
+            BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
+        )  # fmt: skip
+    else:
+        for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=True):
+            _multiply_depth_group(
+                unit, a, b, c, offsets, picks, groups, m, n, k,
+                a_row, a_col, b_row, b_col, c_batch, c_row, c_col, offsets_group,
+                BLOCK_M, BLOCK_N, BLOCK_K, GROUP, A_ACCESS, B_ACCESS, C_ACCESS, PRECISION, INDEX,
+            )  # fmt: skip
 
 
 # The named epilogues, as `finish` hooks of the GEMM template, and their gradients.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.gemm import workloads
+from flag_gems.ops.gemm.tiny import are_tiny, multiply_tiny
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.context import Context
@@ -140,7 +141,8 @@ def _product(
             alpha=None if equals(alpha, 1) else ctx.number(alpha, sum_dtype(dtype)),
             beta=None if equals(beta, 1) else ctx.number(beta, sum_dtype(dtype)),
         )
-    multiply(ctx, batched(a), batched(b), batched(out), epilogue)
+    plan = multiply_tiny if are_tiny(ctx, batched(a), batched(b)) else multiply
+    plan(ctx, batched(a), batched(b), batched(out), epilogue)
     return out
 
 

@@ -43,6 +43,10 @@ def mm(dtype: torch.dtype) -> Iterator[Case]:
     yield Case("square 4096 both transposed", (square, square))
     grad, x = dense((16384, 512), dtype), dense((16384, 2048), dtype)
     yield Case("1B kv weight gradient", (grad.transpose(0, 1), x))
+    x, weight, grad = (dense(shape, dtype) for shape in ((8192, 768), (50257, 768), (8192, 50257)))
+    yield Case("gpt-2 head forward", (x, weight.transpose(0, 1)))
+    yield Case("gpt-2 head input gradient", (grad, weight))
+    yield Case("gpt-2 head weight gradient", (grad.transpose(0, 1), x))
     yield Case("long k", (dense((256, 65536), dtype, order=(1, 0)), dense((65536, 256), dtype)))
 
 
@@ -59,6 +63,8 @@ def addmm(dtype: torch.dtype) -> Iterator[Case]:
 def bmm(dtype: torch.dtype) -> Iterator[Case]:
     yield Case("scores", (dense((64, 1024, 128), dtype), dense((64, 128, 1024), dtype, order=(0, 2, 1))))
     yield Case("experts", (dense((8, 1024, 4096), dtype), dense((8, 4096, 14336), dtype)))
+    yield Case("vit values", (dense((768, 197, 197), dtype), dense((768, 197, 64), dtype)))
+    yield Case("transforms", (dense((2**21, 4, 4), dtype),) * 2)
 
 
 def grouped_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

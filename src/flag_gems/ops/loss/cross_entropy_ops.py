@@ -15,7 +15,7 @@ from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import ALIGNMENT, Scalar, TensorSpec, equals
 from flag_gems.templates import gemm_kernels
-from flag_gems.templates.gemm import Epilogue, multiply
+from flag_gems.templates.gemm import Epilogue, Variation, multiply
 from flag_gems.templates.mapping import As, contiguous, map_elements
 from flag_gems.templates.rows import Rows, rows_along
 from flag_gems.templates.sizes import ALL_FLOATS, FLOATS, INTEGERS, ceil_div, math_dtype
@@ -115,6 +115,7 @@ def cross_entropy_backward_reference(
 def cross_entropy_in_place_reference(
     x: Tensor, grad: Tensor | None, target: Tensor, weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor | None]:
+    options = options[:5]  # It has no use for `log_sums`.
     loss, lse, total_weight, _ = cross_entropy_reference(x, target, weight, SUM, True, *options)
     x.copy_(cross_entropy_backward_reference(grad, x, target, weight, lse, None, *options))
     return loss, total_weight
@@ -245,14 +246,21 @@ def cross_entropy_in_place_op(
     softcap: Scalar,
     z_loss: Scalar,
     scale: Scalar,
+    log_sums: TensorSpec | None,
 ) -> tuple[TensorSpec, TensorSpec]:
-    """The sums of the rows' losses and weights. Each row of x becomes its gradient, times its `grad`."""
+    """The sums of the rows' losses and weights. Each row of x becomes its gradient, times its `grad`.
+
+    With the `log_sums` that `project_logits` gave for x, it reads x once and not twice.
+    """
     shared = _arguments(ctx, x, target, weight, ignore_index, smoothing, softcap, z_loss, scale)
     require(x.ndim == 2, "the logits are not a matrix")
     ctx.require_writable(x, grad, target, weight)
+    if log_sums:
+        is_plain = all(shared[name] is None for name in ("smoothing", "softcap", "scale"))
+        require(is_plain and log_sums.shape == (2, x.shape[0]) and log_sums.contiguous, "log_sums do not fit")
     loss = ctx.empty((), math_dtype(x.dtype))
     rows = rows_along(ctx, 1, held=2, x=x, grad_x=x) if x.numel else None
-    lse, total_weight, lse_rest = _forward(ctx, rows, shared, loss, SUM)
+    lse, total_weight, lse_rest = _forward(ctx, rows, shared, loss, SUM, log_sums)
     if rows:
         _plan_gradient(ctx, rows, shared, grad and _per_row(ctx, grad, target), lse, lse_rest, None)
     return loss, typing.cast(TensorSpec, total_weight)
@@ -273,13 +281,11 @@ def accumulate_product_op(ctx: Context, total: TensorSpec, a: TensorSpec, b: Ten
     require(fits, "shapes do not multiply")
     ctx.require_writable(total, a, b)
     total = total.unsqueeze(0)
-    multiply(
-        ctx,
-        a.unsqueeze(0),
-        b.unsqueeze(0),
-        total,
-        Epilogue() if first else Epilogue(gemm_kernels.scale_and_add, total),
-    )
+    operands = a.unsqueeze(0), b.unsqueeze(0), total
+    if not first and ctx.target.has_warpgroups and a.dtype.itemsize == 2:
+        multiply(ctx, *operands, Epilogue(), Variation("added", adds=True))
+    else:
+        multiply(ctx, *operands, Epilogue() if first else Epilogue(gemm_kernels.scale_and_add, total))
 
 
 @declare("scale_gradient", reference=scale_gradient_reference, cases=workloads.scale_gradient, custom_op=True)
@@ -333,7 +339,12 @@ def _per_row(ctx: Context, grad: TensorSpec, target: TensorSpec) -> TensorSpec:
 
 
 def _forward(
-    ctx: Context, rows: Rows | None, shared: dict[str, Any], loss: TensorSpec, reduction: int
+    ctx: Context,
+    rows: Rows | None,
+    shared: dict[str, Any],
+    loss: TensorSpec,
+    reduction: int,
+    log_sums: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec | None, TensorSpec]:
     real, programs = math_dtype(loss.dtype), rows.tiles if rows else 0
     lse, lse_rest = (ctx.empty(shared["target"].shape, real) for _ in range(2))
@@ -350,7 +361,8 @@ def _forward(
             weights=weights,
             lse=lse,
             lse_rest=lse_rest,
-            RUNS=_runs(ctx, rows),
+            log_sums=log_sums,
+            RUNS=1 if log_sums else _runs(ctx, rows),
         )
     if reduction == NONE:
         return lse, None, lse_rest

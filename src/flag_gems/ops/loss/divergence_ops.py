@@ -122,7 +122,7 @@ def _sweep(
     losses = torch.cat(
         [
             divergence_op(logits, targets, factors[chunk], any(wanted), *options)
-            for (chunk, logits), (_, targets) in zip(own, others, strict=True)
+            for (chunk, logits, _), (_, targets, _) in zip(own, others, strict=True)
         ]
     )
     if rows is None:

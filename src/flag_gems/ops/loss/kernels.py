@@ -191,11 +191,11 @@ def _mean_weight(weight_sum, width, REAL: tl.constexpr):
 
 @triton.jit(do_not_specialize=["ignore_index", "smoothing", "softcap", "z_loss", "scale", "first_program"])
 def cross_entropy(
-    x, target, weight, weight_sum, losses, weights, lse, lse_rest, ignore_index, smoothing, softcap, z_loss,
-    scale, rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
+    x, target, weight, weight_sum, log_sums, losses, weights, lse, lse_rest, ignore_index, smoothing, softcap,
+    z_loss, scale, rows, width, inner, first_program, x_outer, x_col, x_inner, target_row,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, RUNS: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program reads ROWS rows once.
+    """A program reads ROWS rows once, or with their `log_sums` only their targets.
 
     Each of a block's RUNS keeps its own maximum and sum. Where a run is one thread's load, the loop then
     exchanges nothing between threads. `lse_rest` is what rounding took from `lse`.
@@ -211,7 +211,10 @@ def cross_entropy(
     picked = _logits(starts + label.to(INDEX)[:, None] * x_col, counted[:, None], scale, softcap, REAL)
     picked = tl.sum(picked, 1)
     origin = finite_peak(picked)  # Summed from here, the logits' shared offset costs no digits.
-    for first in range(0, width, BLOCK):
+    if log_sums is not None:
+        peak = tl.load(log_sums + row, live, other=0).to(REAL)
+        total = tl.exp(tl.load(log_sums + rows + row, live, other=0).to(REAL))
+    for first in range(0, width if log_sums is None else 0, BLOCK):
         col = columns(first, BLOCK, INDEX)
         inside = counted[:, None] & (col < width)
         if (scale is None and softcap is None) and smoothing is None:

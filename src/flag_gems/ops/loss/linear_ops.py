@@ -26,6 +26,7 @@ from flag_gems.ops.loss.cross_entropy_ops import (
     options_of,
     scale_gradient_op,
 )
+from flag_gems.ops.loss.logits_ops import project_logits_op
 from flag_gems.ops.loss.ops import MEAN, NONE, REDUCTIONS, SUM
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import leave_to_pytorch
@@ -128,9 +129,17 @@ def sweep(
 
 
 def chunks_of_logits(
-    x: Tensor, linear_weight: Tensor, bias: Tensor | None, sums: Sequence[Tensor | None], routed: bool
-) -> Iterator[tuple[slice, Tensor]]:
-    """The caller turns each chunk into its gradient, which is then added to the `gradient_sums`."""
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    sums: Sequence[Tensor | None],
+    routed: bool,
+    wants_log_sums: bool = False,
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """The caller turns each chunk into its gradient, which is then added to the `gradient_sums`.
+
+    A chunk comes with its `log_sums` if they are wanted and the product is ours.
+    """
     rows, classes = x.shape[0], linear_weight.shape[0]
     height, (grad_x, grad_weight, grad_bias) = chunk_rows(rows, classes), sums
     # Rows are padded so that the products can use aligned accesses whatever the vocabulary.
@@ -138,8 +147,15 @@ def chunks_of_logits(
     for first in range(0, max(rows, 1), height):
         inputs = x[chunk := slice(first, first + height)]
         logits = scratch[: inputs.shape[0], :classes]
-        multiply(routed, logits, inputs, linear_weight.T, bias)
-        yield chunk, logits
+        args, log_sums = (logits, inputs, linear_weight, bias), None
+        if wants_log_sums and not is_traced(logits):
+            prepared = calls.prepare(
+                project_logits_op, args, routed=routed or calls.settings.routed, tentative=True
+            )
+            log_sums = prepared[0](prepared[1]) if prepared else None
+        if log_sums is None:
+            multiply(routed, logits, inputs, linear_weight.T, bias)
+        yield chunk, logits, log_sums
         if grad_x is not None:
             multiply(routed, grad_x[chunk], logits, linear_weight)
         if grad_weight is not None and rows:
@@ -164,11 +180,15 @@ def _sweep_all(
 ) -> Results:
     grad_x, grad_weight, grad_bias = sums = gradient_sums(x, linear_weight, wanted)
     losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
-    for chunk, logits in chunks_of_logits(x, linear_weight, bias, sums, routed):
+    _, smoothing, softcap, _, scale = options
+    is_plain = any(wanted) and not (smoothing or softcap) and scale == 1
+    for chunk, logits, log_sums in chunks_of_logits(x, linear_weight, bias, sums, routed, is_plain):
         labels = target[chunk]
         if any(wanted):
             upstream = None if grad is None else grad[chunk]
-            loss, total_weight = cross_entropy_in_place_op(logits, upstream, labels, weight, *options)
+            loss, total_weight = cross_entropy_in_place_op(
+                logits, upstream, labels, weight, *options, log_sums
+            )
         else:
             partial = NONE if reduction == NONE else SUM
             loss, _, total_weight, _ = cross_entropy_op(logits, labels, weight, partial, True, *options)

@@ -11,6 +11,7 @@ from torch import Tensor
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_reference
 from flag_gems.ops.loss.ops import MEAN, REDUCTIONS
+from flag_gems.runtime import calls
 from flag_gems.runtime.baseline import (
     Call,
     Implementation,
@@ -92,7 +93,23 @@ def cross_entropy_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[C
 
 def cross_entropy_in_place(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     label, x, target = logits(dtype, tiny)
-    yield Case(label, (x, None, target, None, *_PLAIN))
+    yield Case(label, (x, None, target, None, *_PLAIN, None))
+
+
+def project_logits(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    label, rows, classes, hidden = _head(dtype, tiny)
+    yield Case(
+        label,
+        (dense((rows, classes), dtype), dense((rows, hidden), dtype), dense((classes, hidden), dtype), None),
+    )
+
+
+def _product_then_sums(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What the loss does without it."""
+    torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    labels = x.new_zeros(len(x), dtype=torch.int64)
+    _, lse, _, lse_rest = calls.run(OPS["cross_entropy"], out, labels, None, MEAN, True, *_PLAIN)
+    return torch.stack([lse, lse_rest])
 
 
 def _head(dtype: torch.dtype, tiny: bool) -> tuple[str, int, int, int]:
@@ -203,6 +220,13 @@ declare_baseline(
 )
 for _op in (OPS["cross_entropy_in_place"], OPS["accumulate_product"]):
     declare_baseline(_op, plain_baseline(_op, comparable=_with_first_argument))
+declare_baseline(
+    OPS["project_logits"],
+    replace(
+        plain_baseline(OPS["project_logits"], comparable=lambda sums, out, *_: [sums[0], out]),
+        stock=_product_then_sums,
+    ),
+)
 declare_baseline(OPS["scale_gradient"], plain_baseline(OPS["scale_gradient"]))
 
 

@@ -105,7 +105,7 @@ def _seen(value: Any, specialised: bool) -> Hashable:
             # AMD's compiler addresses a tensor of under 2 GiB with other instructions.
             return value.dtype, value.aligned, value.span * value.dtype.itemsize < 2**31
         case DescriptorSpec():
-            return value.tensor.dtype, value.block
+            return value.tensor.dtype, value.block, value.ragged
         case ScalarSpec():
             return value.kind
         case int() if not isinstance(value, bool):

@@ -48,8 +48,8 @@ def machine_parameters(launch: Launch, compiled: Any) -> Typed:
     for kind, value in declared_parameters(launch, compiled):
         if isinstance(value, DescriptorSpec):
             expanded.append(("nvTmaDesc", TensorMap(value, next(metadata))))
-            expanded += [("i32", size) for size in value.tensor.shape]
-            expanded += [("i64", stride) for stride in value.tensor.strides]
+            shape, strides, _ = value.geometry
+            expanded += [*(("i32", size) for size in shape), *(("i64", stride) for stride in strides)]
         elif kind != "constexpr":
             expanded.append((kind, value))
     return expanded
@@ -192,14 +192,15 @@ def map_layout(tensor_map: TensorMap) -> tuple[int, int, list[int], list[int], l
     the map, as it does a small tensor's from 3.7.1 on."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
-    tensor, metadata = tensor_map.spec.tensor, tensor_map.metadata
+    (shape, strides, _), metadata = tensor_map.spec.geometry, tensor_map.metadata
     size = metadata["elem_size"]
-    small = (tensor.span - 1) * size + 1 < _SMALL_TENSOR
+    last = sum((count - 1) * stride * size for count, stride in zip(shape, strides, strict=True))
+    small = last % 2**64 + 1 < _SMALL_TENSOR
     return (
         TMA_DTYPE_DEVICE_TO_HOST[metadata["elem_type"]],
         metadata["swizzle"],
-        list(reversed(tensor.shape)),
-        [stride * size for stride in reversed(tensor.strides[:-1])],
+        list(reversed(shape)),
+        [stride * size for stride in reversed(strides[:-1])],
         list(reversed(metadata["block_size"])),
         small and Version(triton.__version__).release >= (3, 7, 1),
     )
