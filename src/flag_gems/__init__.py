@@ -26,33 +26,32 @@ _NAMES = {
 }
 """Beside these are the ops' functions, which their declarations export."""
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-_SUBMODULES = ("authoring", "fused", "modules", "ops", "testing")
+_SUBMODULES = ("authoring", "fused", "modules", "ops", "runtime", "testing")
 _BACKEND_FIELDS = {"device": "device", "vendor_name": "vendor"}
 
 
-def _functions() -> dict[str, Any]:
-    return importlib.import_module("flag_gems.ops").public_functions()
+def _ops() -> Any:
+    return importlib.import_module("flag_gems.ops")
 
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return sorted([*_HOMES, *_SUBMODULES, *_BACKEND_FIELDS, *_functions()])
-    missing = AttributeError(f"module 'flag_gems' has no attribute {name!r}")
+        return sorted([*_HOMES, *_SUBMODULES, *_BACKEND_FIELDS, *_ops().public_functions()])
     # `from flag_gems import backends` asks here before it imports that package.
-    if name.startswith("_") or (name not in _SUBMODULES and os.path.isdir(os.path.join(__path__[0], name))):
-        raise missing
+    if name.startswith("__") or (name not in _SUBMODULES and os.path.isdir(os.path.join(__path__[0], name))):
+        raise AttributeError(f"module 'flag_gems' has no attribute {name!r}")
     backends = importlib.import_module("flag_gems.backends")
     backends.require_stack()
     if name in _BACKEND_FIELDS:
         return getattr(backends.active_backend(), _BACKEND_FIELDS[name])
     if name in _SUBMODULES:
         return importlib.import_module(f"flag_gems.{name}")
-    home = vars(importlib.import_module(f"flag_gems.{_HOMES[name]}")) if name in _HOMES else _functions()
-    if name not in home:
-        raise missing
-    globals()[name] = home[name]
-    return home[name]
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"flag_gems.{_HOMES[name]}"), name)
+    else:
+        globals()[name] = _ops().function_named(name, __name__)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*__getattr__("__all__"), "__version__"]
+    return sorted({*__getattr__("__all__"), *_ops().derived_names(), "__version__"})

@@ -1,6 +1,12 @@
 """The ops' public functions, under FlagGems' path. Importing this also defines `torch.ops.flag_gems`."""
 
-from flag_gems.ops import public_functions
+from typing import Any
+
+from flag_gems.ops import function_named, public_functions
 
 globals().update(public_functions())
 __all__ = sorted(public_functions())
+
+
+def __getattr__(name: str) -> Any:
+    return function_named(name, __name__)

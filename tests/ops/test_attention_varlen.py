@@ -165,6 +165,16 @@ def test_decoding_splits_long_and_short_sequences_and_writes_out_in_place(dtype)
     assert_accurate(out, one_by_one(queries, keys, *exact(q, k, v, None, sinks))[0], roundings=ROUNDINGS)
 
 
+def test_a_static_cache_takes_its_lengths_from_the_device():
+    r, keys = Tensors(torch.bfloat16), [37, 2]
+    q, k, v = r(2, 4, 16), r(2, 50, 2, 16), r(2, 50, 2, 16)
+    with running_as("sm_90") as ran:
+        got = flag_gems.flash_attn_varlen_func(q, k, v, 1, starts([1, 1]), 50, seqused_k=indices(keys))
+    held = (torch.cat([x[0, :37], x[1, :2]]) for x in (k, v))
+    assert ran.kernels == [CHECK, "attention"]
+    assert_accurate(got, one_by_one([1, 1], keys, *exact(q, *held))[0], roundings=ROUNDINGS)
+
+
 def test_pages_behind_the_window_are_not_read():
     q, k, v = tokens(Tensors(torch.float16), [1], [60], grad=False)
     k_cache, v_cache, table = into_pages([60], k, v, 4)
@@ -259,11 +269,11 @@ def test_the_cache_takes_strided_tokens_and_skips_negative_slots(dtype, heads):
 
 
 @interpreter_only
-def test_a_slot_past_the_cache_and_an_fp8_cache_are_errors():
+def test_a_slot_past_the_cache_is_an_error():
     new, cache = torch.ones(1, 1, 16), torch.zeros(2, 4, 1, 16)
     with running_as(), pytest.raises(IndexError, match="past the end of the cache"):
         flag_gems.reshape_and_cache_flash(new, new, cache, cache.clone(), indices([8]))
-    with pytest.raises(NotImplementedError, match="kv_cache_dtype='fp8'"):
+    with pytest.raises(ValueError, match="kv_cache_dtype is 'fp8' and the cache is"):
         flag_gems.reshape_and_cache_flash(new, new, cache, cache.clone(), indices([0]), "fp8", 1.0, 1.0)
     with pytest.raises(ValueError, match="a token for each slot"):
         flag_gems.reshape_and_cache_flash(new, new, cache, cache.clone(), indices([0, 1]))

@@ -6,7 +6,6 @@ import functools
 import os
 import warnings
 from collections.abc import Iterable
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 from flag_gems.backends import ConfigError, read_yaml
 from flag_gems.backends.files import Section, check_format
 from flag_gems.ops.catalog import OPS
+from flag_gems.ops.derived import flaggems_names
 from flag_gems.runtime.registry import Op
 
 Selection = Iterable[str] | str | os.PathLike[str] | None
@@ -52,8 +52,8 @@ def select(selection: Selection, section: str) -> frozenset[Route]:
         name = written.strip().removeprefix("torch.ops.").removeprefix("aten::").removeprefix("aten.")
         routes |= (found := _routes(name, ops))
         # Real lists name many ops that we do not have; only a name that nobody has is a mistake.
-        if not found and name not in _flaggems_names() and name.removesuffix(".default") not in _aten_names():
-            known = [*OPS, *_flaggems_names(), *_aten_names()]
+        if not found and name not in flaggems_names() and name.removesuffix(".default") not in _aten_names():
+            known = [*OPS, *flaggems_names(), *_aten_names()]
             (nearest,) = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
             warnings.warn(f"flag_gems knows no op named {written!r}; did you mean {nearest!r}?", stacklevel=4)
     return frozenset(routes)
@@ -102,12 +102,6 @@ def _name_list(value: object, path: Path, key: str) -> list[str]:
 
 
 @functools.cache
-def _flaggems_names() -> dict[str, list[str]]:
-    lines = resources.files(__package__).joinpath("flaggems_names.txt").read_text("utf-8").splitlines()
-    return {name: overloads for name, *overloads in map(str.split, lines) if name != "#"}
-
-
-@functools.cache
 def _aten_names() -> frozenset[str]:
     overloads = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     return frozenset([*overloads, *(overload.partition(".")[0] for overload in overloads)])
@@ -115,7 +109,7 @@ def _aten_names() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=2048)
 def _routes(name: str, ops: tuple[Op, ...]) -> set[Route]:
-    overloads = [name.removesuffix(".default"), *_flaggems_names().get(name, ())]
+    overloads = [name.removesuffix(".default"), *flaggems_names().get(name, ())]
     routes: set[Route] = set()
     for op in ops:
         if name == op.name or any(fnmatch.fnmatchcase(name, alias) for alias in op.aliases):

@@ -21,19 +21,33 @@ def public_functions() -> dict[str, Callable[..., Any]]:
 
 
 def _is_submodule(name: str) -> bool:
-    return any(Path(__file__).with_name(each).exists() for each in (name, f"{name}.py"))
+    return Path(__file__).with_name(name).is_dir() or Path(__file__).with_name(f"{name}.py").exists()
+
+
+def derived_names() -> list[str]:
+    """No `__all__` lists these: `import *` would replace Python's own `sum`, `max` and `round`."""
+    return [*importlib.import_module(f"{__name__}.derived").names()]
+
+
+def function_named(name: str, module: str) -> Callable[..., Any]:
+    if name in public_functions():
+        return public_functions()[name]
+    if name in derived_names():
+        return importlib.import_module(f"{__name__}.derived").function(name)
+    raise AttributeError(
+        f"module {module!r} has no attribute {name!r}. docs/flaggems.md says what we lack of FlagGems"
+    )
 
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return sorted(itertools.filterfalse(_is_submodule, public_functions()))
     # `from flag_gems.ops import gemm` asks here before it imports that family.
-    if (
-        name.startswith("_")
-        or not name.isidentifier()
-        or _is_submodule(name)
-        or name not in public_functions()
-    ):
-        raise AttributeError(f"module 'flag_gems.ops' has no attribute {name!r}")
-    globals()[name] = public_functions()[name]
+    if name.startswith("__") or not name.isidentifier() or _is_submodule(name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = function_named(name, __name__)
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *derived_names()})

@@ -232,8 +232,8 @@ def declare(
         scalars, written = located("runtime_scalars", runtime_scalars), located("writes", writes)
         overload, rules = None, None
         if custom_op or gradient:
-            # An op that writes takes its optional arguments only in `attempt_in_place`.
-            traced = [x for x in parameters if x.default is x.empty or not writes]
+            # Optional arguments that ask for a write are passed only by `attempt_in_place`.
+            traced = [x for x in parameters if x.default is x.empty or x.name not in (*writes, "inplace")]
             mutated = writes if traced == parameters else ()
             tags = [
                 torch.Tag.pt2_compliant_tag,

@@ -36,23 +36,26 @@ class RowGroups:
         dim = x.shape[3]
         block, tail = tiles.block_and_tail(dim) if self.has_tails else (power_of_two(dim, SMALLEST_DOT), 0)
         if not tma_height:
-            return row_kernels.Rows(
-                x, None, *x.expand(x.shape).strides[:3], dim, block, tail, False, self.index
+            return row_kernels.Rows._make(
+                [x, None, *x.expand(x.shape).strides[:3], dim, block, tail, False, self.index]
             )
         # A packed sequence must not read on into the next, whose values may not be finite.
         whole = x.view(x.shape[1:], x.strides[1:]) if self.is_packed else x
-        descriptors = (
+        of_block, of_tail = (
             self.ctx.descriptor(whole, (*[1] * (whole.ndim - 2), tma_height, width), self.is_packed)
             if width
             else None
             for width in (block, tail)
         )
-        return row_kernels.Rows(*descriptors, None, None, None, dim, block, tail, self.is_packed, self.index)
+        return row_kernels.Rows(
+            of_block, of_tail, None, None, None, dim, block, tail, self.is_packed, self.index
+        )
 
 
 def descales(call: Call) -> Any:
     factors = (x.expand(x.shape) for x in (call.k_descale, call.v_descale) if x)
-    return kernels.Descales(*(each for x in factors for each in (x, *x.strides)))
+    fields: list[Any] = [each for x in factors for each in (x, *x.strides)]
+    return kernels.Descales(*fields)
 
 
 def statistics(rows: TensorSpec) -> Any:

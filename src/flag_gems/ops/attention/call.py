@@ -57,6 +57,7 @@ def named(name: str | None) -> Hooks:
 
 DROPOUT_LEVELS = 2**24
 LARGEST_HEAD, LARGEST_LATENT = 256, 512 + 128
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 LONGEST = 2**30
 """Positions are 32-bit integers, and the kernels add two of them."""
 
@@ -185,6 +186,7 @@ def check(ctx: Context, call: Call) -> None:
     q, k, v, mask = call.q, call.k, call.v, call.mask
     ctx.require_dtypes(FLOATS, q)
     require(k.dtype == v.dtype and (call.k_descale or q.dtype == k.dtype), "dtypes differ")
+    ctx.require_dtypes(FP8, call.k_descale and k)
     require(q.ndim == k.ndim == v.ndim == 4, "q, k and v must have 4 dimensions")
     same_batch = call.table or q.shape[0] == k.shape[0]
     require(same_batch and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3], "shapes differ")
@@ -198,7 +200,10 @@ def check(ctx: Context, call: Call) -> None:
     require(call.softcap is None or 0 < call.softcap < math.inf, "softcap is not positive and finite")
 
     batch, heads = call.sequences.count if call.sequences else q.shape[0], q.shape[1]
-    ctx.require_dtypes(FLOATS, call.slopes, call.sinks)
+    ctx.require_dtypes(FLOATS, call.slopes, call.sinks, call.k_descale, call.v_descale)
+    if call.k_descale or call.v_descale:
+        fit = all(x and x.shape == (batch, k.shape[1]) for x in (call.k_descale, call.v_descale))
+        require(fit and call.table, "an FP8 cache needs a table, and descales of (sequences, heads)")
     require(
         call.slopes is None or call.slopes.shape in ((heads,), (batch, heads)),
         f"alibi_slopes must have the shape ({heads},) or ({batch}, {heads})",

@@ -39,9 +39,8 @@ def without_length(
     first = [x.as_strided((*x.shape[:2], 1, x.shape[3]), (0, 0, x.stride(2), 1)) for x in (k, v)]
     first_of_mask = None if mask is None else mask.as_strided((len(mask), 1, 1, 1), (0, 0, 0, 1))
     mask_batch = 0 if mask is None or len(mask) == 1 else mask.stride(0)
-    return [*first, first_of_mask], Sizes(
-        keys, *(x // GROWING_STRIDE_UNIT for x in strides), mask_batch, offset
-    )
+    sizes = Sizes._make([keys, *(x // GROWING_STRIDE_UNIT for x in strides), mask_batch, offset])
+    return [*first, first_of_mask], sizes
 
 
 def of_sdpa(

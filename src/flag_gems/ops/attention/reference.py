@@ -3,7 +3,7 @@ compare with."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -331,6 +331,43 @@ def varlen(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, rows = attention.forward()
     planes = [queries.pack(plane, fill).T for plane, fill in zip(rows, (torch.inf, 0), strict=False)]
     return queries.pack(out), queries.pack(lse, -torch.inf).T, torch.stack(planes)[:, None]
+
+
+def widened(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Attention, Padding]:
+    """For `fp8_attention`'s arguments. A descale may be None."""
+    attention, queries, _ = padded(q, k.to(q.dtype), v.to(q.dtype), *args[:11])
+    k, v = (
+        x if by is None else x * by[:, :, None, None]
+        for x, by in zip((attention.k, attention.v), args[11:13], strict=True)
+    )
+    return replace(attention, k=k, v=v), queries
+
+
+def fp8(*args: Any) -> tuple[Tensor, Tensor]:
+    attention, queries = widened(*args)
+    out, lse, _ = attention.forward()
+    return queries.pack(out), queries.pack(lse, -torch.inf).T
+
+
+def latent_as_fp8(
+    q: Tensor,
+    cache: Tensor,
+    q_starts: Tensor,
+    k_lengths: Tensor,
+    table: Tensor,
+    most_queries: int,
+    v_dim: int,
+    causal: bool,
+    scale: float,
+    descale: Tensor | None,
+) -> tuple[Any, ...]:
+    sequences = q_starts, k_lengths, table, most_queries, table.shape[1] * cache.shape[1]
+    options = None, 0 if causal else None, None, scale, descale, descale
+    return q, cache, cache[..., :v_dim], None, None, *sequences, *options
+
+
+def latent(*args: Any) -> Tensor:
+    return fp8(*latent_as_fp8(*args))[0]
 
 
 def varlen_backward(

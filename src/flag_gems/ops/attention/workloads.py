@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flag_gems.ops.attention import example_kernels as examples
 from flag_gems.ops.attention import ops, reference
-from flag_gems.ops.attention.call import Hooks, keeps_peaks, named, register
+from flag_gems.ops.attention.cache_ops import quantized
+from flag_gems.ops.attention.call import FP8, Hooks, keeps_peaks, named, register
 from flag_gems.ops.attention.reference import Attention
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
@@ -188,6 +190,30 @@ def varlen(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield _varlen_case("paged prompt", dtype, (32, 8, 128), 4, 512, 4096)
 
 
+def fp8(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    paged = (case for case in varlen(dtype, tiny) if "paged" in case.label)
+    for case, stored in zip(paged, (FP8[0], FP8[0], FP8[1]), strict=False):
+        q, k, _, *rest = case.args
+        cache, descale = dense(k.shape, stored), dense((), torch.float32).expand((rest[3].numel, k.shape[2]))
+        yield Case(case.label, (q, cache, cache, *rest, descale, descale))
+
+
+def latent(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    """DeepSeek-V3's 128 heads, whole and as one of eight devices has them."""
+    shapes = {
+        "deepseek": (64, 128, 4096, dtype),
+        "deepseek sharded": (64, 16, 4096, dtype),
+        "deepseek long": (1, 16, 131072, dtype),
+        "deepseek fp8": (64, 16, 4096, FP8[0]),
+    }
+    dim, v_dim = (48, 32) if tiny else (576, 512)
+    for label, (count, heads, keys, stored) in ({"tiny": (2, 4, 128, dtype)} if tiny else shapes).items():
+        q, cache = dense((count, heads, dim), dtype), dense((count * keys // 64, 64, 1, dim), stored)
+        tables = (dense(shape, torch.int32) for shape in ((count + 1,), (count,), (count, keys // 64)))
+        descale = None if stored == dtype else dense((), torch.float32).expand((count, 1))
+        yield Case(label, (q, cache, *tables, 1, v_dim, True, dim**-0.5, descale))
+
+
 def varlen_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for case in _packed(dtype, tiny):
         q = case.args[0]
@@ -203,7 +229,13 @@ def reshape_and_cache(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     cache = dense((pages, 16, 8, dim), dtype)
     for tokens in sizes:
         new = dense((tokens, 48, dim), dtype).narrow(1, 0, 8)
-        yield Case(f"{tokens} tokens", (new, new, cache, cache, dense((tokens,), torch.int64)))
+        yield Case(f"{tokens} tokens", (new, new, cache, cache, slots := dense((tokens,), torch.int64)))
+    narrow, scale = dense(cache.shape, FP8[0]), dense((), torch.float32).expand((8,))
+    yield Case("fp8", (new, new, narrow, narrow, slots, scale, scale))
+    if not tiny:
+        cache = dense((1024, 64, 1, 576), dtype)
+        halves = cache.narrow(3, 0, 512), cache.narrow(3, 512, 64)
+        yield Case("latent", (*(dense((tokens, 1, x.shape[3]), dtype) for x in halves), *halves, slots))
 
 
 # The options are timed beside FlexAttention, and beside what a script does without it: SDPA under a mask,
@@ -323,6 +355,34 @@ _declare(
     at_length=_windowed_at_length,
 )
 _declare(OPS["varlen_attention"], OPS["varlen_attention_backward"], _stock_varlen, _equal_lengths)
+
+
+def _stock_widened(*args: Any) -> Tensor:
+    call, queries = reference.widened(*args)
+    return queries.pack(_without_flex(replace(call, k=call.k.to(call.q.dtype), v=call.v.to(call.q.dtype))))
+
+
+def _positive(*scales: Tensor | None) -> None:
+    for scale in (x for x in scales if x is not None):
+        scale.as_strided((), ()).fill_(0.75)
+
+
+def _valid_fp8(*args: Any) -> None:
+    _equal_lengths(*args)
+    _positive(*args[14:16])
+
+
+declare_baseline(
+    OPS["fp8_attention"], Baseline(_stock_widened, functools.partial(fp8, tiny=True), make_valid=_valid_fp8)
+)
+declare_baseline(
+    OPS["latent_attention"],
+    Baseline(
+        lambda *args: _stock_widened(*reference.latent_as_fp8(*args)),
+        functools.partial(latent, tiny=True),
+        make_valid=lambda *args: _valid_fp8(*reference.latent_as_fp8(*args)),
+    ),
+)
 
 
 # Attention is timed beside SDPA, each of its fused backends, and FlexAttention.
@@ -484,16 +544,19 @@ declare_baseline(
 
 
 def _assign_to_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Tensor
 ) -> None:
     place = (slots // key_cache.shape[1], slots % key_cache.shape[1])
+    if scales:
+        key, value = (quantized(x, by, key_cache.dtype) for x, by in zip((key, value), scales, strict=True))
     key_cache[place], value_cache[place] = key[: len(slots)], value[: len(slots)]
 
 
 def _distinct_slots(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Tensor
 ) -> None:
     slots.copy_(torch.randperm(key_cache.shape[0] * key_cache.shape[1])[: len(slots)])
+    _positive(*scales)
 
 
 declare_baseline(
@@ -502,6 +565,6 @@ declare_baseline(
         _assign_to_cache,
         functools.partial(reshape_and_cache, tiny=True),
         make_valid=_distinct_slots,
-        comparable=lambda results, key, value, key_cache, value_cache, slots: (key_cache, value_cache),
+        comparable=lambda results, key, value, key_cache, value_cache, *_: (key_cache, value_cache),
     ),
 )

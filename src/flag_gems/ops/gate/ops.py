@@ -25,8 +25,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return ACTIVATIONS[activation](gate) * up
+def gated_reference(gate: Tensor, up: Tensor, activation: str, out: Tensor | None = None) -> Tensor:
+    product = ACTIVATIONS[activation](gate) * up
+    return product if out is None else out.copy_(product)
 
 
 def gated_backward_reference(
@@ -76,10 +77,18 @@ def _clamped_gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     aliases=("silu_and_mul", "gelu_and_mul", "swiglu", "geglu"),
     reference=gated_reference,
     cases=workloads.gated,
+    writes=("out",),
     gradient=Gradient(_save, _gradients),
 )
-def gated_op(ctx: Context, gate: TensorSpec, up: TensorSpec, activation: str) -> TensorSpec:
-    return _map(ctx, kernels.gated, 1, activation, gate, up)[0]
+def gated_op(
+    ctx: Context, gate: TensorSpec, up: TensorSpec, activation: str, out: TensorSpec | None = None
+) -> TensorSpec:
+    if out is None:
+        return _map(ctx, kernels.gated, 1, activation, gate, up)[0]
+    require((out.shape, out.dtype) == (gate.shape, gate.dtype), "out has another shape or dtype")
+    ctx.require_writable(out, gate, up)
+    _map(ctx, kernels.gated, 0, activation, gate, up, overwritten=[out])
+    return out
 
 
 @declare("gated_backward", reference=gated_backward_reference, cases=workloads.gated_backward, custom_op=True)
@@ -184,7 +193,7 @@ def _map(
         *(As(x, math_dtype(dtype)) for x in inputs),
         *numbers,
         Constant(activation),
-        cost=results,
+        cost=max(results, 1),
     )
     return tuple(outputs)
 
@@ -200,6 +209,16 @@ def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 def silu_and_mul(A: Tensor, B: Tensor) -> Tensor:
     """silu(A) * B."""
     return _gated(A, B, "silu")
+
+
+@gated_op.public
+def silu_and_mul_out(A: Tensor, B: Tensor, out: Tensor) -> Tensor:
+    """Writes silu(A) * B to `out`, and returns that."""
+    if gated_op.attempt_in_place((out,), A, B, "silu", out):
+        return out
+    if out.shape != (shape := torch.broadcast_shapes(A.shape, B.shape)):
+        raise ValueError(f"out has shape {tuple(out.shape)}; it must be {tuple(shape)}")
+    return out.copy_(_gated(A, B, "silu"))
 
 
 @gated_op.public

@@ -117,13 +117,13 @@ def _multiply_listed_bands(
 ) -> None:
     (groups, k, n), m = b.shape, c.shape[0]
     bands = m // variant.block_m + groups
-    shared = _common_arguments(ctx, variant, a, b, c, offs) | {"m": m}
-    shared["table"] = ctx.empty((1 + 3 * bands,), torch.int32)
+    shared = _common_arguments(ctx, variant, a, b, c, offs)
+    shared.update(m=m, table=ctx.empty((1 + 3 * bands,), torch.int32))
     height = _LISTED_PAIRS // power_of_two(groups, 32)
     ctx.launch(
         kernels.list_bands,
         ceil_div(bands, height),
-        **shared | {"warps": 4, "stages": 1},
+        **dict(shared, warps=4, stages=1),
         bands=bands,
         BANDS=height,
         GROUPS=_LISTED_PAIRS // height,

@@ -70,13 +70,9 @@ def gemm_row_groups(
     store_tile(c, acc, row, col, end, n, c_row, c_col, INDEX)
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands"])
-def list_bands(
-    offsets, table, first_program, groups, m, bands, offsets_group,
-    BLOCK_M: tl.constexpr, BANDS: tl.constexpr, GROUPS: tl.constexpr,
-):  # fmt: skip
-    """Writes how many bands of BLOCK_M rows the groups fill, and then each one's group, first row and end."""
-    band = (first_program + tl.program_id(0)) * BANDS + tl.arange(0, BANDS)
+@triton.jit
+def find_bands(offsets, offsets_group, band, groups, m, BLOCK_M: tl.constexpr, GROUPS: tl.constexpr):
+    """For a vector of bands of BLOCK_M rows: each one's group, first row and end; and how many there are."""
     each = tl.arange(0, GROUPS)
     starts = _end(offsets, offsets_group, each - 1, groups, m)
     ends = _end(offsets, offsets_group, each, groups, m)
@@ -84,12 +80,24 @@ def list_bands(
     passed = tl.cumsum(counts, 0)[None, :] <= band[:, None]
     group = tl.minimum(tl.sum(passed.to(tl.int32), 1), groups - 1)
     within = band - tl.sum(tl.where(passed, counts[None, :], 0), 1)
+    first = _end(offsets, offsets_group, group - 1, groups, m) + within * BLOCK_M
+    return group, first, _end(offsets, offsets_group, group, groups, m), tl.sum(counts)
+
+
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands"])
+def list_bands(
+    offsets, table, first_program, groups, m, bands, offsets_group,
+    BLOCK_M: tl.constexpr, BANDS: tl.constexpr, GROUPS: tl.constexpr,
+):  # fmt: skip
+    """Writes how many bands of BLOCK_M rows the groups fill, and then each one's group, first row and end."""
+    band = (first_program + tl.program_id(0)) * BANDS + tl.arange(0, BANDS)
+    group, first, end, count = find_bands(offsets, offsets_group, band, groups, m, BLOCK_M, GROUPS)
     entry = table + 1 + 3 * band
     tl.store(entry, group, band < bands)
-    tl.store(entry + 1, _end(offsets, offsets_group, group - 1, groups, m) + within * BLOCK_M, band < bands)
-    tl.store(entry + 2, _end(offsets, offsets_group, group, groups, m), band < bands)
+    tl.store(entry + 1, first, band < bands)
+    tl.store(entry + 2, end, band < bands)
     if first_program + tl.program_id(0) == 0:
-        tl.store(table, tl.minimum(tl.sum(counts), bands))
+        tl.store(table, tl.minimum(count, bands))
 
 
 @triton.jit(do_not_specialize=["groups", "m", "steps"])

@@ -246,7 +246,7 @@ def cross_entropy_in_place_op(
     softcap: Scalar,
     z_loss: Scalar,
     scale: Scalar,
-    log_sums: TensorSpec | None,
+    log_sums: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec]:
     """The sums of the rows' losses and weights. Each row of x becomes its gradient, times its `grad`.
 

@@ -93,7 +93,7 @@ def cross_entropy_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[C
 
 def cross_entropy_in_place(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     label, x, target = logits(dtype, tiny)
-    yield Case(label, (x, None, target, None, *_PLAIN, None))
+    yield Case(label, (x, None, target, None, *_PLAIN))
 
 
 def project_logits(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -16,14 +16,15 @@ from torch import Tensor
 from flag_gems.ops.gate.ops import ACTIVATIONS, gated_backward_reference, gated_reference
 from flag_gems.ops.gemm.grouped_ops import multiply_depth_groups, multiply_row_groups, row_groups
 from flag_gems.ops.moe import kernels, workloads
-from flag_gems.ops.moe.ops import ID_DTYPES, check_argument, elements, row_tile
+from flag_gems.ops.moe.ops import ID_DTYPES, check_argument, row_tile
+from flag_gems.ops.moe.slots import Sorted, collect, sort_slots, tiling
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.tracing import needs_grad
 from flag_gems.templates.mapping import contiguous, contiguous_copy, zeros
-from flag_gems.templates.sizes import FLOATS, ceil_div, math_dtype, power_of_two
+from flag_gems.templates.sizes import FLOATS, ceil_div, math_dtype
 
 
 def _mapped(ids: Tensor, expert_map: Tensor | None) -> Tensor:
@@ -110,16 +111,6 @@ def _backward_reference(
 
 
 @dataclass(frozen=True)
-class _Sorted:
-    places: TensorSpec
-    """Of each slot."""
-    slot_at: TensorSpec
-    token_at: TensorSpec
-    ends: TensorSpec
-    """Of each expert's places."""
-
-
-@dataclass(frozen=True)
 class _Experts:
     x: TensorSpec
     w1: TensorSpec
@@ -147,24 +138,8 @@ class _Experts:
         require(self.expert_map is None or self.expert_map.ndim == 1, "the expert map is not a vector")
         require(max(slots, slots * max(width, 2 * inner) // 256) < INT32_LIMIT, "too many tokens")
 
-    def sort(self, ctx: Context) -> _Sorted:
-        ids, expert_map, experts = self.ids, self.expert_map, self.w2.shape[0]
-        shapes = ids.shape, (ids.numel,), (ids.numel,), (experts,)
-        order, block = _Sorted(*(ctx.empty(shape, torch.int32) for shape in shapes)), elements(ctx.target)
-        ctx.launch(
-            kernels.place_slots,
-            experts,
-            **vars(order),
-            ids=contiguous(ctx, ids),
-            expert_map=expert_map and contiguous(ctx, expert_map),
-            slots=ids.numel,
-            k=ids.shape[1],
-            mapped=expert_map.numel if expert_map else 0,
-            experts=experts,
-            BLOCK=power_of_two(ids.numel, most=block) if ctx.target.sizes_tiles_per_call else block,
-            INDEX=ctx.index_type(order.places),
-        )
-        return order
+    def sort(self, ctx: Context) -> Sorted:
+        return sort_slots(ctx, self.ids, self.expert_map, self.w2.shape[0])
 
     def forward(self, ctx: Context, out: TensorSpec, projected: TensorSpec | None) -> None:
         (_, width, inner), slots = self.w2.shape, self.ids.numel
@@ -182,12 +157,12 @@ class _Experts:
             ACTIVATION=self.activation,
         )
         multiply_row_groups(ctx, hidden, self.w2.transpose(1, 2), rows, order.ends)
-        _collect(ctx, out, rows, order.places, None if self.weigh_input else weights)
+        collect(ctx, out, rows, order.places, None if self.weigh_input else weights)
         ctx.flops += 6 * slots * width * inner
         ctx.does_less, ctx.why_slower = True, None
 
 
-def _by_place(ctx: Context, x: TensorSpec, order: _Sorted) -> tuple[TensorSpec, TensorSpec | None]:
+def _by_place(ctx: Context, x: TensorSpec, order: Sorted) -> tuple[TensorSpec, TensorSpec | None]:
     """A matrix, and the rows of it that a product must take, if not all in order."""
     if x.strides[1] != 1 or not x.aligned:  # Each token is read k times, so those reads should be wide.
         x = contiguous_copy(ctx, x)
@@ -196,7 +171,7 @@ def _by_place(ctx: Context, x: TensorSpec, order: _Sorted) -> tuple[TensorSpec, 
     rows = ctx.empty((order.places.numel, x.shape[1]), x.dtype)
     ctx.launch(
         kernels.spread_tokens,
-        **_tiling(ctx, *rows.shape),
+        **tiling(ctx, *rows.shape),
         rows=rows,
         places=order.places,
         k=order.places.shape[1],
@@ -351,31 +326,9 @@ def trained_experts_backward_op(
         multiply_depth_groups(ctx, of_projected.transpose(0, 1), tokens, of_w1, order.ends, picks)
     if of_x:
         multiply_row_groups(ctx, of_projected, w1, of_rows := ctx.empty((slots, width), x.dtype), order.ends)
-        _collect(ctx, of_x, of_rows, order.places, None)
+        collect(ctx, of_x, of_rows, order.places, None)
     ctx.flops += 2 * slots * width * inner * (1 + bool(of_w2) + 2 * bool(of_w1) + 2 * bool(of_x))
     return of_x, of_w1, of_w2, of_weights
-
-
-def _collect(
-    ctx: Context, out: TensorSpec, rows: TensorSpec, places: TensorSpec, weights: TensorSpec | None
-) -> None:
-    ctx.launch(
-        kernels.collect_tokens,
-        **_tiling(ctx, *out.shape),
-        rows=rows,
-        places=places,
-        weights=weights,
-        k=places.shape[1],
-        **strided("out", out, "row", "col"),
-        tokens=out.shape[0],
-        INDEX=ctx.index_type(out, rows),
-    )
-
-
-def _tiling(ctx: Context, count: int, width: int) -> dict[str, Any]:
-    rows, cols = row_tile(count, width, ctx.target)
-    programs = ceil_div(count, rows) * ceil_div(width, cols)
-    return {"programs": programs, "width": width, "ROWS": rows, "COLS": cols}
 
 
 @fused_experts_op.public

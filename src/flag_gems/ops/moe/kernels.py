@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.gate.kernels import gated, gated_backward
-from flag_gems.ops.gemm.kernels import locate_band
+from flag_gems.ops.gemm.kernels import find_bands, locate_band
 from flag_gems.templates.gemm_kernels import picked_rows, sum_steps
 from flag_gems.templates.tile_kernels import lanes, load_tile, store_tile
 
@@ -94,6 +94,28 @@ def place_slots(
         tl.store(token_at + place, slot // k, own != 0)
         end += tl.sum(own)
     tl.store(ends + expert, end)
+
+
+@triton.jit(do_not_specialize=["slots", "experts", "length", "blocks", "first_program"])
+def pad_blocks(
+    slot_at, ends, expert_map, padded, block_experts, total, slots, experts, length, blocks, first_program,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, EXPERTS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """Copies each expert's sorted slots to whole blocks, and fills up with `slots`. A program owns BLOCKS."""
+    block = (first_program + tl.program_id(0)) * BLOCKS + tl.arange(0, BLOCKS)
+    expert, first, end, count = find_bands(ends, 1, block, experts, slots, BLOCK, EXPERTS)
+    expert, end = tl.where(block < count, expert, 0), tl.where(block < count, end, 0)
+    tl.store(
+        block_experts + block, expert if expert_map is None else tl.load(expert_map + expert), block < blocks
+    )
+    for col in range(0, BLOCK, COLS):
+        within = col + tl.arange(0, COLS)[None, :]
+        place, at = first[:, None] + within, block[:, None] * BLOCK + within
+        slot = tl.load(slot_at + place, place < end[:, None], other=slots)
+        tl.store(padded + at, slot, (within < BLOCK) & (at < length))
+    tl.device_assert(tl.load(ends + (experts - 1)) == slots, "topk_ids holds an id that is no expert's")
+    if first_program + tl.program_id(0) == 0:
+        tl.store(total, count * BLOCK)
 
 
 @triton.jit(do_not_specialize=["slots", "k", "first_program"])
@@ -185,12 +207,15 @@ def collect_tokens(
     out, rows, places, weights, tokens, k, width, out_row, out_col, first_program,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Sums the rows at the places of each token's slots, in order, times their `weights` if there are any."""
+    """Sums the rows of each token's slots, in order: at their `places`, times their `weights`, if given."""
     token, col = lanes(first_program, width, ROWS, COLS, INDEX)
     exists = token < tokens
     total = tl.zeros((ROWS, COLS), tl.float32)
     for choice in range(k):
-        place = tl.load(places + (token * k + choice), exists, other=-1).to(INDEX)[:, None]
+        if places is None:
+            place = tl.where(exists, token * k + choice, -1)[:, None]
+        else:
+            place = tl.load(places + (token * k + choice), exists, other=-1).to(INDEX)[:, None]
         term = tl.load(rows + (place * width + col), (place >= 0) & (col < width), other=0).to(tl.float32)
         if weights is not None:
             weight = tl.load(weights + (token * k + choice), exists).to(tl.float32)[:, None]

@@ -10,7 +10,14 @@ from torch import Tensor
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.gate.ops import gated_reference
 from flag_gems.runtime import calls
-from flag_gems.runtime.baseline import Baseline, Call, Implementation, backward_call, declare_baseline
+from flag_gems.runtime.baseline import (
+    Baseline,
+    Call,
+    Implementation,
+    backward_call,
+    declare_baseline,
+    plain_baseline,
+)
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -23,6 +30,17 @@ def topk_softmax(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     tokens = 6 if tiny else 16384
     yield Case("8 of 128", (dense((tokens, 128), dtype), 8, True))
     yield Case("2 of 8", (dense((tokens, 8), dtype), 2, False))
+
+
+def moe_sum(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    yield Case("8 of 2048", (dense((6, 8, 40) if tiny else (8192, 8, 2048), dtype),))
+
+
+def align_blocks(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    for tokens, experts, block in [(9, 12, 4)] if tiny else [(32, 128, 16), (8192, 128, 128)]:
+        length = tokens * 8 + experts * (block - 1)
+        sizes = experts, block, None, length, -(-length // block)
+        yield Case(f"{tokens} tokens", (dense((tokens, 8), torch.int32), *sizes))
 
 
 def _case(label: str, dtype: torch.dtype, tokens: int, k: int, experts: int, width: int, inner: int) -> Case:
@@ -105,6 +123,16 @@ def _route(
 declare_baseline(
     OPS["topk_softmax"],
     Baseline(_softmax_then_topk, functools.partial(topk_softmax, tiny=True), comparable=_whichever_tie),
+)
+declare_baseline(OPS["moe_sum"], plain_baseline(OPS["moe_sum"]))
+
+
+def _random_ids(ids: Tensor, experts: int, *_: object) -> None:
+    ids.random_(experts)
+
+
+declare_baseline(
+    OPS["moe_align_block_size"], plain_baseline(OPS["moe_align_block_size"], make_valid=_random_ids)
 )
 declare_baseline(
     OPS["fused_experts"],

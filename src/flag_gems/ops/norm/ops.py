@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm, alone and fused with the residual add before them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -358,9 +359,37 @@ def rms_norm(
     x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, eps: float | None = 1e-5
 ) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * weight, over the last dimensions."""
-    return rms_norm_op(
-        x, None, weight, _require_dims(x, normalized_shape, weight), default_eps(eps, x), False
-    )[0]
+    return rms_norm_forward(x, normalized_shape, weight, eps)[0]
+
+
+@rms_norm_op.public
+def rms_norm_forward(
+    x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None, eps: float | None = 1e-5
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm`, and a vector of 1 / sqrt(mean(x * x) + eps) for `rms_norm_backward`."""
+    dims = _require_dims(x, normalized_shape, weight)
+    y, _, inv_rms = rms_norm_op(x, None, weight, dims, default_eps(eps, x), False)
+    return y, inv_rms
+
+
+@rms_norm_backward_op.public
+def rms_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    inv_rms: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None,
+    eps: float | None = 1e-5,
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of x and the weight, which have none of their own. `inv_rms` already holds `eps`."""
+    dims = _require_dims(x, normalized_shape, weight)
+    if dy.shape != x.shape or inv_rms.numel() != math.prod(x.shape[:-dims]):
+        raise ValueError(
+            f"dy must have x's shape, {tuple(x.shape)}, and inv_rms a value for each row; "
+            f"found {tuple(dy.shape)} and {tuple(inv_rms.shape)}"
+        )
+    with torch.no_grad():
+        return rms_norm_backward_op(dy, None, x, weight, inv_rms.reshape(-1), dims, weight is not None)
 
 
 @fused_add_rms_norm_op.public
