@@ -8,4 +8,5 @@ def _no_swap_outlives_its_test():
     yield
     for swap in swaps._installed:
         swap.pinned = False
-    swaps.remove_unpinned()
+    for swap in swaps.unpinned():
+        swap.remove()

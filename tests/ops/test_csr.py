@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import flag_gems
-from flag_gems.backends import named_target
+from flag_gems.backends import active_backend, named_target
 from flag_gems.dispatch import aten
 from flag_gems.ops.catalog import OPS as ALL_OPS
 from flag_gems.runtime.context import Conditions
@@ -15,7 +15,9 @@ from tests.harness import DEVICE, DTYPES, Tensors, assert_accurate, exact, inter
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sparse"),
-    pytest.mark.skipif(not aten.has_keys(ALL_OPS["csr_mm"]), reason="no CSR dispatch key"),
+    pytest.mark.skipif(
+        not aten.has_keys(ALL_OPS["csr_mm"], active_backend().dispatch_key), reason="no CSR dispatch key"
+    ),
 ]
 OPS = ("csr_mm",)
 KERNELS = ["mark_chunks", "sum_chunks", "sum_rows"]

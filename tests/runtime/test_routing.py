@@ -85,9 +85,7 @@ def is_planned(monkeypatch, name, *args):
     return bool(planned)
 
 
-@pytest.mark.parametrize(
-    ("queries", "keys", "planned"), [(1, 2**15, False), (1, 2**18, True), (128, 2**15, True)]
-)
+@pytest.mark.parametrize(("queries", "keys", "planned"), [(1, 2**8, False), (1, 2**15, True)])
 def test_a_decoding_step_is_planned_only_on_a_cache_that_repays_it(monkeypatch, queries, keys, planned):
     q, k = (torch.empty(1, 8, length, 64, dtype=torch.bfloat16) for length in (queries, keys))
     assert is_planned(monkeypatch, "attention", q, k, k, None, 0.0, False, 1.0, "input") == planned

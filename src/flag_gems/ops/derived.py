@@ -48,7 +48,7 @@ def names() -> dict[str, str]:
     """From a function's name to the overload that it stands for, or to a packet of them."""
     found = {packet: packet for packet in _packets() if hasattr(torch.ops.aten, packet)}
     for name, overloads in flaggems_names().items():
-        if served := [overload for overload in overloads if _packet(overload) in found]:
+        if served := [overload for overload in overloads if _packet(overload) in _packets()]:
             found[name] = served[0]
     return found
 

@@ -234,7 +234,7 @@ def reshape_and_cache(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("fp8", (new, new, narrow, narrow, slots, scale, scale))
     if not tiny:
         cache = dense((1024, 64, 1, 576), dtype)
-        halves = cache.narrow(3, 0, 512), cache.narrow(3, 512, 64)
+        halves = cache.narrow(3, 0, 512), cache.narrow(3, 0, 64)
         yield Case("latent", (*(dense((tokens, 1, x.shape[3]), dtype) for x in halves), *halves, slots))
 
 

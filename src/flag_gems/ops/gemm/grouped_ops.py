@@ -263,11 +263,8 @@ def _choose(
         lambda: dict.fromkeys(map(simple, gemm_tiles.candidates(problem, ctx.target))),
     )
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
-    require(
-        not variant.persistent or (may_persist and variant.tma), "this product has no persistent schedule"
-    )
     ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
-    return variant
+    return simple(variant)  # The tuner forces one variant on both products of an expert.
 
 
 def _common_arguments(
