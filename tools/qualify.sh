@@ -9,7 +9,7 @@ STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
 declare -A SHARES=(
     [compile]=80 [training]=220 [headline]=170 [repeats]=30
     [kernels]=200 [tune]=300
-    [cpp]=140 [benchmark]=190 [tests]=70 [sanitizer]=40 [rivals]=60
+    [cpp]=130 [benchmark]=200 [tests]=70 [sanitizer]=40 [rivals]=60
 )
 RESTART=75 # As in tools/resuming.py.
 

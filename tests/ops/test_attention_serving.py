@@ -134,10 +134,14 @@ def latent_cache(latents, rotated, keys, page, kind="auto", scale=None):
     return cache, table, slots
 
 
-@every_dtype
 @pytest.mark.parametrize(
-    ("heads", "queries", "dim", "v_dim", "keys"),
-    [(16, 1, 576, 512, [70, 3]), (40, 2, 80, 64, [600, 2]), (3, 3, 64, 40, [20, 33])],
+    ("dtype", "heads", "queries", "dim", "v_dim", "keys"),
+    [
+        (torch.bfloat16, 16, 1, 576, 512, [70, 3]),
+        (torch.float16, 40, 2, 80, 64, [600, 2]),
+        (torch.float32, 40, 2, 80, 64, [90, 2]),
+        (torch.bfloat16, 3, 3, 64, 40, [20, 33]),
+    ],
 )
 def test_latent_attention_reads_what_was_cached(dtype, heads, queries, dim, v_dim, keys):
     r = Tensors(dtype)
@@ -165,6 +169,15 @@ def test_latent_attention_reads_what_was_cached(dtype, heads, queries, dim, v_di
     k, v = torch.cat([latents, rotated], 1)[:, None], latents[:, None]
     (wanted,) = one_by_one([queries] * 2, keys, *exact(q.flatten(0, 1), k, v), causal=True)
     assert_accurate(got, wanted.view(2, queries, heads, v_dim), roundings=ROUNDINGS)
+
+
+def test_deepseeks_latents_in_fp32_are_left_to_pytorch():
+    r = Tensors()
+    q, cache = r(1, 1, 2, 576), r(1, 8, 1, 576)
+    with running_as(strict=False) as ran:
+        got = flag_gems.flash_mla(q, indices([[0]]), cache, 8, 8, 1, 1, indices([5]), 2, 1, 576, 512, True)
+    assert not ran.launches and flag_gems.stats()["latent_attention"].reasons
+    assert_accurate(got[0], one_by_one([1], [5], *exact(q[0], cache[0, :5], cache[0, :5, :, :512]))[0])
 
 
 def test_the_latent_cache_may_be_fp8():

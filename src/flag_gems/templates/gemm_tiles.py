@@ -157,6 +157,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
 
 def repacked(problem: Problem, target: Target) -> Problem:
     layout = problem.layout.replace("s", "n")
+    if problem.loads_tile or problem.variation:  # What the epilogue moves may still be unaligned.
+        problem = replace(problem, longest_side=min(problem.longest_side, 128))
     return replace(problem, layout=layout, vectorised=True, describable=target.descriptors, repacked_reads=0)
 
 
@@ -190,7 +192,8 @@ def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
         block_k = min(2 * tile.block_k, _BYTE_DEPTH) if problem.itemsize == 1 else tile.block_k
         return replace(tile, block_n=tile.block_n // (1 + narrow), block_k=block_k)
 
-    return {adapted(tile): speed for tile, speed in _usual_tiles(problem, target).items()}
+    tiles = {adapted(tile): speed for tile, speed in _usual_tiles(problem, target).items()}
+    return {tile: speed for tile, speed in tiles.items() if tile.block_n <= problem.longest_side}
 
 
 def _usual_tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:

@@ -103,6 +103,7 @@ def forward(
         ctx.launch(
             forward_kernels.attention_merge,
             count,
+            warps=8 if splits * v.shape[3] > 2**13 else 4,
             parts=parts,
             part_saved=arguments.statistics(part_rows),
             saved=arguments.statistics(rows),

@@ -12,7 +12,7 @@ from flag_gems.runtime.specs import TensorSpec
 from flag_gems.templates.mapping import with_contiguous_rows
 from flag_gems.templates.sizes import ceil_div
 
-_CHECKED_SEQUENCES, _CHECKED_PAGES = 256, (8, 128)
+_CHECKED_SEQUENCES, _CHECKED_PAGES = 256, (4, 512)
 
 
 def forward(
@@ -48,6 +48,7 @@ def _check_on_device(ctx: Context, call: Call, sequences: Sequences) -> None:
         keys=call.keys,
         pages=table and call.k.shape[0],
         left=min(call.left, call.keys) if table and call.left is not None else None,
+        width=table and table.shape[1],
         PAGE=table and call.k.shape[2],
         ROWS=rows,
         COLS=cols,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from flag_gems.ops.attention import packing, reference, tiles, workloads
 from flag_gems.ops.attention.cache_ops import expanded_scale
-from flag_gems.ops.attention.call import FP8
+from flag_gems.ops.attention.call import FP8, LARGEST_HEAD
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import SymInt, declare, no_gradient
 from flag_gems.runtime.plan import require
@@ -55,7 +55,6 @@ def fp8_attention_op(
     reference=reference.latent,
     cases=workloads.latent,
     gradient=no_gradient("flash_mla", "train with scaled_dot_product_attention"),
-    falls_back=False,
 )
 def latent_attention_op(
     ctx: Context,
@@ -72,6 +71,8 @@ def latent_attention_op(
 ) -> TensorSpec:
     """The values are the first `v_dim` features of the keys, so one read of the cache serves both."""
     require(cache.ndim == 4 and table.ndim == 2 and 0 < v_dim <= cache.shape[3], "shapes differ")
+    is_wide = q.dtype.itemsize == 4 and cache.shape[3] > LARGEST_HEAD
+    require(not is_wide, "fp32 queries of that size do not fit in the registers")
     sequences = packing.sequences_of(
         ctx, q_starts, k_lengths, table, most_queries, table.shape[1] * cache.shape[1]
     )

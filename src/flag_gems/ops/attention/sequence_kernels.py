@@ -55,10 +55,10 @@ def other_side(starts, lengths, sequence, sequences, total, wanted):
     return real, first, tl.where(wanted & (real == sequence), length, 0)
 
 
-@triton.jit(do_not_specialize=["sequences", "queries", "keys", "pages", "left", "table_row", "first_program"])
+@triton.jit(do_not_specialize=["sequences", "queries", "keys", "pages", "left", "first_program"])
 def check_sequences(
-    q_starts, k_starts, k_lengths, table, sequences, queries, keys, pages, left, table_row, first_program,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    q_starts, k_starts, k_lengths, table, sequences, queries, keys, pages, left, width, table_row,
+    first_program, PAGE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Reports what the attention kernels clamp. An assertion there would serialise their products.
 
@@ -80,7 +80,9 @@ def check_sequences(
         read = column * PAGE < clamp(length, 0, keys)[:, None]
         if left is not None:  # Pages behind the window may have been given up.
             read = read & ((column + 1) * PAGE > (length - query_count - left)[:, None])
-        page = tl.load(table + sequence.to(tl.int64)[:, None] * table_row + column, read, other=0)
+        # In runs of 16, which the compiler can load whole.
+        runs = (column // 16 * 16 * PAGE < length[:, None]) & (column < width)
+        page = tl.load(table + sequence.to(tl.int64)[:, None] * table_row + column, runs, other=0)
         held = (page >= 0) & (page < pages)
         tl.device_assert(held | (read == 0), "block_table names a block outside the cache")
 

@@ -109,7 +109,7 @@ _SMALL_TILES = {
 }
 # Exact fp32 products hold each operand twice, as a rounded part and a remainder.
 _CHUNKED_TILES = {
-    64: (_V(64, 32, 2, 4, chunk=32), _V(32, 32, 2, 4, chunk=32)),
+    64: (_V(64, 32, 2, 4, chunk=32), _V(32, 32, 2, 8, chunk=32)),
     128: (_V(32, 32, 2, 8, chunk=32), _V(32, 16, 2, 8, chunk=32)),
     256: (_V(32, 16, 2, 8, chunk=32), _V(16, 16, 2, 8, chunk=32)),
 }
@@ -122,7 +122,9 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
     if "latent" in problem.options and not (problem.itemsize == 4 or target.has_vector_buffer):
-        return _V(64, 32, 3, 8) if target.has_warpgroups and problem.queries > 32 else _V(16, 32, 3, 8)
+        # With 64 rows, each of two warpgroups would hold all the sums. Five stages are two of pages.
+        rows = power_of_two(problem.queries, SMALLEST_DOT, 32)
+        return _V(rows, 32, 5, 8) if target.has_async_copy else _V(SMALLEST_DOT, 32, 1, 8)
     if "paged" in problem.options and (problem.exact or problem.dim > 256 or target.has_vector_buffer):
         return _GATHERED_TILE
     if problem.exact and not target.has_vector_buffer:

@@ -199,14 +199,14 @@ def fp8(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 def latent(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    """DeepSeek-V3's 128 heads, whole and as one of eight devices has them."""
+    """DeepSeek-V3's 128 heads, whole and as one of eight devices has them. fp32 has no kernel that wide."""
     shapes = {
         "deepseek": (64, 128, 4096, dtype),
         "deepseek sharded": (64, 16, 4096, dtype),
         "deepseek long": (1, 16, 131072, dtype),
         "deepseek fp8": (64, 16, 4096, FP8[0]),
     }
-    dim, v_dim = (48, 32) if tiny else (576, 512)
+    dim, v_dim = (48, 32) if tiny else (192, 128) if dtype == torch.float32 else (576, 512)
     for label, (count, heads, keys, stored) in ({"tiny": (2, 4, 128, dtype)} if tiny else shapes).items():
         q, cache = dense((count, heads, dim), dtype), dense((count * keys // 64, 64, 1, dim), stored)
         tables = (dense(shape, torch.int32) for shape in ((count + 1,), (count,), (count, keys // 64)))

@@ -96,7 +96,7 @@ def place_slots(
     tl.store(ends + expert, end)
 
 
-@triton.jit(do_not_specialize=["slots", "experts", "length", "blocks", "first_program"])
+@triton.jit(do_not_specialize=["slots", "experts", "blocks", "first_program"])
 def pad_blocks(
     slot_at, ends, expert_map, padded, block_experts, total, slots, experts, length, blocks, first_program,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, EXPERTS: tl.constexpr, COLS: tl.constexpr,
