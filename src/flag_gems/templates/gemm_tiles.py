@@ -158,7 +158,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
 def repacked(problem: Problem, target: Target) -> Problem:
     layout = problem.layout.replace("s", "n")
     if problem.loads_tile or problem.variation:  # What the epilogue moves may still be unaligned.
-        problem = replace(problem, longest_side=min(problem.longest_side, 128))
+        problem = replace(problem, longest_side=min(problem.longest_side, 64))
     return replace(problem, layout=layout, vectorised=True, describable=target.descriptors, repacked_reads=0)
 
 
@@ -223,8 +223,8 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     tma = problem.describable and problem.matrix_units and problem.m > FEW_ROWS
     if problem.vectorised and not tma and _transposes_tf32(problem, target):
         stages = 1  # A pipeline would transpose as it copies, four bytes at a time.
+    has_room = not (problem.widens and (problem.loads_tile or problem.itemsize == 1))
     # In a flattened loop with two products, ptxas waits after every matrix instruction.
-    has_room = not (problem.widens and problem.loads_tile)
     persistent = (tma and has_room and not problem.gated) or target.has_vector_buffer
     return replace(
         tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile

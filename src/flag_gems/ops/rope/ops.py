@@ -362,7 +362,10 @@ def _rotate(
     gathered = any(
         x.strides[-1] != 1 and x.numel for x in (*[cos, sin] * (not per_token), *operands.values())
     )
-    default = default_variant(length, heads, pairs, gathered, ctx.target)
+    copies_rest = 2 * pairs < dim and operands["q_out"] is not q
+    # The features that do not turn take registers too.
+    held = max(pairs, ceil_div(dim - 2 * pairs, 2)) if copies_rest else pairs
+    default = default_variant(length, heads, held, gathered, ctx.target)
     shape_class = f"{q.dtype.itemsize * 8}bit tokens{power_of_two(batch * length)} heads{heads} pairs{pairs}"
     variant = ctx.choose(shape_class + " gathered" * gathered, default, lambda: candidates(default))
 
@@ -377,7 +380,6 @@ def _rotate(
         else:
             table = replace(table, shape=(1, *table.shape, 2), strides=(0, *table.strides, 0))
         arguments |= strided(name, table, "batch", "token", "col", "member")
-    copies_rest = 2 * pairs < dim and operands["q_out"] is not q
     ctx.launch(
         kernels.rope,
         batch * ceil_div(length, variant.tokens),

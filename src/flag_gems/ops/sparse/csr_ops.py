@@ -40,7 +40,9 @@ class CsrVariant:
     """A power of two, and at least `lanes`."""
 
 
-def default_variant(rows: int, depth: int, width: int, entries: int, target: Target) -> CsrVariant:
+def default_variant(
+    rows: int, depth: int, width: int, entries: int, itemsize: int, target: Target
+) -> CsrVariant:
     # The longest row walks two chunks and then depth / chunk sums, which this about balances.
     chunk = power_of_two(math.isqrt(depth) // 2, 64, 1024)
     if target.sizes_tiles_per_call:
@@ -51,6 +53,8 @@ def default_variant(rows: int, depth: int, width: int, entries: int, target: Tar
         return CsrVariant(max(16 // cols, 2), 8, cols, chunk)
     cols = power_of_two(width, most=128)
     lanes = power_of_two(ceil_div(entries, max(rows, 1)), 4, max(32 // cols, 4))
+    if cols * itemsize >= 16 * target.warp_size:
+        return CsrVariant(1, lanes, cols, chunk)  # One warp, whose threads all share the row's offsets.
     per_thread = 4 if cols < 8 else 16
     return CsrVariant(4 * target.warp_size * per_thread // (lanes * cols), lanes, cols, chunk)
 
@@ -143,7 +147,7 @@ def csr_mm(
     bias = None if bias is None or equals(beta, 0) else _as_matrix(bias.expand(shape))
     # Each entry reads a whole row of `dense`.
     dense = with_contiguous_rows(ctx, _as_matrix(dense))
-    default = default_variant(rows, depth, width, entries, ctx.target)
+    default = default_variant(rows, depth, width, entries, values.dtype.itemsize, ctx.target)
     sizes = f"m{power_of_two(rows)} n{power_of_two(width)} row{power_of_two(ceil_div(entries, rows))}"
     bits = f"{values.dtype.itemsize * 8}bit index{columns.dtype.itemsize * 8}"
     tile = ctx.choose(f"{bits} {sizes}", default, lambda: candidates(default))
@@ -154,6 +158,7 @@ def csr_mm(
     partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
     shared: dict[str, Any] = {
         "checks_indices": True,
+        "warps": 1 if tile.rows == 1 else 4,
         "starts": contiguous(ctx, starts),
         "columns": contiguous(ctx, columns),
         "values": contiguous(ctx, values),
@@ -172,8 +177,8 @@ def csr_mm(
     }
     if partials:
         marks, block = ctx.empty((chunks,), torch.int8), search_block(chunks, ctx.target)
-        search: dict[str, Any] = {"marks": marks, "probes": rows.bit_length(), "BLOCK": block}
-        ctx.launch(kernels.mark_chunks, ceil_div(chunks, block), **shared, **search)
+        search: dict[str, Any] = {"marks": marks, "probes": rows.bit_length(), "BLOCK": block, "warps": 4}
+        ctx.launch(kernels.mark_chunks, ceil_div(chunks, block), **shared | search)
         ctx.launch(kernels.sum_chunks, ceil_div(chunks, tile.rows) * blocks, **shared, marks=marks)
     ctx.launch(
         kernels.sum_rows,
