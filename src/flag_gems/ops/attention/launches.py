@@ -12,7 +12,7 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec, describable
 from flag_gems.templates.mapping import contiguous, copy, map_elements, with_contiguous_rows
-from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two
+from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two, warps_for
 
 _BAND_BYTES = 16 * 2**20
 """How much k and v the heads that run together may hold: a share of any recent L2 cache."""
@@ -103,7 +103,7 @@ def forward(
         ctx.launch(
             forward_kernels.attention_merge,
             count,
-            warps=8 if splits * v.shape[3] > 2**13 else 4,
+            warps=warps_for(power_of_two(splits, least=8) * v.shape[3], 16, ctx.target.warp_size),
             parts=parts,
             part_saved=arguments.statistics(part_rows),
             saved=arguments.statistics(rows),

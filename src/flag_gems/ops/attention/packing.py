@@ -12,7 +12,7 @@ from flag_gems.runtime.specs import TensorSpec
 from flag_gems.templates.mapping import with_contiguous_rows
 from flag_gems.templates.sizes import ceil_div
 
-_CHECKED_SEQUENCES, _CHECKED_PAGES = 256, (4, 512)
+_CHECKED_SEQUENCES, _CHECKED_PAGES = 256, (2, 2048)
 
 
 def forward(

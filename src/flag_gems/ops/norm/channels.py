@@ -211,9 +211,10 @@ def default_variant(problem: Problem, target: Target) -> RowVariant:
     )
     # A short run along memory is enough for whole lines, and wastes less of an odd size than a long one.
     least_rows = power_of_two(problem.channels, most=64 if problem.interleaved else 8)
-    if not problem.interleaved and problem.width >= tile // 4 and target.has_threads:
+    of_one_warp = tile * target.warp_size // 128
+    if not problem.interleaved and problem.width >= of_one_warp and target.has_threads:
         # One warp for one channel: its statistics are scalars, and nothing waits.
-        tile, least_rows = tile // 4, 1
+        tile, least_rows = of_one_warp, 1
     rows, block = fit_tile(problem.channels, problem.width, tile, least_rows)
     programs = ceil_div(problem.channels, rows) * (1 if problem.pooled else problem.samples)
     warps = tile_warps(rows, block, problem.vectorised, target)

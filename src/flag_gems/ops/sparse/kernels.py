@@ -19,10 +19,10 @@ def _products(
     column = tl.load(columns + entry, exists, other=-1)
     inside = (column >= 0) & (column < depth)
     tl.device_assert(inside | (exists == 0), "a column index is outside the matrix")
-    exists = inside
     value = tl.load(values + entry, exists, other=0).to(SUM)
-    source = dense + (column.to(entry.dtype) * dense_row + col * dense_col)
-    return value * tl.load(source, exists & (col < width), other=0).to(SUM)
+    # Not in the mask, for which the compiler would load the columns again.
+    source = dense + (tl.where(inside, column, 0).to(entry.dtype) * dense_row + col * dense_col)
+    return value * tl.load(source, exists & (depth > 0) & (col < width), other=0).to(SUM)
 
 
 @triton.jit
