@@ -171,6 +171,17 @@ def test_latent_attention_reads_what_was_cached(dtype, heads, queries, dim, v_di
     assert_accurate(got, wanted.view(2, queries, heads, v_dim), roundings=ROUNDINGS)
 
 
+def test_many_shares_of_a_long_latent_cache_are_merged_block_by_block():
+    r = Tensors(torch.bfloat16)
+    q, cache = r(1, 1, 2, 576), r(70, 64, 1, 576)
+    sizes = None, 64, 1, 1, indices([4400]), 2, 1, 576, 512, True
+    with running_as("sm_90", walked=256) as ran:
+        got = flag_gems.flash_mla(q, indices([range(70)]), cache, *sizes)
+    assert (ran.launches[-1].arguments["splits"], ran.launches[-1].programs) == (17, 2 * 2)
+    k = cache.flatten(0, 1)[:4400]
+    assert_accurate(got[0], one_by_one([1], [4400], *exact(q[0], k, k[..., :512]))[0], roundings=ROUNDINGS)
+
+
 def test_deepseeks_latents_in_fp32_are_left_to_pytorch():
     r = Tensors()
     q, cache = r(1, 1, 2, 576), r(1, 8, 1, 576)

@@ -228,8 +228,10 @@ def attention_merge(
     parts, part_saved: Statistics, out: Rows, saved: Statistics, lse,
     splits, count, heads, queries, first_program, SPLITS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Weighs the result of each share of the keys by its sum. A program owns one of `count` rows."""
-    place = (first_program + tl.program_id(0)).to(INDEX)
+    """Weighs the result of each share of the keys by its sum. A program owns part of one of `count` rows."""
+    program = first_program + tl.program_id(0)
+    BLOCKS: tl.constexpr = (out.DIM + out.BLOCK - 1) // out.BLOCK
+    place, col = (program // BLOCKS).to(INDEX), program % BLOCKS * out.BLOCK
     split = tl.arange(0, SPLITS)
     at = split.to(INDEX) * count + place
     log_sum = tl.load(part_saved.log_sums + at, split < splits, other=float("inf"))
@@ -245,10 +247,10 @@ def attention_merge(
     total = tl.sum(weight, 0)
 
     step = tl.cast(count, INDEX) * out.DIM
-    tile = load_tile(parts + place * out.DIM, 0, 0, splits, out.DIM, step, 1, SPLITS, out.BLOCK, INDEX)
+    tile = load_tile(parts + place * out.DIM, 0, col, splits, out.DIM, step, 1, SPLITS, out.BLOCK, INDEX)
     result = tl.sum(tile * weight[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
     head = place // queries
     row = head_start(out, head // heads, head % heads) + place % queries * out.row
-    features = tl.arange(0, out.BLOCK)
+    features = col + tl.arange(0, out.BLOCK)
     tl.store(row + features, result.to(row.dtype.element_ty), features < out.DIM)
     store_statistics(saved, lse, place, None, largest + tl.log2(total), peak, total == 0)

@@ -18,6 +18,7 @@ _BAND_BYTES = 16 * 2**20
 """How much k and v the heads that run together may hold: a share of any recent L2 cache."""
 _USUAL_LONG_CACHE = 2**14
 """A plan for every length splits the keys as for this many. A share that has none ends at once."""
+_MERGED_TILE = 2**13
 _EDGE_KEYS, _MOST_TILES_KEPT = 128, 2 / 3
 
 
@@ -99,21 +100,22 @@ def forward(
         PACK=pack,
     )
     if splits > 1:
-        count = rows.numel // call.planes
+        count, height = rows.numel // call.planes, power_of_two(splits, least=8)
+        width = power_of_two(v.shape[3], most=_MERGED_TILE // height)
         ctx.launch(
             forward_kernels.attention_merge,
-            count,
-            warps=warps_for(power_of_two(splits, least=8) * v.shape[3], 16, ctx.target.warp_size),
+            count * ceil_div(v.shape[3], width),
+            warps=warps_for(height * width, 16, ctx.target.warp_size),
             parts=parts,
             part_saved=arguments.statistics(part_rows),
             saved=arguments.statistics(rows),
-            out=rows_of(out=out)["out"]._replace(BLOCK=power_of_two(v.shape[3]), TAIL=0),
+            out=rows_of(out=out)["out"]._replace(BLOCK=width, TAIL=0),
             lse=lse,
             splits=splits,
             count=count,
             heads=q.shape[1],
             queries=q.shape[2],
-            SPLITS=power_of_two(splits, least=8),
+            SPLITS=height,
             INDEX=index,
         )
 

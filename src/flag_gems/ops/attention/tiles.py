@@ -71,7 +71,7 @@ _MOST_SHARES, _BUSY_ENOUGH, _WAVES_A_BAND = 8, 0.92, 4
 _LEAST_SHARED_ROWS = 2048
 """A program that walks fewer ends before the launches that sum the shares would."""
 _MOST_FEATURES_TOGETHER = 192 + 128
-_SHORTEST_SHARE, _MOST_SPLITS = 256, 64
+_SHORTEST_SHARE, _MOST_SPLITS = 256, 256
 
 _V = AttentionVariant
 

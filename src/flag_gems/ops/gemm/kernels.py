@@ -14,7 +14,7 @@ from flag_gems.templates.tile_kernels import RAGGED, grouped_tile, store_tile
 @triton.jit
 def _end(offsets, offsets_group, group, groups, length):
     """Group -1 ends at 0, and one more group after the last takes what is left."""
-    end = tl.load(offsets + group * offsets_group, (group >= 0) & (group < groups), other=0)
+    end = tl.load(offsets + tl.maximum(group, 0) * offsets_group, (group >= 0) & (group < groups), other=0)
     return tl.where(group < groups, tl.minimum(tl.maximum(end, 0), length), length)
 
 

@@ -362,6 +362,7 @@ def _rotate(
     gathered = any(
         x.strides[-1] != 1 and x.numel for x in (*[cos, sin] * (not per_token), *operands.values())
     )
+    gathered |= per_token and ctx.target.has_vector_buffer and cos.strides[2] != 1
     copies_rest = 2 * pairs < dim and operands["q_out"] is not q
     # The features that do not turn take registers too.
     held = max(pairs, ceil_div(dim - 2 * pairs, 2)) if copies_rest else pairs

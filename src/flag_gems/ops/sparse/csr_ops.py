@@ -54,7 +54,8 @@ def default_variant(
     cols = power_of_two(width, most=128)
     lanes = power_of_two(ceil_div(entries, max(rows, 1)), 4, max(32 // cols, 4))
     if cols * itemsize >= 512:
-        return CsrVariant(1, lanes, cols, chunk)  # One warp, whose threads all share the row's offsets.
+        # One warp, whose threads all share the row's offsets.
+        return CsrVariant(1, max(16 * target.warp_size // cols, lanes), cols, chunk)
     per_thread = 4 if cols < 8 else 16
     return CsrVariant(4 * target.warp_size * per_thread // (lanes * cols), lanes, cols, chunk)
 
