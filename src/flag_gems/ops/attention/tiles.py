@@ -138,6 +138,8 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     variant = table[min(dim for dim in table if dim >= problem.dim)][problem.backward]
     if variant.apart and problem.dim + problem.least_dim <= _MOST_FEATURES_TOGETHER and not problem.extras:
         variant = replace(variant, apart=False)
+    if variant.apart and "window" in problem.options and not problem.extras:
+        variant = replace(variant, walked=SMALLEST_DOT)  # A window's second edge takes the last registers.
     if variant.chunk and problem.backward and target.warp_size > 32:
         variant = replace(variant, warps=4)  # As many threads, and each may have twice the registers.
     if variant.chunk and not problem.vectorised:

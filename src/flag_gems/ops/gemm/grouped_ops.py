@@ -123,7 +123,7 @@ def _multiply_listed_bands(
     ctx.launch(
         kernels.list_bands,
         ceil_div(bands, height),
-        **dict(shared, warps=4, stages=1),
+        **{name: x for name, x in shared.items() if name not in ("warps", "stages")},
         bands=bands,
         BANDS=height,
         GROUPS=_LISTED_PAIRS // height,
