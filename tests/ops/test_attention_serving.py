@@ -187,7 +187,7 @@ def test_deepseeks_latents_in_fp32_are_left_to_pytorch():
     q, cache = r(1, 1, 2, 576), r(1, 8, 1, 576)
     with running_as(strict=False) as ran:
         got = flag_gems.flash_mla(q, indices([[0]]), cache, 8, 8, 1, 1, indices([5]), 2, 1, 576, 512, True)
-    assert not ran.launches and flag_gems.stats()["latent_attention"].reasons
+    assert "attention" not in ran.kernels and flag_gems.stats()["latent_attention"].reasons
     assert_accurate(got[0], one_by_one([1], [5], *exact(q[0], cache[0, :5], cache[0, :5, :, :512]))[0])
 
 

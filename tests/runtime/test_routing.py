@@ -33,7 +33,9 @@ def test_decoding_on_a_long_cache_is_ours_if_splitting_the_keys_fills_the_chip()
     options = (None, 0.0, False, 0.1, "input")
     assert routed_reason("attention", (1, 32, 1, 128), cache, cache, *options) is None
     one_head = (1, 1, 2**20, 128)
-    assert "idle" in routed_reason("attention", (1, 8, 1, 128), one_head, one_head, *options)
+    assert routed_reason("attention", (1, 8, 1, 128), one_head, one_head, *options) is None
+    too_short_to_split = (1, 1, 4096, 128)
+    assert routed_reason("attention", (1, 8, 1, 128), too_short_to_split, too_short_to_split, *options)
 
 
 @pytest.fixture

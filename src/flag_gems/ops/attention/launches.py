@@ -63,8 +63,6 @@ def forward(
     queries, keys = call.lengths
     keys = max(keys, _USUAL_LONG_CACHE) if ctx.sizes else keys
     splits = tiles.key_splits(busy, queries, min(keys, _width(call, keys) + queries), ctx.target)
-    if not call.options and busy * splits < ctx.target.processors // 2 and keys > 4 * queries:
-        ctx.why_slower = "few queries on many keys leave most of the chip idle"
     if not call.options and variant.chunk:
         ctx.why_slower = "fp32 without TF32 needs small tiles"
     ctx.flops += _products(call) * (q.shape[3] + v.shape[3])
