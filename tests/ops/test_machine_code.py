@@ -15,15 +15,15 @@ from flag_gems.toolkit.audit.calls import Call, plan_calls
 SM_90 = named_target("sm_90")
 
 
-def plan_of(op, label):
-    (case,) = (case for case in OPS[op].cases(torch.bfloat16) if case.label == label)
+def plan_of(op, label, dtype=torch.bfloat16):
+    (case,) = (case for case in OPS[op].cases(dtype) if case.label == label)
     return make_plan(OPS[op], case.args, case.kwargs, Conditions(SM_90))
 
 
-def sound_code(op, label):
+def sound_code(op, label, dtype=torch.bfloat16):
     """Each launch's code. All of it fits, has no stack, and divides in no inner loop."""
     codes = []
-    for launch in plan_of(op, label).launches:
+    for launch in plan_of(op, label, dtype).launches:
         inspection = inspect_launch(launch, SM_90)
         assert inspection.findings == ()
         assert (inspection.code.stack_bytes, inspection.code.hot_divisions) == (0, 0)
@@ -54,6 +54,11 @@ def test_large_products_use_warpgroups_and_the_copy_engine_both_ways(op, label):
     assert_asynchronous(code)
     assert code.tma_stores
     assert not code.stores
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_taking_the_log_sums_leaves_the_products_overlapped(dtype):
+    assert_asynchronous(sound_code("project_logits", "vocabulary 128256", dtype)[0])
 
 
 def test_a_long_product_is_split_and_summed_with_wide_accesses():

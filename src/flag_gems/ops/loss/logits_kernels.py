@@ -10,9 +10,10 @@ from flag_gems.templates.row_kernels import finite_peak, quick_exp
 @triton.jit
 def keep_sums(tile, _up, row, col, m, n, parts, logits, _2, _3, _4, _5, _6, _7, INDEX: tl.constexpr):
     """A `finish` hook. `parts` is (tiles of a row, 2, m): a maximum, and a sum of exp(logit - maximum)."""
+    # Masked first: if the sums themselves are rounded to fp16, ptxas waits after every product.
+    tile = tl.where(tl.arange(0, tile.shape[1])[None, :] < n - col, tile, float("-inf"))
     rounded = tile.to(logits.dtype.element_ty)  # The gradient's pass will read these.
-    z = tl.where(tl.arange(0, tile.shape[1])[None, :] < n - col, rounded.to(tl.float32), float("-inf"))
-    peak = tl.max(z, 1)
+    z, peak = rounded.to(tl.float32), tl.max(tile, 1).to(rounded.dtype).to(tl.float32)
     rows = row + tl.arange(0, tile.shape[0])
     place = parts + tl.cast(col // tile.shape[1], INDEX) * (2 * m) + rows
     tl.store(place, peak, rows < m)
