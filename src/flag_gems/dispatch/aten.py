@@ -18,6 +18,8 @@ from flag_gems.templates.forms import form
 _IDLE_CALLS = 16
 """Passing on this many costs about what it does to remove a kernel and register it again."""
 _outliving: dict[str, list[Any]] = {}
+lingering = False
+"""Whether every kernel passes calls on, active or not."""
 
 
 def can_patch(op: Op) -> bool:
@@ -123,7 +125,7 @@ class Override:
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:
             routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
-            if not self.active:
+            if lingering or not self.active:
                 self._idle()
             elif prepared := prepare(op, args, kwargs, routed):
                 return prepared[0](prepared[1])
@@ -136,7 +138,7 @@ class Override:
 
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.active:
+            if lingering or not self.active:
                 self._idle()
             elif (result := attempt(*args, **kwargs, routed=routable and calls.settings.routed)) is not None:
                 return result

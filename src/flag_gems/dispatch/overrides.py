@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, numbers
+from flag_gems.dispatch import aten, between_steps, numbers
 from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.selection import Route
@@ -29,7 +29,6 @@ _served: frozenset[Route] | None = None
 """What `_registered` holds, but for `_withdrawn`. None in the middle of a change."""
 _withdrawn: dict[Route, AnyOverride | None] = {}
 """With the override, if it can be registered again as it is."""
-_lingering = False
 _covered: dict[Route, list[AnyOverride]] = {}
 """Those that lingered under another library's kernel. They stay, idle, for as long as that does."""
 
@@ -55,24 +54,27 @@ def override(route: Route, library: torch.library.Library | None = None) -> Over
 
 def serve(routes: frozenset[Route], cpp: bool) -> None:
     """Registers these and no others. Each change is noted before it is made, in case of an interrupt."""
-    global _served, _in_cpp, _lingering
+    global _served, _in_cpp
     _set_contested_apart()
-    is_same, _served, _lingering = _served is routes and _in_cpp == cpp, None, False
-    if not is_same:
+    is_same, _served, aten.lingering = _served is routes and _in_cpp == cpp, None, False
+    if is_same:
+        withdraw(_withdrawn.keys() & _registered.keys())  # An interrupt left them halfway.
+    else:
         kept = routes if _in_cpp == cpp else ()
         withdraw([route for route, x in _registered.items() if not (route in kept and x.is_registered)])
         _withdrawn.clear()
+        for each in _registered.values():
+            each.active = True
     _in_cpp = cpp
     _register([route for route in (_withdrawn if is_same else routes) if route not in _registered])
-    for each in _registered.values():
-        each.active = True
     _served = routes
 
 
 def _set_contested_apart() -> None:
-    for route in _contested(_served) if _lingering and _served else ():
+    for route in _contested(_served) if aten.lingering and _served else ():
         _withdrawn[route] = None
         if route in _registered:
+            _registered[route].active = False
             _covered[route] = [*_covered.get(route, ()), _registered.pop(route)]
     for route in _covered.keys() - _contested(frozenset(_covered)) if _covered else ():
         withdraw([route])  # It may hand its calls to the one that goes.
@@ -81,17 +83,14 @@ def _set_contested_apart() -> None:
 
 
 def linger() -> None:
-    global _lingering
     if _served is None:
         return serve(frozenset(), cpp=False)
-    for each in _registered.values():
-        each.active = False
     # Compilers can tell that a composite has a kernel. Another library may remove the one underneath ours.
-    contested = [] if _lingering else _contested(_served)
+    contested = [] if aten.lingering else _contested(_served)
     reusable = {x: _registered[x] for x in _composites(_served) if x in _registered and x not in contested}
     withdraw([*reusable, *contested])
     _withdrawn.update(reusable)
-    _lingering = True
+    aten.lingering = True
 
 
 def withdraw(routes: Iterable[Route]) -> None:
@@ -130,7 +129,7 @@ def _retire(route: Route, idle: Override) -> None:
     if between_steps.other_threads_use_torch() or not lock.acquire(blocking=False):
         return
     try:
-        if _lingering and _served and _registered.get(route) is idle and route not in _contested(_served):
+        if aten.lingering and _served and _registered.get(route) is idle and route not in _contested(_served):
             idle.outlive_removal()
             withdraw([route])
     finally:
@@ -144,14 +143,15 @@ def _composites(routes: frozenset[Route]) -> list[Route]:
 
 def _contested(routes: frozenset[Route]) -> list[Route]:
     """Those for which another library has a Python kernel."""
-    names = _names_in_torch(routes, active_backend().dispatch_key)
-    return [names[name] for name in torch.library._impls.intersection(names)]
+    by_name, names = _names_in_torch(routes, active_backend().dispatch_key)
+    return [by_name[name] for name in torch.library._impls & names]
 
 
 @functools.lru_cache(maxsize=64)
-def _names_in_torch(routes: frozenset[Route], key: str) -> dict[str, Route]:
-    return {
+def _names_in_torch(routes: frozenset[Route], key: str) -> tuple[dict[str, Route], frozenset[str]]:
+    by_name = {
         f"aten/{route.overload}/{each}": route
         for route in routes
         for each in (OPS[route.op].keys(key) if route.op in OPS else [key])
     }
+    return by_name, frozenset(by_name)

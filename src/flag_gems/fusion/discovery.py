@@ -49,10 +49,11 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     for swap in swaps.unpinned():
         swap.remove()
     attention.uninstall()
-    for module in list(_seen.values()):
-        if vars(module).get(_FIRST_CALL, ...) is None:
-            del vars(module)[_FIRST_CALL]
-    _seen.clear()
+    if _seen:
+        for module in list(_seen.values()):
+            if vars(module).get(_FIRST_CALL, ...) is None:
+                del vars(module)[_FIRST_CALL]
+        _seen.clear()
     if wanted:
         setattr(nn.Module, _FIRST_CALL, _first_call)
     if "cross_entropy" in wanted:
