@@ -124,7 +124,9 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
     if "latent" in problem.options and not (problem.itemsize == 4 or target.has_vector_buffer):
         # With 64 rows, each of two warpgroups would hold all the sums. Five stages are two of pages.
         rows = power_of_two(problem.queries, SMALLEST_DOT, 32)
-        return _V(rows, 32, 5, 8) if target.has_async_copy else _V(SMALLEST_DOT, 32, 1, 8)
+        if target.has_async_copy:
+            return _V(rows, 32, 5, 8)
+        return replace(_GATHERED_TILE, walked=32) if problem.vectorised else _GATHERED_TILE
     if "paged" in problem.options and (problem.exact or problem.dim > 256 or target.has_vector_buffer):
         return _GATHERED_TILE
     if problem.exact and not target.has_vector_buffer:
