@@ -48,8 +48,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"flag_gems.{name}")
     if name in _HOMES:
         globals()[name] = getattr(importlib.import_module(f"flag_gems.{_HOMES[name]}"), name)
+    elif function := _ops().function_named(name):
+        globals()[name] = function
     else:
-        globals()[name] = _ops().function_named(name, __name__)
+        importlib.import_module("flag_gems.absent").refuse_name(__name__, name)
     return globals()[name]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from flag_gems.absent import refuse_name
 from flag_gems.ops import function_named, public_functions
 
 globals().update(public_functions())
@@ -9,4 +10,4 @@ __all__ = sorted(public_functions())
 
 
 def __getattr__(name: str) -> Any:
-    return function_named(name, __name__)
+    return function_named(name) or refuse_name(__name__, name)

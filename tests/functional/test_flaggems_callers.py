@@ -1,10 +1,12 @@
 """FlagGems' names, called as the vLLM, SGLang and TransformerEngine plug-ins call them."""
 
+import importlib
 import math
 import random
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -155,10 +157,21 @@ def test_a_function_leaves_other_threads_modes_and_compilers_alone():
     assert not ran.launches and counter.get_total_flops() == 2 * 8**3
 
 
-@pytest.mark.parametrize("module", [flag_gems, flag_gems.ops, flag_gems.fused], ids=lambda x: x.__name__)
-def test_an_absent_name_points_to_the_page(module):
+@pytest.mark.parametrize("path", ["", ".ops", ".fused", ".modules", ".runtime"])
+def test_an_absent_name_points_to_the_page(path):
+    module = importlib.import_module(f"flag_gems{path}")
     with pytest.raises(AttributeError, match=r"'svd'. docs/flaggems.md"):
         module.svd  # noqa: B018
+    with pytest.raises(ImportError, match=r"'svd'. docs/flaggems.md"):
+        exec(f"from flag_gems{path} import svd", {})
+    assert not hasattr(module, "svd")
+
+
+def test_a_submodule_that_is_still_being_imported_is_not_called_absent(monkeypatch):
+    half_run = types.ModuleType("flag_gems.runtime.half_run")
+    monkeypatch.setitem(sys.modules, half_run.__name__, half_run)
+    exec("from flag_gems.runtime import half_run", names := {})
+    assert names["half_run"] is half_run
 
 
 @every_dtype

@@ -1,5 +1,8 @@
 """`torch.nn` modules over the public functions."""
 
+from typing import NoReturn
+
+from flag_gems.absent import refuse_name
 from flag_gems.modules.activation import GemsGeluAndMul, GemsSiluAndMul
 from flag_gems.modules.loss import GemsCrossEntropyLoss, GemsLinearCrossEntropyLoss
 from flag_gems.modules.normalization import GemsRMSNorm
@@ -16,3 +19,7 @@ __all__ = [
     "GemsRope",
     "GemsSiluAndMul",
 ]
+
+
+def __getattr__(name: str) -> NoReturn:
+    refuse_name(__name__, name)

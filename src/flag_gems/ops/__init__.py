@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flag_gems.absent import refuse_name
+
 
 def import_from_families(pattern: str) -> None:
     for file in sorted(Path(__file__).parent.glob(f"*/{pattern}")):
@@ -29,14 +31,12 @@ def derived_names() -> list[str]:
     return [*importlib.import_module(f"{__name__}.derived").names()]
 
 
-def function_named(name: str, module: str) -> Callable[..., Any]:
+def function_named(name: str) -> Callable[..., Any] | None:
     if name in public_functions():
         return public_functions()[name]
     if name in derived_names():
         return importlib.import_module(f"{__name__}.derived").function(name)
-    raise AttributeError(
-        f"module {module!r} has no attribute {name!r}. docs/flaggems.md says what we lack of FlagGems"
-    )
+    return None
 
 
 def __getattr__(name: str) -> Any:
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> Any:
     # `from flag_gems.ops import gemm` asks here before it imports that family.
     if name.startswith("__") or not name.isidentifier() or _is_submodule(name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = function_named(name, __name__)
+    globals()[name] = function_named(name) or refuse_name(__name__, name)
     return globals()[name]
 
 
