@@ -18,6 +18,8 @@ from flag_gems.runtime import calls, compiling_ahead, device_executor
 from flag_gems.runtime.engine import using_engine
 from flag_gems.runtime.launch_check_kernels import echo_arguments
 from flag_gems.runtime.registry import Provider
+from flag_gems.runtime.triton_adapter import launchers
+from flag_gems.templates.forms import form
 from tests.launch.reference import empty, fresh_engine, triton_launches
 from tests.launch.stand_in import answer_next_read, launch_counts, recording
 
@@ -145,3 +147,22 @@ def test_both_passes_compile_side_by_side_and_show_their_progress(monkeypatch, c
         F.scaled_dot_product_attention(q, q, q, is_causal=True)
     assert sorted(started) == ["attention", "attention_grad_kv", "attention_grad_q"] and not together.broken
     assert "3 kernels compiled so far" in caplog.text
+
+
+def test_tensor_maps_are_encoded_once_an_address_until_the_oldest_must_go(monkeypatch):
+    real, encoded = launchers._expander(), []
+    monkeypatch.setattr(launchers, "_expander", lambda: lambda *args: encoded.append(args) or real(*args))
+    monkeypatch.setattr(launchers, "_encoded_in_order", collections.deque())
+    monkeypatch.setattr(launchers, "_MOST_ENCODED", 4)
+    b, out, lefts = empty(256, 128), empty(128, 128), [empty(128, 256) for _ in range(3)]
+    counts, launches = [], []
+    with using_engine(fresh_engine()):
+        for left in (0, 1, 0, 1, 2, 0):
+            encoded.clear()
+            with recording() as got:
+                calls.run(form(OPS["mm"], "mm.out"), lefts[left], b, out=out)
+            counts.append(len(encoded))
+            launches.append(got)
+    assert counts[:5] == [3, 1, 0, 0, 1] and counts[5] > 0
+    assert len(launchers._encoded_in_order) == 4
+    assert launches[0] == launches[2] == launches[5] != launches[1] == launches[3] != launches[4]

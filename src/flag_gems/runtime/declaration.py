@@ -106,9 +106,12 @@ class CallableOp(Op):
         results = self.attempt(*args, routed=routed)
         return self.reference(*args) if results is None else results
 
-    def attempt(self, *args: Any, routed: bool = False) -> Any:
-        """The op's results, which may be (), or None when the caller must compute them with PyTorch."""
-        is_plain = is_plain_eager(args)
+    def attempt(self, *args: Any, routed: bool = False, is_plain: bool = False) -> Any:
+        """The op's results, which may be (), or None when the caller must compute them with PyTorch.
+
+        A caller that has just found `is_plain_eager` to hold may say so.
+        """
+        is_plain = is_plain or is_plain_eager(args)
         differentiated = (_is_grad_enabled() and _any_requires_grad(*args)) if is_plain else needs_grad(args)
         if differentiated and self.differentiate is None:
             return calls.leave_to_pytorch(self, "a gradient of a gradient")

@@ -19,7 +19,7 @@ REAL_TYPES = frozenset(_REAL)
 _ORDINARY = REAL_TYPES | {type(None)}
 _KNOWN = (*_REAL, FakeTensor, FunctionalTensor)
 _PLAIN_ARGUMENTS = _ORDINARY | {bool, int, float, str, list, tuple, torch.dtype}
-_dispatch_modes, _jit_trace = torch._C._len_torch_dispatch_stack, torch._C._get_tracing_state
+_dispatch_modes, _jit_trace = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _has_transforms = torch._C._are_functorch_transforms_active
 
 

@@ -66,7 +66,7 @@ def attempt_attention(
     else:
         layout = "input" if query.ndim == 4 else "contiguous"
     results = attention_op.attempt(
-        *operands, float(dropout_p), is_causal, float(scale), layout, routed=bool(routed)
+        *operands, float(dropout_p), is_causal, float(scale), layout, routed=bool(routed), is_plain=is_plain
     )
     if results is None:
         return None
@@ -93,10 +93,10 @@ def _in_four_dims(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
 ) -> Sequence[Any] | None:
     """(batch, heads, length, dim) views, with the batch expanded; None if the shapes do not broadcast."""
-    if q.ndim == k.ndim == v.ndim == 4:
-        (q_batch, heads, _, _), (k_batch, k_heads, _, _), (v_batch, v_heads, _, _) = q.shape, k.shape, v.shape
-        if q_batch == k_batch == v_batch and k_heads == v_heads:
-            return (q, k, v, mask) if grouped or k_heads in (1, heads) else None
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    is_four_dims = len(q_shape) == len(k_shape) == len(v_shape) == 4
+    if is_four_dims and q_shape[0] == k_shape[0] == v_shape[0] and k_shape[1] == v_shape[1]:
+        return (q, k, v, mask) if grouped or k_shape[1] in (1, q_shape[1]) else None
     rank = max(q.ndim, k.ndim)
     if min(q.ndim, k.ndim, v.ndim) < 2 + grouped or v.ndim > rank:
         return None

@@ -1,5 +1,6 @@
 """The ways to launch a compiled kernel on a device."""
 
+import collections
 import copy
 import functools
 import inspect
@@ -59,6 +60,8 @@ def machine_parameters(launch: Launch, compiled: Any) -> Typed:
 
 _STREAM = object()
 _ALLOCATED_AT_LAUNCH = ("global_scratch_size", "profile_scratch_size", "instrumentation_mode")
+_MOST_ENCODED = 16384
+_encoded_in_order: collections.deque[tuple[dict[int, Any], int]] = collections.deque()
 
 
 def public_launch(launch: Launch) -> Action:
@@ -97,7 +100,9 @@ def direct_launch(launch: Launch, compiled: Any, device: torch.device) -> Action
             case ScalarSpec(slot, kind):
                 return f"{named(kind)}(slots[{slot}])"
             case TensorMap(spec):
-                return f"{named(_encode)}({named(value)}, slots[{spec.tensor.slot}].data_ptr(), {index})"
+                by_address: dict[int, Any] = {}
+                known = f"{named(by_address)}.get(address := slots[{spec.tensor.slot}].data_ptr())"
+                return f"{known} or {named(functools.partial(_encode, value, index, by_address))}(address)"
         if value is _STREAM:
             return f"{named(current_stream)}({index})"
         return "None" if value is None else named(value)
@@ -128,12 +133,17 @@ def _unwrapped(run: Any, head: list[Any], metadata: Any) -> tuple[Any, list[Any]
 
 
 # Encoding costs more than the rest of a launch, and torch's allocator hands out the same addresses again.
-@functools.lru_cache(maxsize=16384)
-def _encode(tensor_map: TensorMap, address: int, device: int) -> Any:
+def _encode(tensor_map: TensorMap, device: int, by_address: dict[int, Any], address: int) -> Any:
     spec = tensor_map.spec
     # Encoding needs a current context, which one of autograd's threads may not have yet.
     torch.cuda.set_device(device)
-    return _expander()(descriptor(spec, pointer(spec.tensor, address)), tensor_map.metadata)[0]
+    encoded = _expander()(descriptor(spec, pointer(spec.tensor, address)), tensor_map.metadata)[0]
+    by_address[address] = encoded
+    _encoded_in_order.append((by_address, address))
+    if len(_encoded_in_order) > _MOST_ENCODED:
+        oldest_by_address, oldest = _encoded_in_order.popleft()
+        oldest_by_address.pop(oldest, None)
+    return encoded
 
 
 @functools.cache
