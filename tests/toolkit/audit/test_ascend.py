@@ -30,6 +30,24 @@ found = {name: inspect_launch(launch, target).findings for name, launch in launc
 print(json.dumps({name: [finding.check for finding in findings] for name, findings in found.items()}))
 """
 
+_CRASHING = """
+import json, subprocess, sys
+sys.path.append(sys.argv[1])
+from flawed_kernels import copying
+from flag_gems.backends import named_target
+from flag_gems.toolkit.audit import inspect_launch
+
+target, real, faults = named_target("ascend910b"), subprocess.run, sys.argv[2:]
+
+def run(command, **options):
+    is_faulty = faults and command[0].endswith("triton-adapter-opt")
+    return real(["sh", "-c", faults.pop()] if is_faulty else command, **options)
+
+subprocess.run = run
+print(json.dumps([[finding.check for finding in inspect_launch(copying(target), target).findings], faults]))
+"""
+_CRASH = "kill -SEGV $$"
+
 
 def test_the_command_sets_up_the_compiler_and_uses_it(capfd):
     assert main(["audit", "--target", "ascend910b", "--op", "rope_", "--dtype", "bfloat16", "--json"]) == 0
@@ -50,6 +68,16 @@ def test_the_vendors_compiler_rejects_flawed_kernels(capfd):
         "odd block": ["compile"],
         "assembly": ["compile"],
     }
+
+
+@pytest.mark.parametrize(
+    ("faults", "findings"), [([_CRASH] * 2, []), ([_CRASH] * 3, ["compile"]), (["exit 1"], ["compile"])]
+)
+def test_a_compiler_that_crashes_gets_two_more_tries_and_one_that_refuses_none(faults, findings, capfd):
+    venv = ascend.location()
+    ascend.prepare(venv)
+    assert ascend.run_python(venv, ["-c", _CRASHING, str(Path(__file__).parent), *faults]) == 0
+    assert json.loads(capfd.readouterr().out) == [findings, []]
 
 
 def test_a_padded_broadcast_and_a_strided_power_compile(capfd):

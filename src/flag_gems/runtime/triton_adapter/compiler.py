@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import io
+import signal
+import subprocess
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +21,25 @@ from flag_gems.runtime.program import placeholders
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
 from flag_gems.runtime.triton_adapter import language_lock
 
+# triton-ascend 3.2.0 reads freed memory as its table of offsets grows. On a kernel that makes it grow at the
+# wrong value, about one run in 200 crashes.
+_RETRIES_AFTER_A_CRASH = 2
+
 
 def compile_launch(launch: Launch) -> Any:
     """Specialises and caches exactly as `kernel[grid](...)` would, and launches nothing."""
     with language_lock:
+        for _ in range(_RETRIES_AFTER_A_CRASH):
+            try:
+                return _compile(launch)
+            except Exception as error:
+                if not _is_crash(error.__context__):
+                    raise
         return _compile(launch)
+
+
+def _is_crash(cause: BaseException | None) -> bool:
+    return isinstance(cause, subprocess.CalledProcessError) and cause.returncode == -signal.SIGSEGV
 
 
 def _compile(launch: Launch) -> Any:
