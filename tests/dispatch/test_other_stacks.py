@@ -37,7 +37,7 @@ def test_a_vendor_added_in_yaml_alone_trains_on_its_own_device(tmp_path):
 def test_a_torch_without_get_kernel_keeps_its_own_kernels_and_says_so(monkeypatch):
     monkeypatch.delattr(torch.library, "get_kernel", raising=False)
     x = Tensors()(4, 4)
-    with pytest.warns(UserWarning, match="only attention and RMSNorm are patched"):
+    with pytest.warns(UserWarning, match="overrides other than attention and RMSNorm"):
         flag_gems.enable(policy="triton")
     x @ x, F.rms_norm(x, (4,)), F.rms_norm(x.double(), (4,)), flag_gems.mm(x, x)
     counts = {name: (record.triton, record.native) for name, record in flag_gems.stats().items()}

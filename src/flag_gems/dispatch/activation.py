@@ -12,16 +12,15 @@ import torch
 
 from flag_gems.backends import active_backend
 from flag_gems.dispatch import aten, overrides, patch_set
-from flag_gems.dispatch.aten import can_patch
 from flag_gems.dispatch.cpp import extension
 from flag_gems.dispatch.patch_set import PatchSet
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
 from flag_gems.fusion import choices
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.calls import Settings
+from flag_gems.runtime.calls import Settings, turn_off
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.registry import Op
+from flag_gems.runtime.registry import Op, has_overload
 
 POLICIES = ("auto", "triton")
 LogPath = str | os.PathLike[str] | None
@@ -177,7 +176,9 @@ def request(
     cpp = extension.should_dispatch()
     light = backend.light_ops or cpp or not routed
     routes = _open_routes(named, include is None, models, light, backend.dispatch_key, tuple(OPS.values()))
-    routes = routes if hasattr(torch.library, "get_kernel") else _patchable(routes)
+    routes, limit = _patchable(routes, aten.can_fall_back())
+    if limit:
+        turn_off(*limit, by_policy=True)
     patched = _patched_ops(routes)
     settings = Settings(routed=routed, auto=auto, strict=strict, record=record, once=once, patched=patched)
     return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
@@ -202,12 +203,15 @@ def _patched_ops(routes: frozenset[Route]) -> frozenset[str]:
     return frozenset(route.op for route in routes if route.overload)
 
 
-def _patchable(routes: frozenset[Route]) -> frozenset[Route]:
-    closed = {route for route in routes if route.overload and not can_patch(OPS[route.op])}
-    if closed:
-        warnings.warn(
-            f"torch {torch.__version__} cannot hand a call back to a kernel that was replaced (2.9 can), so "
-            "of ATen's ops only attention and RMSNorm are patched. Our own functions still run on Triton.",
-            stacklevel=4,
-        )
-    return routes - closed
+@functools.lru_cache(maxsize=64)
+def _patchable(routes: frozenset[Route], falls_back: bool) -> tuple[frozenset[Route], tuple[str, str] | None]:
+    """The routes that this torch allows, and if it closes any, what is lost and why."""
+    overloads = {route: route.overload for route in routes if route.overload}
+    missing = {route for route, overload in overloads.items() if not has_overload(overload)}
+    if not falls_back and (replaced := {route for route in overloads if not OPS[route.op].is_composite}):
+        cause = f"torch {torch.__version__} cannot hand a call back to a kernel that was replaced (2.9 can)"
+        return routes - missing - replaced, ("its ATen overrides other than attention and RMSNorm", cause)
+    if missing:
+        names = ", ".join(sorted(overloads[route] for route in missing))
+        return routes - missing, (f"its overrides of {names}", f"torch {torch.__version__} has no such op")
+    return routes, None

@@ -22,9 +22,9 @@ lingering = False
 """Whether every kernel passes calls on, active or not."""
 
 
-def can_patch(op: Op) -> bool:
+def can_fall_back() -> bool:
     """Before torch 2.9 a replaced kernel is out of reach, so only composites can be handed back."""
-    return hasattr(torch.library, "get_kernel") or op.is_composite
+    return hasattr(torch.library, "get_kernel")
 
 
 def has_keys(op: Op, backend_key: str) -> bool:
@@ -111,7 +111,7 @@ class Override:
             return no_kernel
         if key != "CPU" and (unwrapped := numbers.unwrapping(self._aten)):
             return unwrapped
-        if hasattr(torch.library, "get_kernel"):
+        if can_fall_back():
             return torch.library.get_kernel(self._aten, key).call_boxed
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
         return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
@@ -156,5 +156,5 @@ class NumberGuard(Override):
 
 def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str, with_keyset: bool) -> None:
     # Another library's Python kernel may be there already. Older versions have no way to say so.
-    replace = {"allow_override": True} if hasattr(torch.library, "get_kernel") else {}
+    replace = {"allow_override": True} if can_fall_back() else {}
     library.impl(overload, kernel, key, with_keyset=with_keyset, **replace)

@@ -13,7 +13,7 @@ from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.packs.discovery import found_packs
 from flag_gems.runtime.policy import NOT_MEASURED
-from flag_gems.runtime.stats import counter, stats
+from flag_gems.runtime.stats import counter, stats, turned_off
 from flag_gems.runtime.tuning import ClassKey, same_stack
 
 
@@ -37,6 +37,8 @@ def report(file: IO[str] | None = None) -> None:
     )
     for part in _model_tables():
         console.print(part)
+    for feature, cause in turned_off.items():
+        console.print(f"Turned off: {feature}, because {cause}.", soft_wrap=True)
     console.print(f"Dispatch: {extension.layer_name(layer.is_active())}", soft_wrap=True)
     if packs:
         names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)

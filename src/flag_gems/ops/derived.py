@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
-from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.runtime.registry import Op, aten_overload, has_overload
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
 from flag_gems.templates.forms import form
 
@@ -48,7 +48,7 @@ def names() -> dict[str, str]:
     """From a function's name to the overload that it stands for, or to a packet of them."""
     found = {packet: packet for packet in _packets() if hasattr(torch.ops.aten, packet)}
     for name, overloads in flaggems_names().items():
-        if served := [overload for overload in overloads if _packet(overload) in _packets()]:
+        if served := [x for x in overloads if _packet(x) in _packets() and has_overload(x)]:
             found[name] = served[0]
     return found
 

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from flag_gems.runtime import engine
+from flag_gems.runtime import engine, stats
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op
@@ -141,6 +142,16 @@ def fall_back(op: Op, reason: str, by_policy: bool = False) -> None:
     if settings.strict and not by_policy:
         raise FallbackError(f"{op.name} would fall back to PyTorch under strict=True: {reason}")
     op.counter.reasons[reason] += 1
+
+
+def turn_off(feature: str, cause: object, by_policy: bool = False) -> None:
+    """Accounts for a whole feature that cannot work, as when a library lacks a private name that it needs."""
+    if settings.strict and not by_policy:
+        error = FallbackError(f"{feature} would be turned off under strict=True: {cause}")
+        raise error from (cause if isinstance(cause, BaseException) else None)
+    if feature not in stats.turned_off:
+        stats.turned_off[feature] = str(cause)
+        warnings.warn(f"flag_gems turns off {feature}: {cause}", stacklevel=2)
 
 
 def leave_to_pytorch(op: Op, reason: str) -> None:

@@ -34,7 +34,9 @@ SymInt = Annotated[int, "SymInt"]
 LIBRARY = torch.library.Library("flag_gems", "DEF")
 PUBLIC: dict[str, Callable[..., Any]] = {}
 """What `flag_gems`, `flag_gems.ops` and `flag_gems.fused` export of the ops."""
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad  # type: ignore[attr-defined]
+_is_grad_enabled = torch.is_grad_enabled
+# PyTorch's is the faster, where there is one.
+_any_requires_grad = getattr(torch._C, "_any_requires_grad", lambda *args: needs_grad(args))
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,11 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+def has_overload(overload: str) -> bool:
+    """An older torch lacks some of those that our ops declare."""
+    return torch._C._dispatch_has_kernel(f"aten::{overload}")
+
+
 def aten_overload(overload: str) -> Any:
     name, _, variant = overload.partition(".")
     return getattr(getattr(torch.ops.aten, name), variant or "default")

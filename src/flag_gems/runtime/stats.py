@@ -33,7 +33,9 @@ class _Stats(dict[str, OpStats]):
 _counters: dict[str, Counter] = {}
 collectors: list[Callable[[], None]] = []
 """Each adds to the counters the calls that ran no Python."""
-on_reset: list[Callable[[], None]] = []
+turned_off: dict[str, str] = {}
+"""Features that cannot work with what is installed, each with the cause."""
+on_reset: list[Callable[[], None]] = [turned_off.clear]
 
 
 def counter(name: str) -> Counter:
