@@ -159,6 +159,11 @@ class Target:
         return self.tiles == "hopper"
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether a matmul's sums lie outside the registers, as on Blackwell."""
+        return self.has_warpgroups and isinstance(self.arch, int) and self.arch >= 100
+
+    @property
     def broadcasts_addresses(self) -> bool:
         """Whether the compiler takes broadcast pointers, and an address from a tensor of one element."""
         return not self.has_vector_buffer

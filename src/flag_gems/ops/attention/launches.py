@@ -357,11 +357,14 @@ def _choose(
         backward=grad is not None,
         options=call.options,
         allows_atomics=not (ctx.conditions.deterministic or call.sequences or needs_scores),
+        masked=call.mask is not None,
     )
-    default = tiles.default_variant(problem, ctx.target)
     if any(call.config):
         given = {name: value for name, value in zip(tiles.CONFIG_FIELDS, call.config, strict=True) if value}
-        return _fitted(ctx, call, replace(default, **given))  # type: ignore[arg-type]
+        largest = tiles.largest_variant(problem, ctx.target)
+        return _fitted(ctx, call, replace(largest, **given))  # type: ignore[arg-type]
+    ctx.class_suffix += " dropout" * bool(call.dropout_p)
+    default = tiles.default_variant(problem, ctx.target)
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
     adds = variant.atomics and problem.backward

@@ -48,6 +48,8 @@ class Problem:
     options: tuple[str, ...] = ()
     """Those beyond SDPA's, by name."""
     allows_atomics: bool = False
+    masked: bool = False
+    """Whether a mask is among the extras."""
 
     @property
     def shape_class(self) -> str:
@@ -72,12 +74,12 @@ _LEAST_SHARED_ROWS = 2048
 """A program that walks fewer ends before the launches that sum the shares would."""
 _MOST_FEATURES_TOGETHER = 192 + 128
 _SHORTEST_SHARE, _MOST_SPLITS = 256, 256
+_MOST_SHORT_KEYS = 4096
 
 _V = AttentionVariant
 
-# (forward, backward) for 16-bit types, by the largest head size served. Hopper's start from the tiles that
-# Triton's and Inductor's authors publish. All are the largest that `flaggems audit` finds free of spills;
-# none has been timed.
+# (forward, backward) for 16-bit types, by the largest head size served: the largest tiles that
+# `flaggems audit` finds free of spills. Only Hopper's have been timed.
 _TILES = {
     "hopper": {
         64: (_V(128, 64, 3, 4), _V(128, 64, 3, 8)),
@@ -118,6 +120,65 @@ _GATHERED_TILE = _V(16, 16, 1, 8)
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:
+    largest = largest_variant(problem, target)
+    if not target.has_warpgroups or target.has_tensor_memory or problem.itemsize != 2:
+        return largest
+    if "paged" in problem.options:
+        return _hopper_paged(problem, largest) if problem.vectorised else largest
+    if not largest.tma or largest.owned == SMALLEST_DOT:
+        return largest
+    if problem.dim > 128:
+        has_room = largest.apart and not (problem.extras or "segments" in problem.options)
+        return replace(largest, walked=32, stages=3) if has_room else largest
+    return replace((_hopper_backward if problem.backward else _hopper_forward)(problem, largest), tma=True)
+
+
+# Hopper's rules are fitted to what `flaggems tune` measured on an H100. Mostly one warpgroup with 64 rows
+# wins: several such programs share a multiprocessor, so that one's softmax can run beside another's matmul.
+
+
+def _hopper_forward(problem: Problem, largest: AttentionVariant) -> AttentionVariant:
+    if problem.masked:
+        return _V(64, 32, 2, 4)
+    if problem.dim <= 64 or problem.extras or "segments" in problem.options:
+        return _V(64, 64, 2, 4)
+    if problem.dim < 128:
+        return _V(128, 64, 3, 4)
+    return largest if _walks_far(problem) else _V(64, 64, 3, 4)
+
+
+def _hopper_backward(problem: Problem, largest: AttentionVariant) -> AttentionVariant:
+    if problem.masked:
+        return _V(64, 64, 2, 4)
+    if problem.dim <= 64:
+        return _V(64, 32 if problem.causal and "window" not in problem.options else 64, 3, 4)
+    if problem.dim <= 80:
+        return _V(64, 32, 3, 4)
+    if "segments" in problem.options:
+        return _V(64, 32, 2, 4)
+    if problem.extras:  # Only ALiBi leaves registers for the longer step.
+        return _V(128, 64, 4, 8) if problem.options == ("alibi",) else largest
+    if problem.dim == 128 and (not problem.causal or _walks_far(problem)):
+        return largest
+    return _V(64, 64, 2, 4)
+
+
+def _hopper_paged(problem: Problem, largest: AttentionVariant) -> AttentionVariant:
+    fp8, decoding = "fp8" in problem.options, largest.owned == SMALLEST_DOT
+    if "latent" in problem.options and decoding:
+        return _V(16, 64, 2, 8) if fp8 else _V(16, 32, 2, 4)
+    if problem.dim > 128 or problem.extras:
+        return largest
+    if decoding:
+        return _V(16, 128, 3, 4)
+    return _V(64, 64, 2, 4) if fp8 else replace(largest, walked=64)
+
+
+def _walks_far(problem: Problem) -> bool:
+    return problem.keys > _MOST_SHORT_KEYS and not {"window", "segments"}.intersection(problem.options)
+
+
+def largest_variant(problem: Problem, target: Target) -> AttentionVariant:
     if target.sizes_tiles_per_call:
         side = power_of_two(max(problem.queries, problem.keys), SMALLEST_DOT, 512)
         return AttentionVariant(side, side, stages=1, warps=4)
@@ -164,19 +225,20 @@ def default_variant(problem: Problem, target: Target) -> AttentionVariant:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
-    default = default_variant(problem, target)
-    yield default
-    for walked in {max(default.walked // 2, SMALLEST_DOT), default.walked, default.walked * 2}:
-        yield replace(default, walked=walked)
+    yield default_variant(problem, target)
+    largest = largest_variant(problem, target)
+    yield largest
+    for walked in {max(largest.walked // 2, SMALLEST_DOT), largest.walked, largest.walked * 2}:
+        yield replace(largest, walked=walked)
         if not target.sizes_tiles_per_call:
             for stages in (2, 3, 4):
-                yield replace(default, walked=walked, stages=stages)
-                yield replace(default, walked=walked, stages=stages, warps=4)
-                yield replace(default, walked=walked, stages=stages, warps=4, owned=min(default.owned, 64))
-    if can_add_atomically(problem, default):
-        for walked in {max(default.walked // part, SMALLEST_DOT) for part in (1, 2, 4)}:
-            for stages in {min(default.stages, 2), default.stages}:
-                yield replace(default, walked=walked, stages=stages, atomics=True)
+                yield replace(largest, walked=walked, stages=stages)
+                yield replace(largest, walked=walked, stages=stages, warps=4)
+                yield replace(largest, walked=walked, stages=stages, warps=4, owned=min(largest.owned, 64))
+    if can_add_atomically(problem, largest):
+        for walked in {max(largest.walked // part, SMALLEST_DOT) for part in (1, 2, 4)}:
+            for stages in {min(largest.stages, 2), largest.stages}:
+                yield replace(largest, walked=walked, stages=stages, atomics=True)
 
 
 def can_add_atomically(problem: Problem, variant: AttentionVariant) -> bool:
