@@ -73,6 +73,18 @@ def test_integers_are_exact_and_divide_as_python_does():
         ~small, -small, small + 100, small // 7, small.float(), small > 199
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_quotient_is_rounded_before_it_is_truncated(dtype):
+    x, y = torch.rand(2, 2**15, generator=torch.Generator().manual_seed(0)).add(0.1).to(DEVICE, dtype)
+    pairs = [(x, y), (0.9, y), (x, 0.013), (x, torch.tensor(0.013))]
+    wanted = [torch.div(*pair, rounding_mode="trunc") for pair in pairs]
+    with running_as(ops=None):
+        got = [torch.div(*pair, rounding_mode="trunc") for pair in pairs]
+    assert flag_gems.stats()["div"].triton == len(pairs)
+    assert not torch.equal(wanted[0], (x.double() / y).trunc().to(dtype))
+    assert list(map(torch.equal, got, wanted)) == [True] * len(pairs)
+
+
 def test_numbers_keep_every_bit_that_the_dtype_has():
     x, half = tensor([1.0, 3.0], torch.float64), tensor([0.1, 1e-3], torch.float16)
     with running_as(ops=None):

@@ -256,9 +256,12 @@ def remainder(x, y, inside):
 
 
 @triton.jit
-def trunc_divide(x, y, inside):
+def trunc_divide(x, y, inside, ROUNDED_TO: tl.constexpr):
     if x.dtype.is_floating():
-        quotient = trunc(divide(x, y))
+        quotient = divide(x, y)
+        if ROUNDED_TO is not None:
+            quotient = quotient.to(ROUNDED_TO).to(x.dtype)
+        quotient = trunc(quotient)
     else:
         tl.device_assert((y != 0) | (inside == 0), "ZeroDivisionError")
         quotient = x // y

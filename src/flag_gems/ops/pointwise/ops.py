@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from flag_gems.ops.pointwise import kernels, workloads
 from flag_gems.ops.pointwise.declaration import cases_of, gradient_forms, three_forms
@@ -32,7 +33,7 @@ from flag_gems.templates.sizes import ALL_DTYPES
 Out = TensorSpec | None
 
 _BOTH = ("x", "y")
-_QUOTIENT = replace(NUMBERS, rounds_scalars=False)
+_HALVES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 @declare(
@@ -99,8 +100,11 @@ def div(ctx: Context, x: Input, y: Input, *, rounding_mode: str | None = None, o
     if rounding_mode is None:
         return apply(ctx, kernels.divide, replace(ARITHMETIC, result="float"), (x, y), out=out)
     require(rounding_mode in ("floor", "trunc"), "no such rounding_mode")
-    function = kernels.floor_divide if rounding_mode == "floor" else kernels.trunc_divide
-    return _division(ctx, function, _QUOTIENT, x, y, out)
+    if rounding_mode == "floor":
+        return _division(ctx, kernels.floor_divide, _quotient(ctx, y), x, y, out)
+    # ATen rounds a half quotient before it truncates, so 6.99 gives 7. By a number it divides in fp32.
+    rounded_to = None if _is_number(ctx, y) else _HALVES.get(common_dtype(ctx, NUMBERS, (x, y)))
+    return _division(ctx, kernels.trunc_divide, _quotient(ctx, y), x, y, out, Constant(rounded_to))
 
 
 @declare(
@@ -111,7 +115,7 @@ def div(ctx: Context, x: Input, y: Input, *, rounding_mode: str | None = None, o
     cases=cases_of(2),
 )
 def floor_divide(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpec:
-    return _division(ctx, kernels.floor_divide, _QUOTIENT, x, y, out)
+    return _division(ctx, kernels.floor_divide, _quotient(ctx, y), x, y, out)
 
 
 @declare("fmod", aten=three_forms("fmod", "Tensor"), heavy=False, runtime_scalars=_BOTH, cases=cases_of(2))
@@ -130,12 +134,28 @@ def remainder(ctx: Context, x: Input, y: Input, *, out: Out = None) -> TensorSpe
     return _division(ctx, kernels.remainder, NUMBERS, x, y, out)
 
 
-def _division(ctx: Context, function: Any, rule: Rule, x: Input, y: Input, out: Out) -> TensorSpec:
+def _is_number(ctx: Context, x: Input) -> bool:
+    """The CPU's kernels also take a tensor of one element for a number."""
+    return (
+        not isinstance(x, TensorSpec) or x.on_host or (ctx.conditions.on_cpu and x.nbytes == x.dtype.itemsize)
+    )
+
+
+def _quotient(ctx: Context, divisor: Input) -> Rule:
+    """A number keeps its fp32 value only as the divisor."""
+    return replace(NUMBERS, rounds_scalars=not _is_number(ctx, divisor))
+
+
+def _division(
+    ctx: Context, function: Any, rule: Rule, x: Input, y: Input, out: Out, *constants: Constant
+) -> TensorSpec:
     exact = WHOLE_LIBRARY.value or function is kernels.trunc_divide
     if not exact and common_dtype(ctx, rule, (x, y)).is_floating_point:
         raise ChipLacks("this chip has no exact fmod")
     # Dividing an integer by zero is an error on the CPU, and gives any value on a GPU.
-    return apply(ctx, function, rule, (x, y), [Inside()], out=out, cost=2, checks=ctx.conditions.on_cpu)
+    return apply(
+        ctx, function, rule, (x, y), [Inside(), *constants], out=out, cost=2, checks=ctx.conditions.on_cpu
+    )
 
 
 @declare("addcmul", aten=three_forms("addcmul"), heavy=False, runtime_scalars=("value",), cases=cases_of(3))
