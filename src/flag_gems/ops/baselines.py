@@ -5,6 +5,7 @@ from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.baseline import BASELINES, declare_baseline, plain_baseline
 
 import_from_families("workloads.py")
+import_from_families("*baselines.py")
 
 for _op in OPS.values():
     if _op.aten and _op.name not in BASELINES:

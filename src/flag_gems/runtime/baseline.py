@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from flag_gems.runtime.registry import Case, Op
 
@@ -14,6 +15,21 @@ Implementation = Callable[..., Any]
 """Takes the op's arguments and returns its first results; raises NotImplementedError for a call it lacks."""
 
 Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that any kernel must do for a call. `read` and `written` are bytes."""
+
+    flops: int
+    read: int
+    written: int
+    dtype: torch.dtype
+    """Of the matmuls' operands."""
+
+    @property
+    def bytes(self) -> int:
+        return self.read + self.written
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,12 @@ class Baseline:
     """The call for a sequence's length and a model's width, to show how its cost grows."""
     at_new_length: Callable[[Case], Case] | None = None
     """From a call to one that PyTorch has not met, for an op whose library makes a plan for each length."""
+    times_stock: Callable[..., bool] = lambda *args, **kwargs: True
+    """False where `stock` is only a reference, which nobody would run for speed. No ratio to it is kept."""
+    exact: Implementation | None = None
+    """The results in fp64, to check against where `stock` rounds too much, or elsewhere than the op."""
+    work: Callable[..., Work] = lambda work, *args, **kwargs: work
+    """Corrects the plan's count, given the arguments' specs, for the data that `make_valid` writes."""
 
 
 BASELINES: dict[str, Baseline] = {}
@@ -50,6 +72,20 @@ def declare_baseline(op: Op, baseline: Baseline) -> None:
 def plain_baseline(op: Op, **details: Any) -> Baseline:
     """Against the op's reference, on its own tiny cases. An ATen op that declares no baseline gets this."""
     return Baseline(op.reference, functools.partial(op.cases, tiny=True), **details)
+
+
+def never(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+def rewriting(*places: int) -> Callable[..., Work]:
+    """The `work` of an op that reads the arguments at these places and then overwrites them."""
+
+    def work(counted: Work, *args: Any, **kwargs: Any) -> Work:
+        rewritten = tree_leaves([args[place] for place in places])
+        return replace(counted, written=counted.written + sum(x.nbytes for x in rewritten))
+
+    return work
 
 
 def backward_call(forward: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Call:

@@ -1,10 +1,12 @@
 import functools
+import itertools
 import math
 
 import pytest
 import torch
 
 from flag_gems.backends import named_target
+from flag_gems.ops.attention.workloads import EXAMPLE_HOOKS, backward_of, causal_case
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.engine import Engine, current_engine
@@ -75,6 +77,59 @@ def _one_element(value):
 def test_a_wrong_result_is_caught(spoil, message):
     with pytest.raises(WrongResult, match=message):
         Check(PRODUCT, DEVICE)(lambda a, b: lambda: spoil(a @ b))
+
+
+def _workload(op, *args):
+    return Workload(OPS[op], Case("", args))
+
+
+def _sums_in_bf16(x, dim):
+    """As CUDA's kernel does along an outer dimension."""
+    return torch.stack(list(itertools.accumulate(x.unbind(dim))), dim)
+
+
+def test_a_long_running_sum_is_judged_against_fp64():
+    check = Check(_workload("cumsum", TensorSpec.dense((4096, 16), torch.bfloat16), 0), DEVICE)
+    check(on_triton(current_engine(), OPS["cumsum"]))
+    for wrong in (_sums_in_bf16, lambda x, dim: x.float().cumsum(dim).sub(x).to(x.dtype) * 1.03):
+        with pytest.raises(WrongResult):
+            check(functools.partial(functools.partial, wrong))
+
+
+def test_a_long_sparse_row_is_judged_against_fp64():
+    values, features = (TensorSpec.dense(shape, torch.bfloat16) for shape in ((6000,), (4096, 32)))
+    indices = (TensorSpec.dense((count,), torch.int64) for count in (5, 6000))
+    check = Check(_workload("csr_mm", values, *indices, 4096, features), DEVICE)
+    ours = on_triton(current_engine(), OPS["csr_mm"])
+    check(ours)
+    with pytest.raises(WrongResult):
+        check(lambda *args: lambda: ours(*args)() * 1.03)
+
+
+def test_attentions_gradients_are_judged_from_the_result_that_was_saved():
+    """The second query sees one key, so its true gradient is 0, and ours is all `out`'s rounding."""
+    forward = causal_case("", torch.bfloat16, (1, 1, 264, 64), hooks=EXAMPLE_HOOKS)
+    op = OPS["programmable_attention_backward"]
+    check = Check(Workload(op, backward_of(forward)), DEVICE)
+    args, _ = scratch_arguments(Workload(op, backward_of(forward)), DEVICE)
+    of_q, of_k, of_v, *_ = on_triton(current_engine(), op)(*args)()
+    exact = BASELINES[op.name].exact(*args)[0]
+    assert (of_q - exact)[:, :, 1].abs().max() < 0.02 * of_q[:, :, 1].abs().max()
+    check(lambda *_: lambda: [x.clone() for x in (of_q, of_k, of_v)])
+    for spoiled in (of_q * 1.03, of_q.index_fill(2, torch.tensor([2], device=DEVICE), 0)):
+        with pytest.raises(WrongResult):
+            check(lambda *_, x=spoiled: lambda: [x, of_k.clone(), of_v.clone()])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+def test_flex_attention_is_given_every_option_but_hooks():
+    options = {"softcap": 5.0, "slopes": True, "sinks": True, "padded": True, "documents": True}
+    case = causal_case("", torch.float32, (2, 1, 40, 32), 3, **options)
+    rival = BASELINES["programmable_attention"].compiled_rivals["FlexAttention"]
+    with torch.compiler.set_stance("force_eager"):
+        Check(Workload(OPS["programmable_attention"], case), DEVICE)(
+            functools.partial(functools.partial, rival)
+        )
 
 
 def test_a_kernel_cannot_pass_on_what_the_last_one_left_in_memory():

@@ -1,32 +1,13 @@
-"""Attention at real models' shapes, and what it is timed beside."""
+"""Attention at real models' shapes."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flag_gems.ops.attention import example_kernels as examples
-from flag_gems.ops.attention import ops, reference
-from flag_gems.ops.attention.cache_ops import quantized
 from flag_gems.ops.attention.call import FP8, Hooks, keeps_peaks, named, register
-from flag_gems.ops.attention.reference import Attention
-from flag_gems.ops.catalog import OPS
-from flag_gems.runtime import calls
-from flag_gems.runtime.baseline import (
-    Baseline,
-    Call,
-    Implementation,
-    backward_call,
-    compiled,
-    declare_baseline,
-)
-from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
 # Attention over 16K tokens of a model 2048 wide, laid out as projections leave them.
@@ -82,12 +63,51 @@ def attention(dtype: torch.dtype) -> Iterator[Case]:
 
 
 def attention_backward(dtype: torch.dtype) -> Iterator[Case]:
-    for case in _training(dtype):
-        q, k, v, mask, dropout_p, causal, scale, layout = case.args
-        planes = 1 + keeps_peaks(dtype, mask.dtype if mask else None, scale)
-        rows, seed = dense((planes, *q.shape[:3]), torch.float32), dense((int(dropout_p > 0),), torch.int64)
-        out = dense((*q.shape[:3], v.shape[3]), dtype, q.order)
-        yield Case(case.label, (out, q, k, v, mask, out, rows, seed, dropout_p, causal, scale, layout, False))
+    return map(plain_backward_of, _training(dtype))
+
+
+def _tiny_case(
+    label: str,
+    dtype: torch.dtype,
+    length: int,
+    heads: int,
+    mask: torch.dtype | None = None,
+    drop: float = 0.0,
+) -> Case:
+    q, kv = (dense((1, length, count, 64), dtype).transpose(1, 2) for count in (heads, max(heads // 4, 1)))
+    padding = None if mask is None else dense((1, 1, length, length), mask)
+    return Case(label, (q, kv, kv, padding, drop, mask is None, 0.125, "input"))
+
+
+def tiny_attention(dtype: torch.dtype) -> Iterator[Case]:
+    yield _tiny_case("tiny causal", dtype, 136, 2)
+    yield _tiny_case("tiny boolean mask", dtype, 24, 2, torch.bool)
+    yield _tiny_case("tiny additive mask dropout", dtype, 40, 1, dtype, 0.25)
+
+
+def at_length(dtype: torch.dtype, length: int, width: int) -> Case:
+    return _tiny_case(f"length {length}", dtype, length, width // 64)
+
+
+def at_new_length(case: Case) -> Case:
+    """The same call, longer by a few tokens that no script is likely to have met."""
+    q, k, v, mask, *options = case.args
+    q, k, v = (dense((*x.shape[:2], x.shape[2] + 13, x.shape[3]), x.dtype, x.order) for x in (q, k, v))
+    mask = mask and dense((1, 1, q.shape[2], k.shape[2]), mask.dtype)
+    return Case(case.label, (q, k, v, mask, *options))
+
+
+def plain_forward_of(case: Case) -> Case:
+    _grad, q, k, v, mask, _out, _rows, _seed, *options, _needs_mask = case.args
+    return Case(case.label, (q, k, v, mask, *options))
+
+
+def plain_backward_of(case: Case) -> Case:
+    q, k, v, mask, dropout_p, causal, scale, layout = case.args
+    planes = 1 + keeps_peaks(q.dtype, mask.dtype if mask else None, scale)
+    rows, seed = dense((planes, *q.shape[:3]), torch.float32), dense((int(dropout_p > 0),), torch.int64)
+    out = dense((*q.shape[:3], v.shape[3]), q.dtype, q.order)
+    return Case(case.label, (out, q, k, v, mask, out, rows, seed, dropout_p, causal, scale, layout, False))
 
 
 # Windows, caps, packed sequences and pages, as the models that use them call for.
@@ -151,6 +171,11 @@ def backward_of(case: Case) -> Case:
     changed = bool(slopes or softcap) or "score_mod" in named(hooks).given
     rows = dense((1 + keeps_peaks(q.dtype, None, scale, changed), *q.shape[:3]), torch.float32)
     return Case(case.label, (q, None, q, rows, False, *case.args))
+
+
+def windowed_at_length(dtype: torch.dtype, length: int, width: int) -> Case:
+    heads = width // 64
+    return causal_case(f"length {length}", dtype, (heads, max(heads // 4, 1), length, 64), 1023)
 
 
 def _varlen_case(
@@ -236,335 +261,3 @@ def reshape_and_cache(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
         cache = dense((1024, 64, 1, 576), dtype)
         halves = cache.narrow(3, 0, 512), cache.narrow(3, 0, 64)
         yield Case("latent", (*(dense((tokens, 1, x.shape[3]), dtype) for x in halves), *halves, slots))
-
-
-# The options are timed beside FlexAttention, and beside what a script does without it: SDPA under a mask,
-# or the whole score matrix where no mask can stand for the option.
-
-
-def _without_flex(call: Attention) -> Tensor:
-    if call.softcap or call.hooks.given or call.slopes is not None or call.sinks is not None:
-        return call.forward()[0]
-    return F.scaled_dot_product_attention(
-        call.q, call.k, call.v, call.seen(), scale=call.scale, enable_gqa=True
-    )
-
-
-def _stock_with_options(*args: Any) -> Tensor:
-    return _without_flex(reference.with_options(*args))
-
-
-def _stock_varlen(*args: Any) -> Tensor:
-    call, queries, _ = reference.padded(*args)
-    return queries.pack(_without_flex(call))
-
-
-@functools.cache
-def _flex_for(
-    shape: tuple[int, int], device: str, left: int, right: int, softcap: float | None
-) -> Implementation:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def in_window(batch: Tensor, head: Tensor, row: Tensor, col: Tensor) -> Tensor:
-        return (col >= row - left) & (col <= row + right)
-
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
-        return torch.tanh(score / softcap) * softcap if softcap else score
-
-    blocks = create_block_mask(in_window, None, None, *shape, device)
-    return functools.partial(compiled(flex_attention), score_mod=capped, block_mask=blocks, enable_gqa=True)
-
-
-def _flex_with_options(*args: Any) -> Tensor:
-    call = reference.with_options(*args)
-    others = call.slopes, call.sinks, call.mask, call.q_segments
-    if call.offset or call.hooks.given or any(x is not None for x in others):
-        raise NotImplementedError("it is set up for a window and a cap only")
-    shape = (call.q.shape[2], call.k.shape[2])
-    sides = (sum(shape) if side is None else side for side in (call.left, call.right))
-    return _flex_for(shape, str(call.q.device), *sides, call.softcap)(
-        call.q, call.k, call.v, scale=call.scale
-    )
-
-
-def _slopes_and_documents(*args: Any) -> None:
-    call = reference.with_options(*args)
-    if call.slopes is not None:
-        call.slopes.uniform_(0, 0.5)
-    for ids in (call.q_segments, call.k_segments):
-        if ids is not None:
-            ids.copy_(torch.arange(ids.shape[1]) * 8 // ids.shape[1])
-
-
-def _equal_lengths(q: Tensor, k: Tensor, v: Tensor, slopes: Any, sinks: Any, *tables: Any) -> None:
-    """Pages are handed out in a random order."""
-    q_starts, k_bounds, table, most_queries, most_keys, *_ = tables
-    count = len(q_starts) - 1
-    if len(q) > count * most_queries or (table is None and len(k) > count * most_keys):
-        raise ValueError("a sequence would be longer than the longest")
-    q_starts.copy_(torch.arange(count + 1) * len(q) // count)
-    if table is None:
-        k_bounds.copy_(torch.arange(count + 1) * len(k) // count)
-    else:
-        k_bounds.fill_(min(most_keys, table.shape[1] * k.shape[1]))
-        table.copy_(torch.randperm(table.numel()).view(table.shape) % len(k))
-
-
-def _bind_options_backward(forward: Implementation, grad: Tensor, *saved_and_args: Any) -> Call:
-    q, k, v, *options = saved_and_args[4:]
-    return backward_call(lambda *inputs: forward(*inputs, *options), (q, k, v), (grad,))
-
-
-def _result_and_lse(results: Sequence[Tensor], *_: Any) -> Sequence[Tensor]:
-    """The form of the statistics kept for backward depends on the dtype."""
-    return results[:2]
-
-
-def _declare(op: Op, backward: Op, stock: Implementation, make_valid: Any, **details: Any) -> None:
-    def save_forward(
-        grad: Tensor, grad_lse: Tensor | None, out: Tensor, rows: Tensor, _: bool, *args: Any
-    ) -> None:
-        make_valid(*args)
-        if grad_lse is not None:
-            grad_lse.zero_()
-        if not grad.is_meta:
-            result, _lse, statistics = calls.run(op, *args)
-            out.copy_(result)
-            rows.copy_(statistics)
-
-    tiny, tiny_backward = (functools.partial(x.cases, tiny=True) for x in (op, backward))
-    declare_baseline(op, Baseline(stock, tiny, make_valid=make_valid, comparable=_result_and_lse, **details))
-    details.pop("at_length", None)
-    declare_baseline(
-        backward,
-        Baseline(stock, tiny_backward, make_valid=save_forward, bind=_bind_options_backward, **details),
-    )
-
-
-def _windowed_at_length(dtype: torch.dtype, length: int, width: int) -> Case:
-    heads = width // 64
-    return causal_case(f"length {length}", dtype, (heads, max(heads // 4, 1), length, 64), 1023)
-
-
-_declare(
-    OPS["programmable_attention"],
-    OPS["programmable_attention_backward"],
-    _stock_with_options,
-    _slopes_and_documents,
-    compiled_rivals={"FlexAttention": _flex_with_options},
-    at_length=_windowed_at_length,
-)
-_declare(OPS["varlen_attention"], OPS["varlen_attention_backward"], _stock_varlen, _equal_lengths)
-
-
-def _stock_widened(*args: Any) -> Tensor:
-    call, queries = reference.widened(*args)
-    return queries.pack(_without_flex(replace(call, k=call.k.to(call.q.dtype), v=call.v.to(call.q.dtype))))
-
-
-def _positive(*scales: Tensor | None) -> None:
-    for scale in (x for x in scales if x is not None):
-        scale.as_strided((), ()).fill_(0.75)
-
-
-def _valid_fp8(*args: Any) -> None:
-    _equal_lengths(*args)
-    _positive(*args[14:16])
-
-
-declare_baseline(
-    OPS["fp8_attention"], Baseline(_stock_widened, functools.partial(fp8, tiny=True), make_valid=_valid_fp8)
-)
-declare_baseline(
-    OPS["latent_attention"],
-    Baseline(
-        lambda *args: _stock_widened(*reference.latent_as_fp8(*args)),
-        functools.partial(latent, tiny=True),
-        make_valid=lambda *args: _valid_fp8(*reference.latent_as_fp8(*args)),
-    ),
-)
-
-
-# Attention is timed beside SDPA, each of its fused backends, and FlexAttention.
-
-
-def _sdpa(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float,
-    layout: str,
-) -> Tensor:
-    grouped = q.shape[1] != k.shape[1]
-    # The script's own call may have had a shape that no fused backend takes, such as five dimensions.
-    with sdpa_kernel(SDPBackend.MATH) if ops.is_unfused_in_stock(layout) else contextlib.nullcontext():
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=grouped
-        )
-
-
-def _sdpa_on(backend: SDPBackend, *args: Any) -> Tensor:
-    with sdpa_kernel(backend):
-        in_any_layout: Any = (*args[:-1], "input")
-        return _sdpa(*in_any_layout)
-
-
-@functools.cache
-def _causal_blocks(queries: int, keys: int, device: torch.device) -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    return create_block_mask(lambda batch, head, row, col: row >= col, None, None, queries, keys, str(device))
-
-
-@functools.cache
-def _compiled_flex() -> Implementation:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return compiled(flex_attention)
-
-
-def _flex(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float,
-    *_: str,
-) -> Tensor:
-    if mask is not None or dropout_p:
-        raise NotImplementedError("it takes no mask tensor and no dropout")
-    blocks = _causal_blocks(q.shape[2], k.shape[2], q.device) if causal else None
-    return _compiled_flex()(q, k, v, block_mask=blocks, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-
-
-def _save_forward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *saved_and_options: Any
-) -> None:
-    saved, options = saved_and_options[:3], saved_and_options[3:-1]
-    for tensor, result in zip(saved, calls.run(OPS["attention"], q, k, v, mask, *options), strict=True):
-        tensor.copy_(result)
-
-
-def _bind_backward(
-    forward: Implementation, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, *saved_and_options: Any
-) -> Call:
-    *options, needs_mask = saved_and_options[3:]
-    if needs_mask:
-        # Ours is not yet summed over the mask's broadcast dimensions, so it has no counterpart to compare.
-        with_mask = backward_call(lambda *inputs: forward(*inputs, *options), (q, k, v, mask), (grad,))
-        return lambda: with_mask()[:3]
-    return backward_call(lambda *inputs: forward(*inputs, mask, *options), (q, k, v), (grad,))
-
-
-def _tiny_case(
-    label: str,
-    dtype: torch.dtype,
-    length: int,
-    heads: int,
-    mask: torch.dtype | None = None,
-    drop: float = 0.0,
-) -> Case:
-    q, kv = (dense((1, length, count, 64), dtype).transpose(1, 2) for count in (heads, max(heads // 4, 1)))
-    padding = None if mask is None else dense((1, 1, length, length), mask)
-    return Case(label, (q, kv, kv, padding, drop, mask is None, 0.125, "input"))
-
-
-def _tiny(dtype: torch.dtype) -> Iterator[Case]:
-    yield _tiny_case("tiny causal", dtype, 136, 2)
-    yield _tiny_case("tiny boolean mask", dtype, 24, 2, torch.bool)
-    yield _tiny_case("tiny additive mask dropout", dtype, 40, 1, dtype, 0.25)
-
-
-def _at_length(dtype: torch.dtype, length: int, width: int) -> Case:
-    return _tiny_case(f"length {length}", dtype, length, width // 64)
-
-
-def _at_new_length(case: Case) -> Case:
-    """The same call, longer by a few tokens that no script is likely to have met."""
-    q, k, v, mask, *options = case.args
-    q, k, v = (dense((*x.shape[:2], x.shape[2] + 13, x.shape[3]), x.dtype, x.order) for x in (q, k, v))
-    mask = mask and dense((1, 1, q.shape[2], k.shape[2]), mask.dtype)
-    return Case(case.label, (q, k, v, mask, *options))
-
-
-def _forward_of(case: Case) -> Case:
-    _grad, q, k, v, mask, _out, _rows, _seed, *options, _needs_mask = case.args
-    return Case(case.label, (q, k, v, mask, *options))
-
-
-def _backward_of(case: Case) -> Case:
-    q, k, v, mask, dropout_p, causal, scale, layout = case.args
-    planes = 1 + keeps_peaks(q.dtype, mask.dtype if mask else None, scale)
-    rows, seed = dense((planes, *q.shape[:3]), torch.float32), dense((int(dropout_p > 0),), torch.int64)
-    out = dense((*q.shape[:3], v.shape[3]), q.dtype, q.order)
-    return Case(case.label, (out, q, k, v, mask, out, rows, seed, dropout_p, causal, scale, layout, False))
-
-
-_BACKENDS = {
-    "SDPA flash": functools.partial(_sdpa_on, SDPBackend.FLASH_ATTENTION),
-    "SDPA efficient": functools.partial(_sdpa_on, SDPBackend.EFFICIENT_ATTENTION),
-    "SDPA cuDNN": functools.partial(_sdpa_on, SDPBackend.CUDNN_ATTENTION),
-}
-
-declare_baseline(
-    OPS["attention"],
-    Baseline(
-        _sdpa,
-        _tiny,
-        _BACKENDS,
-        {"FlexAttention": _flex},
-        is_random=lambda q, k, v, mask, dropout_p, *_: dropout_p > 0,
-        comparable=lambda results, *_: results[:1],  # The form of what backward reads depends on the dtype.
-        at_length=_at_length,
-        at_new_length=_at_new_length,
-    ),
-)
-declare_baseline(
-    OPS["attention_backward"],
-    Baseline(
-        _sdpa,
-        lambda dtype: map(_backward_of, _tiny(dtype)),
-        _BACKENDS,
-        {"FlexAttention": _flex},
-        make_valid=_save_forward,
-        bind=_bind_backward,
-        is_random=lambda grad, q, k, v, mask, out, rows, seed, dropout_p, *_: dropout_p > 0,
-        at_new_length=lambda case: _backward_of(_at_new_length(_forward_of(case))),
-        at_length=lambda *sizes: _backward_of(_at_length(*sizes)),
-    ),
-)
-
-
-# Timed beside the two indexed assignments that a script would make.
-
-
-def _assign_to_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Tensor
-) -> None:
-    place = (slots // key_cache.shape[1], slots % key_cache.shape[1])
-    if scales:
-        key, value = (quantized(x, by, key_cache.dtype) for x, by in zip((key, value), scales, strict=True))
-    key_cache[place], value_cache[place] = key[: len(slots)], value[: len(slots)]
-
-
-def _distinct_slots(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Tensor
-) -> None:
-    slots.copy_(torch.randperm(key_cache.shape[0] * key_cache.shape[1])[: len(slots)])
-    _positive(*scales)
-
-
-declare_baseline(
-    OPS["reshape_and_cache"],
-    Baseline(
-        _assign_to_cache,
-        functools.partial(reshape_and_cache, tiny=True),
-        make_valid=_distinct_slots,
-        comparable=lambda results, key, value, key_cache, value_cache, *_: (key_cache, value_cache),
-    ),
-)

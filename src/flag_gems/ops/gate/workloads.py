@@ -16,7 +16,9 @@ from flag_gems.runtime.baseline import (
     backward_call,
     compiled,
     declare_baseline,
+    never,
     plain_baseline,
+    rewriting,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -92,4 +94,7 @@ declare_baseline(
         bind=_bind_backward,
     ),
 )
-declare_baseline(OPS["gated_backward_and_product"], plain_baseline(OPS["gated_backward_and_product"]))
+declare_baseline(
+    OPS["gated_backward_and_product"],
+    plain_baseline(OPS["gated_backward_and_product"], times_stock=never, work=rewriting(0)),
+)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
-from flag_gems.runtime.baseline import Baseline, declare_baseline, plain_baseline
+from flag_gems.runtime.baseline import Baseline, Work, declare_baseline, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -145,6 +146,16 @@ def _uneven_groups(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor | Non
         offsets[-1] = length
 
 
+def _nonempty_groups(work: Work, a: TensorSpec, b: TensorSpec, offsets: Any = None, *_: object) -> Work:
+    """A group with no rows leaves its matrix unread."""
+    if offsets is None or b.ndim != 3:
+        return work
+    ends = torch.empty(offsets.shape, dtype=torch.int64)
+    _uneven_groups(torch.empty(a.shape, device="meta"), torch.empty(b.shape, device="meta"), ends)
+    empty = int((ends.diff(prepend=ends.new_zeros(1)) == 0).sum())
+    return replace(work, read=work.read - b.nbytes // b.shape[0] * empty)
+
+
 def _separate_gate(x: torch.Tensor, gate: Any, up: Any, gate_bias: Any, up_bias: Any, activation: str) -> Any:
     """What an MLP runs when it is not fused, and so what a table must have the fused product ahead of."""
     return calls.run(OPS["gated"], F.linear(x, gate, gate_bias), F.linear(x, up, up_bias), activation)
@@ -156,7 +167,9 @@ declare_baseline(
 )
 declare_baseline(OPS["gemm"], plain_baseline(OPS["gemm"]))
 declare_baseline(OPS["epilogue_backward"], plain_baseline(OPS["epilogue_backward"]))
-declare_baseline(OPS["grouped_mm"], plain_baseline(OPS["grouped_mm"], make_valid=_uneven_groups))
+declare_baseline(
+    OPS["grouped_mm"], plain_baseline(OPS["grouped_mm"], make_valid=_uneven_groups, work=_nonempty_groups)
+)
 declare_baseline(OPS["mm"], Baseline(torch.mm, _tiny_mm, at_length=_mm_at_length))
 declare_baseline(OPS["bmm"], Baseline(torch.bmm, lambda dtype: [Case("tiny", _batched(dtype))]))
 declare_baseline(

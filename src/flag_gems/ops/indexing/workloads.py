@@ -1,13 +1,14 @@
 """Gathers and scatters at real models' shapes, and what they are timed beside."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.baseline import Work, declare_baseline, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -149,6 +150,45 @@ _MAKERS: dict[Callable[..., None], Sequence[str]] = {
     _bags: ("embedding_bag", "embedding_bag_forward_only"),
 }
 
+
+# Lookups and updates touch only the elements that are named.
+
+
+def _looked_up(work: Work, x: TensorSpec, *_: Any, **__: Any) -> Work:
+    return replace(work, read=work.read - max(x.nbytes - work.written, 0))
+
+
+def _bagged(work: Work, weight: TensorSpec, indices: TensorSpec, *_: Any) -> Work:
+    unread_rows = max(weight.shape[0] - indices.numel, 0)
+    return replace(work, read=work.read - unread_rows * weight.shape[1] * weight.dtype.itemsize)
+
+
+def _put(
+    work: Work, x: TensorSpec, subscripts: Any, values: TensorSpec, accumulate: bool = False, *_: Any
+) -> Work:
+    """Memory moves in whole sectors, so a mask of every other element touches all of x."""
+    touched = (
+        x.nbytes if any(y and y.dtype == torch.bool for y in subscripts) else min(values.nbytes, x.nbytes)
+    )
+    return replace(work, read=work.read - x.nbytes + touched * accumulate, written=touched)
+
+
+def _half_scattered(work: Work, x: TensorSpec, mask: TensorSpec, source: TensorSpec) -> Work:
+    moved = min(x.nbytes // 2, source.nbytes)
+    return replace(work, read=mask.nbytes + moved, written=moved)
+
+
+_WORK: dict[str, Callable[..., Work]] = {
+    "gather": _looked_up,
+    "index": _looked_up,
+    "index_select": _looked_up,
+    "embedding_bag": _bagged,
+    "embedding_bag_forward_only": _bagged,
+    "index_put_impl_": _put,
+    "masked_scatter_": _half_scattered,
+}
+
 for _make_valid, _names in _MAKERS.items():
     for _name in _names:
-        declare_baseline(OPS[_name], plain_baseline(OPS[_name], make_valid=_make_valid))
+        _details = {"work": _WORK[_name]} if _name in _WORK else {}
+        declare_baseline(OPS[_name], plain_baseline(OPS[_name], make_valid=_make_valid, **_details))

@@ -15,10 +15,13 @@ from flag_gems.runtime import calls
 from flag_gems.runtime.baseline import (
     Call,
     Implementation,
+    Work,
     backward_call,
     compiled,
     declare_baseline,
+    never,
     plain_baseline,
+    rewriting,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -146,7 +149,7 @@ def _stock(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, widen: bool, *options: Any
 ) -> tuple[Tensor]:
     ignore_index, smoothing, softcap, z_loss, scale = options
-    if softcap or z_loss or scale != 1:
+    if not _pytorch_has(softcap, z_loss, scale):
         return (cross_entropy_reference(x, target, weight, reduction, widen, *options)[0],)
     if widen:  # As transformers does.
         x, weight = x.float(), None if weight is None else weight.float()
@@ -193,6 +196,20 @@ def _with_first_argument(
     return [written, *results]
 
 
+def _picking(work: Work, x: TensorSpec, target: TensorSpec, *_: Any) -> Work:
+    """It reads one element of each row."""
+    return replace(work, read=work.read - x.nbytes + target.numel * x.dtype.itemsize)
+
+
+def _accumulating(work: Work, total: TensorSpec, a: TensorSpec, b: TensorSpec, first: bool) -> Work:
+    return Work(work.flops, work.read - total.nbytes * first, total.nbytes, a.dtype)
+
+
+def _pytorch_has(softcap: float, z_loss: float, scale: float) -> bool:
+    return not softcap and not z_loss and scale == 1
+
+
+declare_baseline(OPS["nll_loss_forward"], plain_baseline(OPS["nll_loss_forward"], work=_picking))
 declare_baseline(
     OPS["binary_cross_entropy"],
     plain_baseline(OPS["binary_cross_entropy"], make_valid=_probabilities),
@@ -208,6 +225,7 @@ declare_baseline(
     replace(
         # What rounding took from the log-sum-exp is each side's own.
         plain_baseline(OPS["cross_entropy"], make_valid=_positive_weights, comparable=lambda x, *_: x[:3]),
+        times_stock=lambda *args: _pytorch_has(*args[7:10]),
         **_AGAINST,
     ),
 )
@@ -215,11 +233,20 @@ declare_baseline(
     OPS["cross_entropy_backward"],
     replace(
         plain_baseline(OPS["cross_entropy_backward"], make_valid=_save_forward, bind=_bind_backward),
+        times_stock=lambda *args: _pytorch_has(*args[8:11]),
         **_AGAINST,
     ),
 )
-for _op in (OPS["cross_entropy_in_place"], OPS["accumulate_product"]):
-    declare_baseline(_op, plain_baseline(_op, comparable=_with_first_argument))
+declare_baseline(
+    OPS["cross_entropy_in_place"],
+    plain_baseline(
+        OPS["cross_entropy_in_place"], comparable=_with_first_argument, times_stock=never, work=rewriting(0)
+    ),
+)
+declare_baseline(
+    OPS["accumulate_product"],
+    plain_baseline(OPS["accumulate_product"], comparable=_with_first_argument, work=_accumulating),
+)
 declare_baseline(
     OPS["project_logits"],
     replace(
@@ -237,5 +264,11 @@ def divergence(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 declare_baseline(
-    OPS["divergence"], plain_baseline(OPS["divergence"], comparable=lambda results, x, *_: [*results, x])
+    OPS["divergence"],
+    plain_baseline(
+        OPS["divergence"],
+        comparable=lambda results, x, *_: [*results, x],
+        times_stock=never,
+        work=lambda work, x, teacher, factors, overwrites, *_: rewriting(0)(work, x) if overwrites else work,
+    ),
 )

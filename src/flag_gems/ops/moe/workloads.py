@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from flag_gems.runtime.baseline import (
     Baseline,
     Call,
     Implementation,
+    Work,
     backward_call,
     declare_baseline,
+    never,
     plain_baseline,
 )
 from flag_gems.runtime.registry import Case
@@ -120,6 +123,20 @@ def _route(
         expert_map.copy_(torch.arange(len(expert_map)))
 
 
+def _chosen_experts(
+    work: Work,
+    x: TensorSpec,
+    w1: TensorSpec,
+    w2: TensorSpec,
+    weights: TensorSpec,
+    ids: TensorSpec,
+    *_: object,
+) -> Work:
+    """An expert that no token chooses is not read. This is their expected share under `_route`."""
+    idle = max(1 - ids.shape[1] / w1.shape[0], 0) ** x.shape[0]
+    return replace(work, read=work.read - round(idle * (w1.nbytes + w2.nbytes)))
+
+
 declare_baseline(
     OPS["topk_softmax"],
     Baseline(_softmax_then_topk, functools.partial(topk_softmax, tiny=True), comparable=_whichever_tie),
@@ -132,11 +149,12 @@ def _random_ids(ids: Tensor, experts: int, *_: object) -> None:
 
 
 declare_baseline(
-    OPS["moe_align_block_size"], plain_baseline(OPS["moe_align_block_size"], make_valid=_random_ids)
+    OPS["moe_align_block_size"],
+    plain_baseline(OPS["moe_align_block_size"], make_valid=_random_ids, times_stock=never),
 )
 declare_baseline(
     OPS["fused_experts"],
-    Baseline(_grouped, functools.partial(fused_experts, tiny=True), make_valid=_route),
+    Baseline(_grouped, functools.partial(fused_experts, tiny=True), make_valid=_route, work=_chosen_experts),
 )
 
 
@@ -153,7 +171,9 @@ def _bind_backward(forward: Implementation, grad: Tensor, projected: Tensor, wan
 
 declare_baseline(
     OPS["trained_experts"],
-    Baseline(_grouped, functools.partial(trained_experts, tiny=True), make_valid=_route),
+    Baseline(
+        _grouped, functools.partial(trained_experts, tiny=True), make_valid=_route, work=_chosen_experts
+    ),
 )
 declare_baseline(
     OPS["trained_experts_backward"],

@@ -18,6 +18,7 @@ from flag_gems.runtime.baseline import (
     compiled,
     declare_baseline,
     plain_baseline,
+    rewriting,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -250,7 +251,13 @@ _COMPILED = {"torch.compile": compiled(_stock)}
 declare_baseline(OPS["rms_norm"], Baseline(_stock, _tiny, _LIGER, _COMPILED, at_length=_at_length))
 declare_baseline(
     OPS["fused_add_rms_norm"],
-    Baseline(_stock_in_place, _tiny_in_place, _LIGER, {"torch.compile": compiled(_stock_in_place)}),
+    Baseline(
+        _stock_in_place,
+        _tiny_in_place,
+        _LIGER,
+        {"torch.compile": compiled(_stock_in_place)},
+        work=rewriting(0, 1),
+    ),
 )
 declare_baseline(
     OPS["rms_norm_backward"],

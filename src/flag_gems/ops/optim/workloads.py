@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.optim import foreach_ops
-from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.baseline import Work, declare_baseline, plain_baseline, rewriting
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -86,6 +86,11 @@ def _params_and_moments(results: Sequence[Tensor], *lists: Tensors, **options: A
     return [x for tensors in lists for x in tensors]
 
 
+def _adams_work(work: Work, *lists: Any, **options: Any) -> Work:
+    unscaled_grads = [] if options.get("grad_scale") is None else [1]
+    return rewriting(0, 2, 3, 4, *unscaled_grads)(work, *lists)
+
+
 def _stock_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> None:
     """CUDA has no kernel for bf16."""
     if grads[0].is_cuda and grads[0].dtype == torch.bfloat16:
@@ -96,14 +101,20 @@ def _stock_unscale(grads: Tensors, found_inf: Tensor, inverse_scale: Tensor) -> 
 
 for _op in OPS.values():
     if _op.planner.__module__ == foreach_ops.__name__:
-        _results = {"comparable": _first_list} if _op.writes else {}
-        declare_baseline(_op, plain_baseline(_op, make_valid=_positive, **_results))
+        _details: dict[str, Any] = {"comparable": _first_list} if _op.writes else {}
+        if _op.writes and _op.name != "foreach_zero_":
+            _details["work"] = rewriting(0)
+        declare_baseline(_op, plain_baseline(_op, make_valid=_positive, **_details))
 for _op in (OPS["fused_adam_"], OPS["fused_adamw_"]):
-    declare_baseline(_op, plain_baseline(_op, make_valid=_mid_training, comparable=_params_and_moments))
+    declare_baseline(
+        _op, plain_baseline(_op, make_valid=_mid_training, comparable=_params_and_moments, work=_adams_work)
+    )
 declare_baseline(
     OPS["amp_foreach_non_finite_check_and_unscale_"],
     replace(
-        plain_baseline(OPS["amp_foreach_non_finite_check_and_unscale_"], comparable=_first_list),
+        plain_baseline(
+            OPS["amp_foreach_non_finite_check_and_unscale_"], comparable=_first_list, work=rewriting(0)
+        ),
         stock=_stock_unscale,
     ),
 )
@@ -113,5 +124,6 @@ declare_baseline(
         OPS["adam_step"],
         make_valid=lambda params, grads, means, squares, *_: _positive(squares),
         comparable=lambda results, params, grads, means, squares, *_: [*params, *means, *squares],
+        work=rewriting(0, 2, 3),
     ),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.quantized import ops
 from flag_gems.ops.quantized.products import scale_order, scale_shape
-from flag_gems.runtime.baseline import declare_baseline, plain_baseline
+from flag_gems.runtime.baseline import declare_baseline, never, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -95,7 +95,7 @@ def int8_linear(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
         yield Case(f"up {rows} rows", (dense((rows, k), dtype), weight, scale, None))
 
 
-# 8-bit products are timed beside ATen's. Where it has none, they are timed beside a dequantised product.
+# 8-bit products are timed beside ATen's. An INT8 weight is timed beside dequantising it first.
 
 
 def _fill_integers(*args: Any) -> None:
@@ -125,13 +125,11 @@ def _dequantized(results: Any, *_: Any) -> list[Tensor]:
     return [ops.dequantize(*results), results[1].clone()]
 
 
-declare_baseline(OPS["quantize"], plain_baseline(OPS["quantize"], comparable=_dequantized))
+declare_baseline(OPS["quantize"], plain_baseline(OPS["quantize"], comparable=_dequantized, times_stock=never))
 for _op, _stock in ((OPS["scaled_mm"], _scaled_mm), (OPS["scaled_mm_v2"], _scaled_mm_v2)):
     declare_baseline(_op, dataclasses.replace(plain_baseline(_op), stock=_stock))
-for _op in (
-    OPS["quantized_mm"],
-    OPS["int_mm"],
-    OPS["weight_int8pack_mm"],
-    OPS["int8_linear"],
-):
+declare_baseline(
+    OPS["quantized_mm"], plain_baseline(OPS["quantized_mm"], make_valid=_fill_integers, times_stock=never)
+)
+for _op in (OPS["int_mm"], OPS["weight_int8pack_mm"], OPS["int8_linear"]):
     declare_baseline(_op, plain_baseline(_op, make_valid=_fill_integers))

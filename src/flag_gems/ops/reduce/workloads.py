@@ -84,3 +84,13 @@ def _set_every_other(x: Tensor, size: int) -> None:
 
 
 declare_baseline(OPS["nonzero"], plain_baseline(OPS["nonzero"], make_valid=_set_every_other))
+
+
+def _exact_cumsum(x: Tensor, dim: int, **options: Any) -> Tensor:
+    """CUDA keeps the running sum in the result's dtype, so in bf16 it stops growing by small terms."""
+    if not x.is_floating_point() or options.get("dtype"):
+        return torch.cumsum(x, dim, **options)
+    return x.double().cumsum(dim)
+
+
+declare_baseline(OPS["cumsum"], plain_baseline(OPS["cumsum"], exact=_exact_cumsum))

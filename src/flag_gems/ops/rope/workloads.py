@@ -17,6 +17,8 @@ from flag_gems.runtime.baseline import (
     backward_call,
     compiled,
     declare_baseline,
+    never,
+    rewriting,
 )
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
@@ -156,7 +158,9 @@ declare_baseline(OPS["rope"], Baseline(_stock, _tiny, _LIGER, _COMPILED, _make_v
 declare_baseline(
     OPS["rope_backward"], Baseline(_stock, _tiny, _LIGER, _COMPILED, _make_valid, _bind_backward)
 )
-declare_baseline(OPS["rope_"], Baseline(_stock, _tiny_in_place, {}, _COMPILED, _make_valid))
+declare_baseline(
+    OPS["rope_"], Baseline(_stock, _tiny_in_place, {}, _COMPILED, _make_valid, work=rewriting(0, 1))
+)
 declare_baseline(
     OPS["norm_rope"],
     Baseline(
@@ -164,5 +168,6 @@ declare_baseline(
         functools.partial(norm_rope, tiny=True),
         {},
         {"torch.compile": compiled(ops.norm_rope_reference)},
+        times_stock=never,
     ),
 )

@@ -153,7 +153,7 @@ def csr_mm(
     bits = f"{values.dtype.itemsize * 8}bit index{columns.dtype.itemsize * 8}"
     tile = ctx.choose(f"{bits} {sizes}", default, lambda: candidates(default))
     ctx.flops += 2 * entries * width
-    ctx.why_slower = "not measured against the vendor's sparse library"
+    ctx.why_slower = "the vendor's sparse library is expected to be faster"
 
     chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
     partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None

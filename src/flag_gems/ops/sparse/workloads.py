@@ -3,14 +3,16 @@
 import functools
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.sparse import csr_ops, ops
-from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline, plain_baseline
+from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline, never, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -97,6 +99,12 @@ def _bind_matrix(
     return functools.partial(product, matrix, dense, bias, beta, alpha)
 
 
+def _exact_product(*args: Any, **kwargs: Any) -> Tensor:
+    """In a half type, cuSPARSE's sum of a long row is several roundings off."""
+    args, kwargs = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
+    return _bind_matrix(_sparse_product, *args, **kwargs)()
+
+
 def _random_positions(values: Tensor, positions: Tensor) -> None:
     positions.copy_(ops.pack_2_4_reference(values.new_empty(len(values), 2 * values.shape[1]).normal_())[1])
 
@@ -114,10 +122,13 @@ declare_baseline(
         functools.partial(csr_mm, tiny=True),
         make_valid=_skewed_graph,
         bind=_bind_matrix,
+        exact=_exact_product,
     ),
 )
-declare_baseline(OPS["pack_2_4"], plain_baseline(OPS["pack_2_4"]))
-declare_baseline(OPS["unpack_2_4"], plain_baseline(OPS["unpack_2_4"], make_valid=_random_positions))
+declare_baseline(OPS["pack_2_4"], plain_baseline(OPS["pack_2_4"], times_stock=never))
+declare_baseline(
+    OPS["unpack_2_4"], plain_baseline(OPS["unpack_2_4"], make_valid=_random_positions, times_stock=never)
+)
 declare_baseline(
     OPS["linear_2_4"],
     Baseline(

@@ -108,7 +108,7 @@ def on_triton(engine: Engine, op: Op) -> Binder:
 
 
 class Check:
-    """Holds PyTorch's results for one workload."""
+    """Holds the right results for one workload: PyTorch's, or the baseline's exact ones."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload, self._device = workload, device
@@ -117,6 +117,8 @@ class Check:
         self.is_random = baseline.is_random(*args, **kwargs)
         if self.is_random:
             results = workload.op.reference(*args, **kwargs)
+        elif baseline.exact:
+            results = baseline.exact(*args, **kwargs)
         else:
             results = baseline.bind(baseline.stock, *args, **kwargs)()
         self._wanted = baseline.comparable(_as_tuple(results), *args, **kwargs)
