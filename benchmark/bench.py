@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flag_gems.runtime.baseline import Call
+from flag_gems.runtime.engine import current_engine
 from flag_gems.toolkit.measure.clocks import Clock, interleaved
 
 Samples = dict[str, list[float]]
@@ -43,6 +44,9 @@ class Bench:
             self.ceilings["copy"] = 2 * source.nbytes / self._median(copy)
         if not flops:
             return moved_bytes / self.ceilings["copy"]
+        if dtype == torch.int8 and "float8_e4m3fn" in current_engine().executor.target(self.device).dtypes:
+            # The matrix units take both at one rate, of which `_int_mm` reaches two thirds.
+            dtype = torch.float8_e4m3fn
         name = "tf32" if tf32 and dtype == torch.float32 else str(dtype).removeprefix("torch.")
         if name not in self.ceilings:
             side = 16 if self.interpreted else 8192

@@ -19,6 +19,12 @@ def verdict(old: Row, new: Row) -> str:
     return "slower" if ratio > 1 + noise else "faster" if 1 / ratio > 1 + noise else ""
 
 
+def _speedup(old: Row, new: Row, side: str) -> str:
+    return (
+        f"{old.seconds[side] / new.seconds[side]:.2f}x" if side in old.seconds and side in new.seconds else ""
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmark.compare", description=__doc__)
     parser.add_argument("old", type=Path)
@@ -37,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     table = Table(*headings, box=None, pad_edge=False)
     for was, now in pairs:
         times = (f"{row.seconds[OURS] * 1e6:,.1f}" for row in (was, now))
-        ratios = (f"{was.seconds[name] / now.seconds[name]:.2f}x" for name in (OURS, STOCK))
+        ratios = (_speedup(was, now, name) for name in (OURS, STOCK))
         table.add_row(now.op, now.case, now.dtype, now.clock, *times, *ratios, verdict(was, now))
     out = console()
     out.print(table, soft_wrap=False)

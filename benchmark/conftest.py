@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmark.bench import Bench, Samples
-from benchmark.op_timing import dtype_of
 from benchmark.run_file import OURS, Row
 from benchmark.session import Session
-from benchmark.tables import case_table
+from benchmark.step_tables import speedup_table, time_table
+from benchmark.tables import Cells, case_table
 from flag_gems.ops.baselines import BASELINES
+from flag_gems.toolkit.measure.work import dtype_of
 
 _SESSION = pytest.StashKey[Session]()
 
@@ -31,6 +32,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--compile", choices=("yes", "no"), help="time torch.compile and FlexAttention (default: on a device)"
     )
+    add("--job", action="append", metavar="NAME", help="only this job's steps; may be repeated")
+    add("--side", action="append", metavar="NAME", help="whose steps, beside stock and ours; may be repeated")
+    add("--warm", choices=("yes", "no"), default="yes", help="compile the steps in parallel first (default)")
+    add("--profile", metavar="FOLDER", help="for each job and side, write a step's heaviest kernels here")
     add("--results", metavar="PATH", help="a new file, or a folder for one (default: benchmark/results/)")
     add("--commit", metavar="ID", help="the commit to name in the results, for a copy with no .git")
 
@@ -48,7 +53,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if not {"workload", "growing_op", "bench_dtype"} & set(metafunc.fixturenames):
+    if not {"workload", "growing_op", "bench_dtype", "job_name"} & set(metafunc.fixturenames):
         return
     session = _session(metafunc.config)
     if "workload" in metafunc.fixturenames:
@@ -57,6 +62,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "growing_op" in metafunc.fixturenames:
         ops = [op for op in session.ops if BASELINES[op.name].at_length]
         metafunc.parametrize("growing_op", ops, ids=lambda op: op.name)
+    if "job_name" in metafunc.fixturenames:
+        metafunc.parametrize("job_name", session.jobs)
     if "bench_dtype" in metafunc.fixturenames:
         metafunc.parametrize("bench_dtype", session.dtypes, ids=lambda dtype: str(dtype)[6:])
 
@@ -65,10 +72,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     """An option that narrows the run leaves out the suites that it does not apply to."""
     options = config.option
     only_ops = options.shapes or options.clock == "host" or options.size == "tiny"
+    only_steps = options.job or options.side
     unwanted = {
-        "test_growth.py": only_ops,
+        "test_ops.py": only_steps,
+        "test_growth.py": only_ops or only_steps,
         "test_training.py": only_ops or options.op,
-        "test_host_time.py": options.shapes or options.op,
+        "test_host_time.py": options.shapes or options.op or only_steps,
     }
     ours = [item for item in items if "keep" in getattr(item, "fixturenames", ())]
     left_out = [item for item in items if unwanted.get(item.path.name)]
@@ -85,6 +94,11 @@ _replayed = [0.0]
 
 def _read_replay() -> float:
     return _replayed[0]
+
+
+@pytest.fixture(scope="session")
+def bench_session(request: pytest.FixtureRequest) -> Session:
+    return _session(request.config)
 
 
 @pytest.fixture
@@ -140,12 +154,20 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if session.self_test:
         write(f"Self-test of {len(rows)} cases. The interpreter's timings are not speed, so none is kept.")
         return
-    headings, *lines = case_table(rows)
+    if cases := [row for row in rows if row.suite != "training"]:
+        write(_aligned(case_table(cases)))
+    if any(row.suite == "training" for row in rows):
+        write(_aligned(time_table([session.run])))
+        write(_aligned(speedup_table([session.run])))
+    write(f"Saved in {session.path}")
+
+
+def _aligned(cells: Cells) -> str:
+    headings, *lines = cells
     table = Table(*headings, box=None, pad_edge=False)
     for line in lines:
         table.add_row(*line)
     console = Console(width=220, markup=False, color_system=None)
     with console.capture() as captured:
         console.print(table)
-    write("\n".join(line.rstrip() for line in captured.get().splitlines()))
-    write(f"Saved in {session.path}")
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

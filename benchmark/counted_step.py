@@ -27,6 +27,8 @@ _DEVICE, _DTYPE = torch.device("cuda"), torch.bfloat16
 _FULL = JOBS["full"]
 _SMOLLM3 = {name: x for name, x in _FULL.sizes.items() if name != "rope_parameters"} | {"pad_token_id": 0}
 COUNTED = JOBS | {
+    "lora": replace(JOBS["lora"], batch=4),
+    "packed": replace(JOBS["packed"], batch=4, length=2048),
     "short": replace(_FULL, title="Llama-3.2-1B, where the host bounds the step", batch=1, length=512),
     "smollm3": replace(_FULL, title="SmolLM3 at Llama-3.2-1B's sizes", family="smollm3", sizes=_SMOLLM3),
     "gpt-fast": replace(_FULL, title="A Llama in gpt-fast's style, with no output layer", family="gpt-fast"),

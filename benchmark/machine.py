@@ -25,7 +25,7 @@ def new_run(target: Target, commit: str | None) -> Run:
         "hip": torch.version.hip,
         "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
     }
-    versions |= {name: installed_version(name) for name in ("flagtree", "transformers", "liger-kernel")}
+    versions |= {x: installed_version(x) for x in ("flagtree", "transformers", "peft", "liger-kernel")}
     return Run(
         chip=target.device_name or target.name,
         backend=active_backend().name,

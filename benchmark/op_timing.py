@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 import torch._functorch.config
-from torch.utils._pytree import tree_leaves
 
 from benchmark.bench import Bench, Samples, spreads, why_absent
 from benchmark.host_path import sample_host_time
@@ -15,7 +14,6 @@ from benchmark.run_file import OURS, STOCK, Row
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.runtime.engine import Refusal, current_engine
 from flag_gems.runtime.shapes_file import Workload
-from flag_gems.runtime.specs import TensorSpec
 from flag_gems.toolkit.measure.check import (
     Binder,
     Check,
@@ -25,11 +23,7 @@ from flag_gems.toolkit.measure.check import (
     torch_settings,
 )
 from flag_gems.toolkit.measure.clocks import medians
-
-
-def dtype_of(workload: Workload) -> torch.dtype:
-    arguments = tree_leaves((workload.case.args, workload.case.kwargs))
-    return next(x.dtype for x in arguments if isinstance(x, TensorSpec))
+from flag_gems.toolkit.measure.work import dtype_of, least_work
 
 
 def time_op(bench: Bench, workload: Workload, suite: str = "ops") -> tuple[Row, Samples]:
@@ -42,13 +36,16 @@ def time_op(bench: Bench, workload: Workload, suite: str = "ops") -> tuple[Row, 
         binders, absent = _checked(bench, workload)
         args, kwargs = scratch_arguments(workload, bench.device)
         calls = {name: bind(*args, **kwargs) for name, bind in binders.items()}
+        if not BASELINES[op.name].times_stock(*args, **kwargs):
+            del calls[STOCK]
+        work = least_work(workload, plan)
         if bench.clock_name == "host":
             samples = sample_host_time(bench, workload, calls, lambda: binders[STOCK](*args, **kwargs))
         else:
             samples = bench.sample(calls)
         of_ceiling = None
         if bench.clock_name == "device":
-            least = bench.least_seconds(plan.flops, plan.least_bytes, dtype, workload.tf32)
+            least = bench.least_seconds(work.flops, work.bytes, work.dtype, workload.tf32)
             of_ceiling = round(least / medians(samples)[OURS], 4)
         peaks = bench.peak_bytes(calls, beyond_inputs=True)
     row = Row(
@@ -61,8 +58,8 @@ def time_op(bench: Bench, workload: Workload, suite: str = "ops") -> tuple[Row, 
         spreads(samples),
         absent,
         peaks,
-        plan.flops,
-        plan.least_bytes,
+        work.flops,
+        work.bytes,
         of_ceiling=of_ceiling,
         tuned=bool(plan.choice and plan.choice.measured),
     )

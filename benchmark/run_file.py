@@ -71,6 +71,8 @@ class Run:
     versions: dict[str, str]
     ceilings: dict[str, float] = field(default_factory=dict)
     """Bytes a second under "copy", and operations a second under each dtype."""
+    notes: list[str] = field(default_factory=list)
+    """What limits this run's figures. The report prints them for as long as it uses the run."""
     rows: list[Row] = field(default_factory=list)
 
 
@@ -96,7 +98,7 @@ def read_run(path: Path) -> Run:
 
 def _row(number: int, values: Any) -> Row:
     row = Row(**values)
-    times = [row.seconds.get(OURS), row.seconds.get(STOCK), *row.seconds.values()]
+    times = [row.seconds.get(OURS), *row.seconds.values()]
     if not all(isinstance(time, int | float) and 0 < time < math.inf for time in times):
-        raise ValueError(f"row {number}: seconds must hold {OURS} and {STOCK}, and only numbers above 0")
+        raise ValueError(f"row {number}: seconds must hold {OURS}, and only numbers above 0")
     return row

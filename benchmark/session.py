@@ -1,6 +1,7 @@
 """One `pytest benchmark` run: what its options select, and where its rows go."""
 
 import functools
+import importlib.util
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from benchmark.bench import Bench
 from benchmark.machine import new_run
 from benchmark.run_file import RESULTS, Row, write_run
 from flag_gems.backends import ConfigError, active_backend
-from flag_gems.backends.files import UnknownNameError
+from flag_gems.backends.files import UnknownNameError, not_among
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.shapes_file import Workload, read_shapes
 from flag_gems.toolkit.measure.clocks import HostClock, device_clock, local_device, training_dtype
@@ -40,6 +41,7 @@ class Session:
         try:
             self.ops = selected_ops(options.op)
             self.workloads = self._workloads()
+            self.jobs, self.sides = self._steps()
         except (ConfigError, UnknownNameError) as error:
             raise pytest.UsageError(str(error)) from None
         self.run = new_run(self.target, options.commit)
@@ -60,6 +62,24 @@ class Session:
             raise ConfigError(f"{self.options.shapes} has no call of the ops that --op names")
         return found
 
+    def _steps(self) -> tuple[list[str], list[str]]:
+        """The names of the jobs and of the sides."""
+        if not importlib.util.find_spec("transformers"):
+            return [], []
+        from benchmark.jobs import JOBS
+        from benchmark.sides import ALWAYS, SIDES
+
+        for kind, table in (("job", JOBS), ("side", SIDES)):
+            for name in getattr(self.options, kind) or ():
+                if name not in table:
+                    raise UnknownNameError(f"there is no {kind} {name!r}; {not_among(name, table)}")
+        sides = self.options.side or ["liger", *["compiled"] * self.compiles_rivals]
+        return list(dict.fromkeys(self.options.job or JOBS)), list(dict.fromkeys([*ALWAYS, *sides]))
+
+    @property
+    def compiles_rivals(self) -> bool:
+        return (self.options.compile or ("no" if self.device.type == "cpu" else "yes")) == "yes"
+
     @functools.cached_property
     def bench(self) -> Bench:
         host = self.options.clock == "host"
@@ -69,7 +89,7 @@ class Session:
             HostClock(module, 1 if self.self_test else 20) if host else device_clock(self.device),
             self.options.clock,
             0 if self.self_test else _SECONDS_A_CASE[self.options.size],
-            (self.options.compile or ("no" if self.device.type == "cpu" else "yes")) == "yes",
+            self.compiles_rivals,
             self.run.ceilings,
         )
 

@@ -2,25 +2,19 @@
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from benchmark.run_file import OURS, STOCK, Row
 
 Cells = list[list[str]]
 
-NOT_MEASURED = "not measured"
-
 
 def _others(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys([STOCK, *(name for row in rows for name in row.speedups)]))
+    return list(dict.fromkeys(name for row in rows for name in row.speedups))
 
 
-def _ratio(value: float | None) -> str:
+def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
-
-
-def _gibibytes(count: int | None) -> str:
-    return "" if count is None else f"{count / 2**30:.1f} GiB"
 
 
 def case_table(rows: Sequence[Row]) -> Cells:
@@ -35,56 +29,42 @@ def case_table(rows: Sequence[Row]) -> Cells:
                 f"{row.seconds[OURS] * 1e6:,.1f}",
                 row.rate,
                 "" if row.of_ceiling is None else f"{row.of_ceiling:.0%}",
-                *(_ratio(row.speedups.get(name)) for name in others),
+                *(ratio(row.speedups.get(name)) for name in others),
             ]
             for row in rows
         ),
     ]
 
 
-def summary_table(ops: Iterable[str], rows: Sequence[Row]) -> Cells:
-    """Geometric means, with a line for each of `ops` whether or not it was measured."""
-    others = _others(rows)
-    cells = [
-        ["Op", "Dtype", "Cases", "Tuned", "Of ceiling", "Worst vs PyTorch", *(f"vs {n}" for n in others)]
-    ]
-    for op in dict.fromkeys([*ops, *(row.op for row in rows)]):
-        dtypes = sorted({row.dtype for row in rows if row.op == op})
-        if not dtypes:
-            cells.append([op, "", "0", "", *[NOT_MEASURED] * 3, *[""] * (len(others) - 1)])
-        for dtype in dtypes:
-            group = [row for row in rows if (row.op, row.dtype) == (op, dtype)]
-            shares = [row.of_ceiling for row in group if row.of_ceiling]
-            cells.append(
-                [
-                    op,
-                    dtype,
-                    str(len(group)),
-                    str(sum(row.tuned for row in group)),
-                    f"{statistics.geometric_mean(shares):.0%}" if shares else "",
-                    _ratio(min(row.speedups[STOCK] for row in group)),
-                    *(_mean_speedup(group, name) for name in others),
-                ]
-            )
+def summary_table(rows: Sequence[Row]) -> Cells:
+    """Geometric means over each op's cases."""
+    cells = [["Op", "Dtype", "Cases", "Of ceiling", "vs PyTorch", "Worst case", "Fastest rival", "vs rival"]]
+    for op, dtype in dict.fromkeys((row.op, row.dtype) for row in rows):
+        group = [row for row in rows if (row.op, row.dtype) == (op, dtype)]
+        shares = [row.of_ceiling for row in group if row.of_ceiling]
+        ratios = {name: [x.speedups[name] for x in group if name in x.speedups] for name in _others(group)}
+        stock = ratios.pop(STOCK, [])
+        rival = min(ratios, key=lambda name: statistics.geometric_mean(ratios[name]), default="")
+        cells.append(
+            [
+                op,
+                dtype,
+                str(len(group)),
+                f"{statistics.geometric_mean(shares):.0%}" if shares else "",
+                _mean(stock, len(group)),
+                ratio(min(stock, default=None)),
+                rival,
+                _mean(ratios.get(rival, []), len(group)),
+            ]
+        )
     return cells
 
 
-def _mean_speedup(rows: Sequence[Row], name: str) -> str:
-    found = [row.speedups[name] for row in rows if name in row.speedups]
-    if not found:
+def _mean(ratios: Sequence[float], cases: int) -> str:
+    if not ratios:
         return ""
-    part = f" ({len(found)} of {len(rows)})" if len(found) < len(rows) else ""
-    return _ratio(statistics.geometric_mean(found)) + part
-
-
-def training_table(rows: Sequence[Row]) -> Cells:
-    cells = [["Model", "Batch", "Dtype", "With", "Tokens/s", "vs PyTorch", "vs Liger", "Peak memory"]]
-    for row in rows:
-        for name, seconds in row.seconds.items():
-            rivals = (row.seconds.get(rival) for rival in (STOCK, "Liger"))
-            figures = [f"{row.tokens / seconds:,.0f}", *(_ratio(x and x / seconds) for x in rivals)]
-            cells.append([row.op, row.case, row.dtype, name, *figures, _gibibytes(row.peak_bytes.get(name))])
-    return cells
+    part = f" ({len(ratios)} of {cases})" if len(ratios) < cases else ""
+    return ratio(statistics.geometric_mean(ratios)) + part
 
 
 def growth_table(rows: Sequence[Row]) -> Cells:
@@ -96,12 +76,14 @@ def growth_table(rows: Sequence[Row]) -> Cells:
         )
         short, long = pair[0], pair[-1]
         if short is not long:
-            times = [long.seconds[name] / short.seconds[name] for name in (OURS, STOCK)]
+            times = [
+                long.seconds[x] / short.seconds[x] if x in short.seconds else None for x in (OURS, STOCK)
+            ]
             memory = [
                 long.peak_bytes[name] / short.peak_bytes[name] if short.peak_bytes.get(name) else None
                 for name in (OURS, STOCK)
             ]
-            cells.append([op, dtype, short.case, long.case, *map(_ratio, [*times, *memory])])
+            cells.append([op, dtype, short.case, long.case, *map(ratio, [*times, *memory])])
     return cells
 
 

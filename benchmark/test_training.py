@@ -1,26 +1,29 @@
-import gc
-from dataclasses import replace
+import contextlib
+from pathlib import Path
 
 import pytest
-import torch
 
 
-@pytest.mark.parametrize("name", ["full", "lora", "packed", "experts", "checkpointed"])
-def test_training_step(name, bench, bench_dtype, keep):
-    pytest.importorskip("transformers")
-    from benchmark.timed_step import TIMED, time_training
+@pytest.fixture(scope="module")
+def step_timer(request, bench_session):
+    from benchmark.jobs import JOBS
+    from benchmark.step_timing import StepTimer
 
-    if (job := TIMED[name]).lora:
-        pytest.importorskip("peft")
-    if bench.interpreted:
-        keep(*time_training(bench, job.tiny(), bench_dtype))
-        return
-    for batch in (job.batch, job.batch // 2, 1):  # Stock PyTorch needs 80 GB or more for the first.
-        try:
-            keep(*time_training(bench, replace(job, batch=batch), bench_dtype))
-            return
-        except torch.OutOfMemoryError:
-            pass
-        gc.collect()
-        bench.module.empty_cache()
-    pytest.skip("the device has too little memory for one sequence")
+    session, options = bench_session, bench_session.options
+    selected = [x.callspec.params["job_name"] for x in request.session.items if x.path == request.path]
+    jobs = {name: JOBS[name].tiny() if session.device.type == "cpu" else JOBS[name] for name in selected}
+    profiles = options.profile and Path(options.profile)
+    with contextlib.closing(StepTimer(jobs, session.sides, session.self_test, profiles)) as timer:
+        if options.warm == "yes" and session.device.type != "cpu":
+            for dtype in session.dtypes:
+                timer.warm(dtype)
+        yield timer
+
+
+def test_training_step(job_name, bench_dtype, step_timer, keep):
+    try:
+        keep(*step_timer.time(job_name, bench_dtype))
+    except ModuleNotFoundError as error:
+        if error.name != "peft":
+            raise
+        pytest.skip("peft is not installed")

@@ -1,133 +1,131 @@
-"""One training step of a job on a device: forward, backward and AdamW."""
+"""Times one side's steps of one job, in this process."""
 
 import contextlib
-import copy
-import dataclasses
-import functools
-import sys
+import itertools
+import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import flag_gems
-from benchmark.bench import Bench, Samples, spreads, why_absent
-from benchmark.jobs import JOBS, Job, optimizer_of
-from benchmark.run_file import OURS, STOCK, Row
-from flag_gems.runtime.baseline import Call
+from benchmark.jobs import Inputs, Job, optimizer_of
+from benchmark.sides import Side
 from flag_gems.toolkit.measure.check import WrongResult
-from flag_gems.toolkit.measure.clocks import medians
 
-TIMED = JOBS | {"full": dataclasses.replace(JOBS["full"], length=4096)}
-
-# For each parameter's gradient. Rounding through all the layers stays below; a wrong kernel gives about 1.
-_GRADIENT_LIMIT = 0.2
-_ROUTED_GRADIENT_LIMIT = 0.5
-"""Rounding also sends some tokens to other experts."""
+_SAMPLES = 4096
+"""Of each gradient."""
+_MOST_BELOW_BEST = 0.5
+"""In standard deviations of the logits. Rounding moves one by hundredths; a random token is 4 below."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    model: Any
-    scope: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]
+    peak_bytes: int | None
+    tokens: int
+    """In an average step."""
+    results: dict[str, np.ndarray]
+    """Samples of one more step's gradients, or of the logits, by name. Every side samples the same places."""
 
 
-class _SelfTimed:
-    def seconds(self, calls: Sequence[Call]) -> list[float]:
-        return [call() for call in calls]
+class Steps:
+    """A step is forward, backward and AdamW, or one call of `generate`."""
+
+    def __init__(self, job: Job, side: Side, model: Any, dtype: torch.dtype) -> None:
+        self._job, self._side, self._model, self._dtype = job, side, model, dtype
+        self._device = next(model.parameters()).device
+        self._module = torch.get_device_module(self._device)
+        job.set_mode(model)
+        self._batches = job.batches(self._device)
+        model.config._attn_implementation = "sdpa"
+        if side.packed_attention and job.documents > 1:
+            from benchmark import packed_attention
+
+            model.config._attn_implementation = packed_attention.NAME
+            self._batches = map(packed_attention.with_bounds, self._batches)
+        side.before_job(job, model)
+        # A rate of 0 costs the same work, and leaves every side with the same weights for the next job.
+        self._optimizer = optimizer_of(model, lr=0.0, fused=None if side.is_ours else True)
+
+    def time(self, warming: int, timed: int, profile: Path | None = None) -> Timing:
+        for inputs in itertools.islice(self._batches, warming):
+            self._step(inputs)
+        batches = list(itertools.islice(self._batches, timed))
+        if self._job.padded and self._side.is_peer:
+            # Peers compile again for some widths. A long run would hardly notice, so that is not timed.
+            for inputs in batches:
+                self._step(inputs)
+        counts_memory = hasattr(self._module, "max_memory_allocated")
+        if counts_memory:
+            self._module.reset_peak_memory_stats()
+        seconds = [self._step(inputs) for inputs in batches]
+        peak = self._module.max_memory_allocated() if counts_memory else None
+        if profile:
+            with _profiled(profile, self._side):
+                self._step(batches[-1])
+        tokens = round(statistics.mean(map(self._job.tokens_in, batches)))
+        results = self._logits(batches[0]) if self._job.new_tokens else self._gradients(batches[0])
+        return Timing(seconds, peak, tokens, results)
+
+    def _step(self, inputs: Inputs) -> float:
+        self._module.synchronize()
+        start = time.perf_counter()
+        if self._job.new_tokens:
+            self._generate(inputs)
+        else:
+            self._backward(inputs)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self._module.synchronize()
+        return time.perf_counter() - start
+
+    def _backward(self, inputs: Inputs) -> None:
+        self._side.before_step()
+        self._job.loss(self._model, inputs, self._dtype).backward()
+
+    def _generate(self, inputs: Inputs) -> Tensor:
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), self._job.new_tokens)
+        return self._model.generate(
+            inputs["input_ids"], do_sample=False, use_cache=True, **lengths, **self._side.generate_options
+        )
+
+    def _gradients(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        self._backward(inputs)
+        trained = ((name, x) for name, x in self._model.named_parameters() if x.requires_grad)
+        results = {f"the gradient of {name}": _sampled(x.grad) for name, x in trained}
+        self._optimizer.zero_grad()
+        return results
+
+    def _logits(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """Sides part ways at a near tie, so a plain pass over each one's own text judges its tokens."""
+        text, prompt = self._generate(inputs), self._job.length
+        with torch.no_grad():
+            logits = self._model(text[:, :-1]).logits[:, prompt - 1 :].float()
+        below_best = logits.amax(-1) - logits.gather(-1, text[:, prompt:, None])[..., 0]
+        if not (below_best <= _MOST_BELOW_BEST * logits.std(-1)).all():
+            raise WrongResult("it generated a token that its own logits do not favour")
+        return {"the first token's logits": _sampled(logits[:, 0])}
 
 
-def time_training(bench: Bench, job: Job, dtype: torch.dtype) -> tuple[Row, Samples]:
-    """The sides take turns on one set of parameters, so each peak holds the same model and optimizer."""
-    model = job.model(bench.device, dtype)
-    loss = functools.partial(job.loss, inputs=job.inputs(bench.device), dtype=dtype)
-    sides, absent = _checked_sides(bench, job, model, loss)
-    optimizer = optimizer_of(model)
-
-    def step(side: _Side) -> float:
-        with side.scope():
-            bench.module.synchronize()
-            start = time.perf_counter()
-            loss(side.model).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            bench.module.synchronize()
-            return time.perf_counter() - start
-
-    steps = {name: functools.partial(step, side) for name, side in sides.items()}
-    samples = dataclasses.replace(bench, clock=_SelfTimed()).sample(steps)
-    row = Row(
-        "training",
-        job.title,
-        f"{job.batch} x {job.length} tokens",
-        str(dtype).removeprefix("torch."),
-        "wall",
-        medians(samples),
-        spreads(samples),
-        absent,
-        bench.peak_bytes(steps, beyond_inputs=False),
-        tokens=job.batch * job.length,
-    )
-    return row, samples
+def _sampled(x: Tensor) -> np.ndarray:
+    # An odd stride, which meets every place in a head or a tile.
+    return x.flatten()[:: x.numel() // _SAMPLES | 1].float().cpu().numpy()
 
 
-def _checked_sides(
-    bench: Bench, job: Job, model: Any, loss: Callable[[Any], Tensor]
-) -> tuple[dict[str, _Side], dict[str, str]]:
-    def gradients(side: _Side) -> dict[str, Tensor]:
-        model.zero_grad()
-        with side.scope():
-            loss(side.model).backward()
-        found = {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
-        model.zero_grad()
-        return found
-
-    def checked(side: _Side) -> _Side:
-        for name, gradient in gradients(side).items():
-            error = float((gradient.float() - wanted[name]).norm() / wanted[name].float().norm())
-            if not error <= (_ROUTED_GRADIENT_LIMIT if job.has_experts else _GRADIENT_LIMIT):
-                raise WrongResult(f"the gradient of {name} is off by {error:.2g}")
-        return side
-
-    sides, absent = {STOCK: _Side(model)}, {}
-    wanted = gradients(sides[STOCK])
-    flag_gems.reset_stats()
-    sides[OURS] = checked(_Side(model, lambda: flag_gems.use_gems(policy="triton", strict=True)))
-    wanted_ops = ["mm", "programmable_attention" if job.documents > 1 else "attention", "rms_norm", "rope"]
-    wanted_ops += ["fused_experts"] * job.has_experts
-    if idle := [op for op in wanted_ops if not flag_gems.stats()[op].triton]:
-        raise WrongResult(f"the step did not reach our {', '.join(idle)}")
-    sides["flag_gems auto"] = checked(_Side(model, lambda: flag_gems.use_gems(policy="auto")))
-    rivals = {"Liger": liger, **({"torch.compile": _compiled} if bench.compiled_rivals else {})}
-    for name, make in rivals.items():
-        try:
-            sides[name] = checked(make(model))
-        except Exception as error:  # Other people's code, and compilers, raise anything.
-            absent[name] = why_absent(error)
-    model.zero_grad()
-    return sides, absent
-
-
-def _compiled(model: Any) -> _Side:
-    torch.compiler.reset()
-    return _Side(torch.compile(model, dynamic=False))
-
-
-def liger(model: Any) -> _Side:
-    """Liger cannot undo its patches, so it gets a twin of the model, and its RoPE only during its turn."""
-    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
-
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-    base = twin.get_base_model() if hasattr(twin, "peft_config") else twin
-    modeling = sys.modules[type(base).__module__]
-    before = dict(vars(modeling))
-    try:
-        MODEL_TYPE_TO_APPLY_LIGER_FN[base.config.model_type](model=base)
-        rope = modeling.apply_rotary_pos_emb
-    finally:
-        vars(modeling).update(before)
-    return _Side(twin, lambda: mock.patch.object(modeling, "apply_rotary_pos_emb", rope))
+@contextlib.contextmanager
+def _profiled(path: Path, side: Side) -> Iterator[None]:
+    on_device = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
+    with torch.profiler.profile(activities=on_device or None) as profile:
+        yield
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        kernels = profile.key_averages()
+        print(kernels.table("self_device_time_total", row_limit=40, max_name_column_width=120), file=file)
+        if side.is_ours:
+            flag_gems.report(file)

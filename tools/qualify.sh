@@ -3,12 +3,13 @@
 # shellcheck disable=SC2329  # Stages are called by name.
 set -uo pipefail
 
-FIRST=(compile training headline repeats) SECOND=(kernels tune) THIRD=(cpp benchmark tests sanitizer rivals)
+FIRST=(scenarios training) SECOND=(compile headline repeats kernels tune)
+THIRD=(cpp benchmark tests sanitizer rivals)
 STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
 # Seconds. They add up to 500 for each of the three commands. What a stage leaves goes to the next.
 declare -A SHARES=(
-    [compile]=80 [training]=220 [headline]=170 [repeats]=30
-    [kernels]=200 [tune]=300
+    [scenarios]=120 [training]=380
+    [compile]=50 [headline]=120 [repeats]=20 [kernels]=150 [tune]=160
     [cpp]=130 [benchmark]=200 [tests]=70 [sanitizer]=40 [rivals]=60
 )
 RESTART=75 # As in tools/resuming.py.
@@ -19,11 +20,12 @@ usage: tools/qualify.sh [OPTION...] [first | second | third | STAGE...]
        tools/qualify.sh --gather FOLDER [--python 3.12]
 
 Stages, most valuable first. With none named, all run, in 25 minutes. Any other choice takes at most 500 seconds.
-  first   compile    the kernels of the next three stages, on every core
-          training   training steps (full, LoRA, packed, experts, checkpointed), beside PyTorch and Liger
+  first   scenarios  what only hardware shows: streams, CUDA graphs, threads, running out of memory
+          training   the steps of ten jobs, beside PyTorch, Liger and torch.compile
+  second  compile    the kernels of the next two stages, on every core
           headline   GEMM, attention, RMSNorm and RoPE at every shape, beside PyTorch and Liger
           repeats    attention many times over, comparing bits
-  second  kernels    the kernels' tests
+          kernels    the kernels' tests
           tune       the training step's shapes, then flaggems tune
   third   cpp        builds the C++ layer, and runs its tests and the demo through it
           benchmark  the other ops, cost at ten times the length, and host time
@@ -160,21 +162,16 @@ run_benchmark() {
     run_pytest "$stage-$1" "${options[@]}" "${@:2}"
 }
 
-stage_compile() {
-    local side
-    # Each side of the step compiles one kernel after another, so they run beside the pool. A side that
-    # cannot run is for the training stage to report.
-    for side in triton auto liger; do
-        (timed "$python" -m benchmark.prepare_step "$side" >"$scratch/$side.log" 2>&1) &
-    done
-    (timed "$python" -m benchmark.compile_ahead headline)
-    local status=$?
-    wait
-    return "$status"
+stage_scenarios() {
+    run_tests tests/device
 }
 
 stage_training() {
-    run_benchmark step benchmark/test_training.py --compile no
+    run_benchmark step benchmark/test_training.py --capture=no
+}
+
+stage_compile() {
+    timed "$python" -m benchmark.compile_ahead headline
 }
 
 stage_headline() {
@@ -194,7 +191,7 @@ stage_kernels() {
 stage_tune() {
     local status=0 slice=() left
     $rehearsal && slice=(--op={bmm,rope,add})
-    timed "$python" -m benchmark.prepare_step auto --tune "$(((deadline - SECONDS) / 4 + 1))" || status=$?
+    timed "$python" -m benchmark.tune_step "$(((deadline - SECONDS) / 4 + 1))" || status=$?
     # A class that kills the device is recorded, and the next process passes over it.
     while left=$((deadline - SECONDS - 15)) && ((left > 0)); do
         timed "$python" -c 'from flag_gems.cli.main import main; raise SystemExit(main())' \
@@ -256,7 +253,7 @@ stage_rivals() {
 stage_tests() {
     local slice=()
     $rehearsal && slice=(-k test_tuning_table)
-    run_tests tests --ignore=tests/{ops,backends,install,cli,cpp,launch,tools,toolkit/audit} "${slice[@]}"
+    run_tests tests --ignore=tests/{ops,device,backends,install,cli,cpp,launch,tools,toolkit/audit} "${slice[@]}"
 }
 
 trap 'exit 130' INT TERM

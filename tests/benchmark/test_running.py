@@ -17,11 +17,12 @@ from benchmark.session import Session
 from flag_gems.backends import named_target
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.engine import Engine, current_engine, using_engine
+from flag_gems.runtime.engine import using_engine
 from flag_gems.toolkit.measure.check import WrongResult
 from flag_gems.toolkit.measure.clocks import HostClock, device_clock
 from flag_gems.toolkit.measure.workloads import declared_workloads
 from flag_gems.toolkit.tune.tasks import plan_of
+from tests.benchmark.spoiling import spoiling
 from tests.harness import interpreter_only
 
 pytestmark = interpreter_only
@@ -39,26 +40,8 @@ def tiny(op):
 
 
 def options(**given):
-    names = ("op", "dtype", "shapes", "compile", "results", "commit")
+    names = ("op", "dtype", "shapes", "compile", "results", "commit", "job", "side")
     return types.SimpleNamespace(**dict.fromkeys(names) | {"size": "quick", "clock": "device"} | given)
-
-
-def spoiling(kernel):
-    """An engine whose results are 50% too large after this kernel."""
-    executor = current_engine().executor
-
-    def program(plan, device):
-        run = executor.program(plan, device)
-
-        def spoiled(slots):
-            results = run(slots)
-            if plan.launches[0].kernel.fn.__name__ == kernel:
-                (results[0] if isinstance(results, tuple) else results).mul_(1.5)
-            return results
-
-        return spoiled
-
-    return Engine(types.SimpleNamespace(target=executor.target, program=program), "cpu")
 
 
 def test_a_run_on_a_device_saves_and_prints_its_figures(tmp_path, monkeypatch):
@@ -119,6 +102,11 @@ def test_a_rival_that_is_wrong_or_missing_is_left_out_with_the_reason(monkeypatc
     assert row.absent["missing"] == "no_such is not installed" and "differs in" in row.absent["wrong"]
 
 
+def test_a_dense_reference_checks_the_result_and_is_not_timed():
+    row, _ = time_op(self_test(), tiny("latent_attention"))
+    assert list(row.seconds) == [OURS] and row.of_ceiling is not None
+
+
 @pytest.mark.parametrize(("op", "through_aten"), [("bmm", 1), ("rms_norm_backward", 1), ("rope", 0)])
 def test_host_time_takes_the_path_of_a_script_for_our_side_alone(op, through_aten):
     class Counting(HostClock):
@@ -139,17 +127,6 @@ def test_peak_memory_is_counted_for_each_side_apart(monkeypatch):
     calls = {"large": lambda: held.append(1900), "small": lambda: held.append(1200)}
     assert self_test().peak_bytes(calls, beyond_inputs=True) == {"large": 900, "small": 200}
     assert self_test().peak_bytes(calls, beyond_inputs=False) == {"large": 1900, "small": 1200}
-
-
-def test_the_training_step_is_llama_3_2_1b_and_checks_every_gradient():
-    transformers = pytest.importorskip("transformers")
-    from benchmark.timed_step import TIMED, time_training
-
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TIMED["full"].sizes))
-    assert model.num_parameters() == 1_235_814_400
-    with using_engine(spoiling("attention_grad_q")), pytest.raises(WrongResult, match="q_proj"):
-        time_training(self_test(), TIMED["full"].tiny(), torch.float32)
 
 
 def test_the_sanitizer_sees_every_variant_that_model_shapes_use():

@@ -20,7 +20,8 @@ from tools.missing_packages import NEEDED
 
 SCRIPT = Path(__file__).parents[2] / "tools/qualify.sh"
 
-FIRST = ("compile", "training", "headline", "repeats")
+FIRST = ("scenarios", "training")
+SECOND = ("compile", "headline", "repeats", "kernels", "tune")
 
 PYTHON = """#!/bin/bash
 printf '%s\\t' "$@" >>"$CALLS"; echo >>"$CALLS"
@@ -60,7 +61,7 @@ def test_every_stage_runs_though_one_fails_and_paths_stay_text(device, tmp_path)
     out = "it's $(touch spoiled) *"
     done = qualify("--out", out, "--commit=a b", cwd=tmp_path, FAIL="tune --budget", **device)
     assert done.returncode == 1
-    stages = (*FIRST, "kernels", "tune", "cpp", "benchmark", "tests", "sanitizer", "rivals")
+    stages = (*FIRST, *SECOND, "cpp", "benchmark", "tests", "sanitizer", "rivals")
     assert verdicts(tmp_path / out) == [[name, "failed" if name == "tune" else "passed"] for name in stages]
     assert "==== tune" in (tmp_path / out / "qualify.log").read_text()
     calls = (tmp_path / "calls").read_text()
@@ -84,7 +85,7 @@ def test_a_stage_that_hangs_is_stopped_and_the_next_runs(device, tmp_path):
     assert verdicts(tmp_path / "out") == [["repeats", "ran out of time or was killed"], ["kernels", "passed"]]
 
 
-def test_the_first_command_delivers_the_headline_in_order(device, tmp_path):
+def test_what_matters_most_comes_first(device, tmp_path):
     assert qualify("--out=out", "first", cwd=tmp_path, **device).returncode == 0
     assert [name for name, _ in verdicts(tmp_path / "out")] == list(FIRST)
     names = [op.name for op in selected_ops(None)]
