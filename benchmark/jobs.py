@@ -68,6 +68,10 @@ class Job:
     """PEFT's, of rank 16 on every linear layer, with fp32 adapters under autocast."""
     fp32_weights: bool = False
     """Under autocast."""
+    embedding_scale: float = 1
+    """Random layers amplify rounding, unless the embedding outweighs them. Unscaled, a model with
+    Llama-3-8B's depth and gains has bf16 gradients a quarter off fp32's, which would hide a fault.
+    """
     checkpointed: bool = False
     documents: int = 1
     """In each row, of random lengths."""
@@ -87,7 +91,8 @@ class Job:
         return f"{self.batch} x {'up to ' * self.padded}{self.length} tokens"
 
     def shares_model_with(self, other: "Job") -> bool:
-        return all(getattr(self, x) == getattr(other, x) for x in ("family", "sizes", "lora", "fp32_weights"))
+        fields = ("family", "sizes", "lora", "fp32_weights", "embedding_scale")
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
 
     def tiny(self) -> "Job":
         sizes = self.sizes | _TINY | (_TINY_EXPERTS if self.has_experts else {})
@@ -106,6 +111,7 @@ class Job:
             model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32 if self.fp32_weights else dtype, attn_implementation="sdpa"
             )
+            model.get_input_embeddings().weight.detach().mul_(self.embedding_scale)
             if self.lora:
                 import peft
 
@@ -178,7 +184,7 @@ def optimizer_of(model: Any, lr: float = 1e-5, fused: bool | None = None) -> tor
 
 
 _FULL = Job("Llama-3.2-1B", "llama", LLAMA_3_2_1B)
-_LORA = Job("Llama-3-8B, LoRA", "llama", _LLAMA_3_8B, batch=2, lora=True)
+_LORA = Job("Llama-3-8B, LoRA", "llama", _LLAMA_3_8B, batch=2, lora=True, embedding_scale=800)
 JOBS = {
     "full": _FULL,
     "mixed": replace(_FULL, title="Llama-3.2-1B, fp32 weights under autocast", fp32_weights=True),
