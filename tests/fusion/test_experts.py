@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 import flag_gems
 from flag_gems.fusion import account
@@ -36,10 +37,35 @@ def test_training_is_stocks(family, way):
     assert account.summary().sites.get("experts") == (None if way == "hooked" else {None: 2})
 
 
-def test_a_call_that_the_op_declines_runs_transformers_code():
-    with mock.patch.object(experts, "attempt", return_value=None) as attempt:
-        assert_stocks(tiny("mixtral"))
-    assert attempt.call_count == 2
+class Doubled(torch.nn.Module):
+    def forward(self, weight):
+        return weight * 2
+
+
+@pytest.mark.parametrize("hooked", [False, True], ids=["captured", "hooked"])
+@pytest.mark.parametrize("weights", ["shared", "parametrized"])
+def test_a_call_that_the_op_declines_runs_transformers_code_on_that_layers_weights(weights, hooked):
+    model = tiny("mixtral")
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    if weights == "shared":
+        second.gate_up_proj = first.gate_up_proj
+    for layer in (first, second):
+        if weights == "parametrized":
+            parametrize.register_parametrization(layer, "gate_up_proj", Doubled())
+        if hooked:
+            layer.register_forward_hook(lambda *_: None)
+    with mock.patch.object(experts, "_fused", return_value=None) as declined:
+        assert_stocks(model)
+    assert declined.call_count >= 2
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "swish"])
+def test_each_activation_is_fused_and_falls_back_to_itself(activation):
+    model = tiny("mixtral", layers=1, hidden_act=activation)
+    assert_stocks(model)
+    assert account.summary().sites["experts"] == {None: 1}
+    with mock.patch.object(experts, "_fused", return_value=None):
+        assert_stocks(model)
 
 
 def test_a_gate_of_the_scripts_own_runs():

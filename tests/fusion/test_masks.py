@@ -8,7 +8,7 @@ import torch
 
 import flag_gems
 from flag_gems.fusion.transformers import masks
-from tests.harness import DEVICE, running_as
+from tests.harness import DEVICE, Tensors, running_as, with_gradients
 from tests.models import assert_as_accurate_as_stock, step, tiny, tokens
 
 LENGTH = 40
@@ -113,3 +113,27 @@ def test_a_padded_prompt_generates_stocks_tokens():
     with running_as(ops=["attention"], strict=False):
         assert torch.equal(model.generate(IDS, **options), wanted)
     assert flag_gems.stats()["programmable_attention"].triton == 2
+
+
+class WrittenOut(torch.nn.Module):
+    def forward(self, x, mask):
+        return (x @ x.transpose(-1, -2) * 0.05 + mask).softmax(-1).to(x.dtype) @ x
+
+
+@pytest.mark.parametrize(
+    ("width", "mask", "is_fused"),
+    [
+        (16, torch.tensor([0.0, -1, 0, -1e4, -1e4]), True),
+        (16, torch.tensor(2.0), True),
+        (16, torch.eye(5, dtype=torch.float16), False),
+        (300, torch.eye(5), False),
+    ],
+    ids=["one dimension", "none", "narrower dtype", "wide heads"],
+)
+def test_attention_that_the_kernels_decline_runs_as_written(width, mask, is_fused):
+    layer, x, mask = WrittenOut(), Tensors()(2, 2, 5, width, grad=True), mask.to(DEVICE)
+    wanted = with_gradients(layer, x, mask)
+    with running_as(ops=["attention"], strict=False):
+        torch.testing.assert_close(with_gradients(layer, x, mask), wanted, rtol=1e-4, atol=1e-5)
+    counts = flag_gems.stats()["programmable_attention"]
+    assert (counts.triton, counts.native) == (is_fused, not is_fused)

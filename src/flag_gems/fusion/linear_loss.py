@@ -9,25 +9,29 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import choices, swaps
+from flag_gems.fusion import bypass, choices, swaps
+from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.linear_ops import linear_cross_entropy
+from flag_gems.runtime import calls
 from flag_gems.runtime.tracing import is_autocasting, obstacle
 
 LEAST_ROUTED_LOGITS = 2**22
+_SKIPPED = ("torch.nn.functional.linear", "torch.nn.functional.cross_entropy")
 
 
 def install() -> None:
-    if swap := swaps.swap_of(F, "linear_cross_entropy", lambda: _run):
+    swap = swaps.swap_of(F, "linear_cross_entropy", lambda: _run)
+    if swap and bypass.is_of_a_library(swap.original):
         swap.install()
 
 
 def _run(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     wanted = "cross_entropy" in choices.selected and choices.fused_loss is not False
-    loss = (
-        _attempt(*args, **kwargs)
-        if wanted and len(args) <= 3 and not torch.compiler.is_dynamo_compiling()
-        else None
-    )
+    if not wanted or len(args) > 3 or torch.compiler.is_dynamo_compiling():
+        return original(*args, **kwargs)
+    if reason := bypass.why_not(_SKIPPED):
+        calls.fall_back(cross_entropy_op, reason, by_policy=True)
+    loss = None if reason else _attempt(*args, **kwargs)
     return original(*args, **kwargs) if loss is None else loss
 
 

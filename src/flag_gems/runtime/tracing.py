@@ -103,6 +103,12 @@ def hidden_from_dynamo(function: Function, recursively: bool = True) -> Function
     return function
 
 
+def constant_when_traced(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_autocasting(x: Tensor) -> bool:
     if not torch._C._is_any_autocast_enabled():
         return False

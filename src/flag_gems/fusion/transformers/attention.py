@@ -1,16 +1,17 @@
 """Gives our attention the masks that transformers describes: causal, in a window, padded or packed."""
 
+import dataclasses
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flag_gems.fusion.transformers import masks
+from flag_gems.fusion import bypass
+from flag_gems.fusion.transformers import adapter, masks
 from flag_gems.fusion.transformers.masks import Band, LazyMask, band_of, describing
 from flag_gems.ops.attention.programmable_ops import default_scale, programmable_op
 from flag_gems.runtime import calls
@@ -20,29 +21,32 @@ Attend = Callable[..., Any]
 
 _SDPA_PARAMETERS = {"dropout", "scaling", "is_causal", "position_bias", "kwargs"}
 
+_op = dataclasses.replace(programmable_op, falls_back=True)
+"""A model has code of its own for the calls that the kernels decline."""
+
 _undo: list[Callable[[], None]] = []
+_interface: Any = object
 
 
 def install() -> None:
-    interface = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None)
-    mask_interface = getattr(sys.modules.get("transformers.masking_utils"), "AttentionMaskInterface", None)
-    if _undo or interface is None or mask_interface is None or "get_interface" not in vars(interface):
+    global _interface
+    if _undo or (stock := adapter.attention()) is None:
         return
-    for name in ("sdpa", "eager"):
-        builders = mask_interface._global_mapping
-        if getattr(builders.get(name), "__module__", None) == "transformers.masking_utils":
+    _interface, builders = stock
+    for name, builder in (("sdpa", adapter.SDPA_MASK), ("eager", adapter.EAGER_MASK)):
+        if adapter.is_function(builders.get(name), builder):
             _swap(builders.get, builders.__setitem__, name, describing)
-    _swap(vars(interface).get, functools.partial(setattr, interface), "get_interface", _choosing)
+    get, put = functools.partial(getattr, _interface), functools.partial(setattr, _interface)
+    _swap(get, put, "get_interface", _choosing)
 
 
 def suspend() -> Callable[[], None]:
     """Until the result is called, layers get transformers' own function if no mask needs ours."""
-    interface: Any = getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", object)
-    ours: Any = vars(interface).get("get_interface")
+    ours: Any = vars(_interface).get("get_interface")
     if masks.has_built_a_band or getattr(ours, "__globals__", None) is not globals():
         return lambda: None
-    interface.get_interface = stock = ours.__wrapped__
-    return lambda: setattr(interface, "get_interface", ours) if interface.get_interface is stock else None
+    _interface.get_interface = stock = ours.__wrapped__
+    return lambda: setattr(_interface, "get_interface", ours) if _interface.get_interface is stock else None
 
 
 def uninstall() -> None:
@@ -67,37 +71,38 @@ def _choosing(get_interface: Callable[..., Attend]) -> Callable[..., Attend]:
     @functools.wraps(get_interface)
     def choose(*args: Any, **kwargs: Any) -> Attend:
         stock = get_interface(*args, **kwargs)
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or not (_undo and masks.has_built_a_band)
-            or not inspect.isfunction(stock)
-        ):
+        if torch.compiler.is_dynamo_compiling() or not (_undo and masks.has_built_a_band):
             return stock
-        return _in_place_of(stock)
+        return _in_place_of(stock) if adapter.is_function(stock, adapter.SDPA) else stock
 
     return choose
 
 
 @functools.cache
 def _in_place_of(stock: Attend) -> Attend:
-    home = stock.__globals__.get("__name__")  # A wrapper copies `__module__`, but not this.
-    if home != "transformers.integrations.sdpa_attention" or stock.__name__ != "sdpa_attention_forward":
-        return stock
     if not _SDPA_PARAMETERS.issuperset(list(inspect.signature(stock).parameters)[5:]):
         return stock
     # Some releases ignore a cap, and some look it up to refuse it.
-    unknown = ("position_bias", *["softcap"] * ("softcap" in stock.__code__.co_consts))
+    unknown = ("position_bias", *["softcap"] * ("softcap" in inspect.unwrap(stock).__code__.co_consts))
 
     @functools.wraps(stock)
     def by_rule(*args: Any, **options: Any) -> Any:
         ours = len(args) == 5 and not options.get("dropout") and not options.get("output_attentions")
         if ours and all(options.get(name) is None for name in unknown):
             _, q, k, v, mask = args
-            if (out := attend_by_rule(q, k, v, mask, options.get("scaling"))) is not None:
-                return out.transpose(1, 2), None
+            if _rule_for(mask, q, k) and _may_skip(stock):
+                out = attend_by_rule(q, k, v, mask, options.get("scaling"))
+                if out is not None:
+                    return out.transpose(1, 2), None
         return stock(*args, **options)
 
     return by_rule
+
+
+def _may_skip(stock: Attend) -> bool:
+    if reason := bypass.why_not((stock,)):
+        calls.fall_back(_op, reason, by_policy=True)
+    return reason is None
 
 
 def _band_for(mask: Tensor | None, q: Tensor, k: Tensor) -> Band | None:
@@ -105,13 +110,19 @@ def _band_for(mask: Tensor | None, q: Tensor, k: Tensor) -> Band | None:
     return band if band and mask is not None and mask.shape[2:] == (q.shape[2], k.shape[2]) else None
 
 
-def attend_by_rule(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
-    """SDPA's result, if the mask is known to empty tiles."""
+def _rule_for(mask: Any, q: Tensor, k: Tensor) -> Band | None:
+    """Of SDPA's mask, if it is known to empty tiles."""
     band = _band_for(mask, q, k)
-    if band is None or (band.left is None and q.shape[2] == 1) or mask.dtype != torch.bool:
+    return (
+        None if band is None or (band.left is None and q.shape[2] == 1) or mask.dtype != torch.bool else band
+    )
+
+
+def attend_by_rule(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
+    """SDPA's result, or None."""
+    if (band := _rule_for(mask, q, k)) is None:
         return None
-    scale = default_scale(q) if scale is None else scale
-    results = _attempt(q, k, v, mask, band, None, None, scale, calls.settings.routed)
+    results = _attempt(q, k, v, mask, band, None, None, default_scale(q) if scale is None else scale)
     return results and results[0]
 
 
@@ -125,7 +136,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, cap: float | 
         needs_grad((q, k, v)) or will_be_recomputed() or mask.dtype == torch.float16 or q.shape[2] == 1
     ):
         band, spreads = None, False
-    if (results := _attempt(q, k, v, mask, band, sinks, cap, scale, routed=False)) is None:
+    if (results := _attempt(q, k, v, mask, band, sinks, cap, scale)) is None:
         return None
     out, lse, _ = results
     if spreads:
@@ -137,24 +148,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, cap: float | 
 
 
 def _attempt(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    band: Band | None,
-    sinks: Any,
-    cap: float | None,
-    scale: float,
-    routed: bool,
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Band | None, sinks: Any, cap: float | None, scale: float
 ) -> Any:
     window = (None, None, 0) if band is None else (band.left, 0, band.offset)
     if band and band.whole:
         mask, segments = None, band.segments
     else:
         mask, segments = mask.plain() if isinstance(mask, LazyMask) else mask, ()
-    return programmable_op.attempt(
+    if mask is not None and mask.ndim < 2:
+        mask = mask.reshape(1, -1)
+    return _op.attempt(
         *autocast(q, k, v),
         *(None, sinks, mask, *window),
         *(cap and float(cap), float(scale), None, None, "tokens", *segments),
-        routed=routed,
     )

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -14,25 +13,6 @@ from torch import nn
 
 _STEPS = ("float", "tanh", "view")
 """The methods whose result may still be postponed."""
-_CAUSAL_AND_MASKED = ("ForCausalLMLoss", "ForMaskedLMLoss")
-_LOSSES = "transformers.loss.loss_utils"
-
-
-def is_stock(function: Any, module: str, *names: str) -> bool:
-    """A wrapper copies `__module__` and `__name__`, but not these."""
-    code = getattr(function, "__code__", None)
-    return code is not None and function.__globals__.get("__name__") == module and code.co_name in names
-
-
-def why_losses_are_unknown(loss_function: Any) -> str | None:
-    """Given the model's, or None if it makes its own `CrossEntropyLoss`."""
-    stock = is_stock(F.cross_entropy, F.__name__, "cross_entropy")
-    if loss_function is not None:
-        stock &= is_stock(loss_function, _LOSSES, *_CAUSAL_AND_MASKED)
-        stock = stock and is_stock(sys.modules[_LOSSES].fixed_cross_entropy, _LOSSES, "fixed_cross_entropy")
-    else:
-        stock &= is_stock(nn.CrossEntropyLoss.forward, nn.CrossEntropyLoss.__module__, "forward")
-    return None if stock else "its loss function is not transformers' own"
 
 
 class Flow:

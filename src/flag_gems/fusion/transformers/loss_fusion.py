@@ -1,7 +1,6 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
 import inspect
-import sys
 import threading
 import warnings
 import weakref
@@ -9,24 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import account, choices, structure, swaps
-from flag_gems.fusion.layers import has_function_mode
+from flag_gems.fusion import account, bypass, choices, swaps
 from flag_gems.fusion.linear_loss import LEAST_ROUTED_LOGITS
 from flag_gems.fusion.sites import Site
+from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.logits import Logits, Projection
-from flag_gems.fusion.transformers.logits_flow import flow_of, is_stock, why_losses_are_unknown
+from flag_gems.fusion.transformers.logits_flow import flow_of
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.runtime import calls
-from flag_gems.runtime.tracing import autocast, obstacle
+from flag_gems.runtime.tracing import autocast, constant_when_traced, obstacle
 
 DESCRIPTION = "output layer with cross-entropy"
 UNWANTED = "fused_loss is False"
 
+_SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy")
+"""What a model itself may call on logits that are never made."""
 _MOST_READS_IN_A_ROW = 3
 """A script that reads the logits at every step would pay for their product twice."""
 
@@ -55,47 +55,37 @@ def _path_to(model: nn.Module, head: nn.Module) -> list[tuple[str, nn.Module]]:
     return []
 
 
-def _why_not_skippable(layer: nn.Module) -> str | None:
-    """A child may be skipped, and its work done elsewhere, only if nobody expects to see it called."""
-    if structure.has_hooks(layer):
-        return "has hooks"
-    return "has a forward of its own" if "forward" in vars(layer) else None
-
-
 def why_not_fusable(forward: Callable[..., Any], model: Any) -> str | None:
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or not (path := _path_to(model, head)):
         return "its output layer is not a plain nn.Linear"
     # FSDP's hooks free the weight as soon as the layer returns, which is before the loss.
-    if reason := next(filter(None, (_why_not_skippable(layer) for _, layer in path)), None):
+    if reason := next(filter(None, (bypass.why_watched(layer) for _, layer in path)), None):
         return f"its output layer {reason}"
-    if has_function_mode():
-        return "a function mode is active"
+    if reason := bypass.why_not(_SKIPPED, (head,)):
+        return reason
     reason, calls_loss_function = _flow(forward, tuple((name, type(layer)) for name, layer in path))
-    return reason or _why_losses_are_unknown(model.loss_function if calls_loss_function else None)
+    if reason or not calls_loss_function:
+        return reason or bypass.why_not((nn.CrossEntropyLoss,))
+    if not _is_known_loss(loss_function := model.loss_function):
+        return "its loss function is not transformers' own"
+    return bypass.why_not((loss_function,))
 
 
-def _not_traced(function: Any) -> Any:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True
-    return function
+@constant_when_traced
+def _is_known_loss(function: Any) -> bool:
+    return adapter.is_function(function, *adapter.LOSSES)
 
 
-@_not_traced
+@constant_when_traced
 def _flow(forward: Callable[..., Any], path: tuple[tuple[str, Any], ...]) -> tuple[str | None, bool]:
     """Why the logits cannot be postponed, and whether they go to the model's `loss_function`."""
-    is_stock_layer = is_stock(nn.Linear.forward, nn.Linear.__module__, "forward")
-    if not is_stock_layer or F.linear is not torch._C._nn.linear:
-        return "nn.Linear.forward or F.linear is patched", False
     methods = [forward, *(swaps.original(kind.forward) for _, kind in path[:-1])]
     if all(map(inspect.isfunction, methods)):
         flows = [flow_of(method, name) for method, (name, _) in zip(methods, path, strict=True)]
         if not any(flow.escapes for flow in flows):
             return None, flows[0].calls_loss_function
     return "its logits go to code that we do not know", False
-
-
-_why_losses_are_unknown = _not_traced(why_losses_are_unknown)
 
 
 def _thread() -> int:
@@ -206,8 +196,7 @@ _last_found: tuple[list[tuple[type, Any]], list[swaps.Swap]] = ([], [])
 
 def install_on_loaded_models() -> None:
     global _last_found
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    kinds = [base] if base else []
+    kinds = [base] if (base := adapter.model_class()) else []
     for kind in kinds:
         kinds += kind.__subclasses__()
     if (methods := [(kind, kind.forward) for kind in kinds]) != _last_found[0]:

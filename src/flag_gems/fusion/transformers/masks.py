@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flag_gems.fusion import structure
+from flag_gems.fusion import bypass
+from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
+from flag_gems.ops.attention.programmable_ops import programmable_op
+from flag_gems.runtime import calls
 from flag_gems.runtime.tracing import is_traced, obstacle
 
 
@@ -58,7 +61,7 @@ class LazyMask(LazyTensor):
 _FEW_QUERIES = 16
 """A mask for so few is no square, and costs less than its segments would."""
 _KNOWN_CODE = ("transformers.", "torch.nn.", "peft.")
-_MASK_MAKERS = ("transformers.masking_utils", "transformers.utils.")
+_MASK_MAKERS = (adapter.MASKING, "transformers.utils.")
 
 
 _bands = WeakIdKeyDictionary()
@@ -75,6 +78,9 @@ def band_of(mask: object) -> Band | None:
 
 
 def describing(build: Callable[..., Any]) -> Callable[..., Any]:
+    is_boolean = adapter.is_function(build, adapter.SDPA_MASK)
+    skipped: list[bypass.Definition] = [build, *adapter.MASK_RULES]
+
     @functools.wraps(build)
     def build_and_describe(*args: Any, **kwargs: Any) -> Any:
         global has_built_a_band
@@ -87,10 +93,12 @@ def describing(build: Callable[..., Any]) -> Callable[..., Any]:
             or (band := _band(kwargs, queries, keys)) is None
         ):
             return build(**kwargs)
+        if reason := bypass.why_not(skipped):
+            calls.fall_back(programmable_op, reason, by_policy=True)
+            return build(**kwargs)
         with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
             is_described = queries > _FEW_QUERIES and _is_described(kwargs, queries, keys)
             is_lazy = is_described and _only_known_code_runs()
-            is_boolean = build.__name__ == "sdpa_mask"
             if is_lazy and not is_boolean:
                 mask = torch.empty((), dtype=kwargs["dtype"], device=kwargs["device"])
             else:
@@ -123,7 +131,9 @@ def _lazy(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.
 
 def _only_known_code_runs() -> bool:
     """Whether the mask is for the layers of the model that asks, with no script's code among them."""
-    if torch._C._len_torch_dispatch_stack() or obstacle(()) or structure.has_global_hooks():
+    if torch._C._len_torch_dispatch_stack() or obstacle(()):
+        return False
+    if bypass.why_not_anywhere() or bypass.why_not((adapter.SDPA,)):
         return False
     frame: Any = sys._getframe(2)
     while frame and frame.f_globals.get("__name__", "").startswith(_MASK_MAKERS):
@@ -138,8 +148,7 @@ def _only_known_code_runs() -> bool:
     # Only the blocks and their children, such as attention, are handed the mask.
     blocks = [block for child in model.children() for block in child.children()]
     return all(
-        type(x).__module__.startswith(_KNOWN_CODE)
-        and not (x._forward_pre_hooks or structure.is_compiled(x) or x._forward_hooks_with_kwargs)
+        type(x).__module__.startswith(_KNOWN_CODE) and not bypass.has_watched_inputs(x)
         for block in blocks
         for x in (block, *block._modules.values())
         if x is not None
@@ -184,28 +193,17 @@ def _band(request: dict[str, Any], queries: int, keys: int) -> Band | None:
 
 def _rules(function: Any) -> list[tuple[str, Any]]:
     """The rules that must all hold for a key to be seen, found by the identity of transformers' own code."""
-    masking = sys.modules["transformers.masking_utils"]
-    if function is masking.causal_mask_function:
+    if adapter.is_causal(function):
         return [("causal", 0)]
-    width = _captured(function, "sliding_window_overlay", "sliding_window")
+    width = adapter.argument_of(function, "window")
     if type(width) is int and width > 0:
         return [("window", width)]
-    if (ids := _captured(function, "packed_sequence_mask_function", "packed_sequence_mask")) is not None:
+    if (ids := adapter.argument_of(function, "packed")) is not None:
         return [("packed", ids)]
-    parts = _captured(function, "and_masks", "mask_functions")
+    parts = adapter.argument_of(function, "all")
     if parts is None:
         return [("unknown", 0)]
     if any(name == "packed" for name, _ in _rules(parts[-1])):
         # Positions rise by one within a packed sequence, so counting in them moves no window.
-        parts = [_captured(x, "remap_positions_for_packed_sequence", "mask_function") or x for x in parts]
+        parts = [adapter.argument_of(x, "remapped") or x for x in parts]
     return [rule for part in parts for rule in _rules(part)]
-
-
-def _captured(function: Any, factory: str, variable: str) -> Any:
-    """The value that `function` closes over, if that factory of transformers' made it."""
-    code = getattr(function, "__code__", None)
-    maker = getattr(getattr(sys.modules["transformers.masking_utils"], factory, None), "__code__", None)
-    if code is None or maker is None or not any(code is made for made in maker.co_consts):
-        return None
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    return cells[variable].cell_contents if variable in cells else None
