@@ -39,7 +39,8 @@ class Conditions:
     deterministic: bool = False
     default_dtype: torch.dtype = torch.float32
     forced: Mapping[str, Any] = field(default_factory=dict)
-    """Fields to impose on whichever variant has them; `wide` imposes 64-bit indices."""
+    """Fields to impose on whichever variant has them, or with `shape_class` on that class's alone. `wide`
+    imposes 64-bit indices."""
     device: torch.device | None = None
     """None when planning for a chip that is not there."""
     evidence: Evidence = field(default_factory=Evidence, compare=False)
@@ -177,6 +178,8 @@ class Context:
                     return measured
         variant: Any = default
         forced = {name: value for name, value in self.conditions.forced.items() if hasattr(variant, name)}
+        if self.conditions.forced.get("shape_class", shape_class) != shape_class:
+            forced = {}
         self.choice = Choice(shape_class, replace(variant, **forced) if forced else variant, candidates)
         return self.choice.variant
 

@@ -245,6 +245,21 @@ def test_ops_take_turns_and_each_variant_plans_as_itself():
             assert is_(plan_of(task.workload, target, variant).choice.variant, variant)
 
 
+@pytest.mark.parametrize("op", ["fused_experts", "trained_experts", "native_layer_norm"])
+def test_a_variant_is_forced_only_where_its_entry_will_apply(op):
+    """These plans choose several tiles, and one does not fit them all."""
+    target = named_target("sm_90")
+
+    def tiles(plan):
+        return [(x.options, [v for name, v in x.arguments.items() if name.isupper()]) for x in plan.launches]
+
+    tasks, _ = make_tasks(declared_workloads(selected_ops([op]), [torch.bfloat16], "full"), target)
+    for task in tasks:
+        heuristic, *others = (tiles(plan_of(task.workload, target, variant)) for variant in task.variants)
+        assert heuristic == tiles(plan_of(task.workload, target))
+        assert any(other != heuristic for other in others)
+
+
 def test_other_processes_compile_the_variants_and_the_audit_prunes_them(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     target = dataclasses.replace(named_target("sm_90"), device_name=CHIP)

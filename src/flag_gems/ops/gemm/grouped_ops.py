@@ -264,7 +264,7 @@ def _choose(
     )
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
     ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
-    return simple(variant)  # The tuner forces one variant on both products of an expert.
+    return simple(variant)  # A test may force one variant on both matmuls of an expert.
 
 
 def _common_arguments(

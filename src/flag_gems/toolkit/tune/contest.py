@@ -23,7 +23,7 @@ from flag_gems.toolkit.measure.check import (
     torch_settings,
 )
 from flag_gems.toolkit.measure.clocks import Clock, interleaved, medians
-from flag_gems.toolkit.tune.tasks import Task, plan_of
+from flag_gems.toolkit.tune.tasks import Task, forcing, plan_of
 
 _HEAT_SECONDS, _FINAL_SECONDS = 0.15, 0.3
 _FINALISTS = 3
@@ -92,7 +92,8 @@ class Contest:
             if objection and objection.partition(":")[0] != tolerated:
                 outcome.dropped.append(f"{variant}: {objection}")
                 continue
-            bind = on_triton(Engine(self.executor, self.device.type, variant), task.workload.op)
+            engine = Engine(self.executor, self.device.type, forcing(task.shape_class, variant))
+            bind = on_triton(engine, task.workload.op)
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "flag_gems leaves some")

@@ -35,9 +35,15 @@ class Task:
         return self.workload.op.name, self.shape_class
 
 
+def forcing(shape_class: str, variant: Variant) -> dict[str, Any]:
+    """A plan may choose several tiles, as an expert's two matmuls do. Its entry will set only one of them."""
+    return {**variant, "shape_class": shape_class}
+
+
 def plan_of(workload: Workload, target: Target, variant: Variant | None = None) -> Plan:
     """With this variant, or else the heuristic's. No table is read."""
-    conditions = Conditions(replace(target, device_name=None), tf32=workload.tf32, forced=variant or {})
+    forced = forcing(plan_of(workload, target).shape_class, variant) if variant else {}
+    conditions = Conditions(replace(target, device_name=None), tf32=workload.tf32, forced=forced)
     return make_plan(workload.op, workload.case.args, workload.case.kwargs, conditions)
 
 
