@@ -222,6 +222,7 @@ def describe_problem(
         gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
         widens=c.dtype.itemsize > max(a.dtype.itemsize, 2),
         plain=plain,
+        whole_lines=has_whole_lines(c),
     )
 
 

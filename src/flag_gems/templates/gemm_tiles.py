@@ -56,6 +56,8 @@ class Problem:
     """Whether `finish` must see the main loop's own tiles."""
     repacked_reads: int = 0
     """If operands may be repacked, how many small tiles would read the one that is read least."""
+    whole_lines: bool = True
+    """Whether each row of the result starts and ends at a multiple of 16 bytes."""
 
     @property
     def shape_class(self) -> str:
@@ -65,6 +67,8 @@ class Problem:
         sizes += f" n{_rounded(self.n)} k{_rounded(self.k)}"
         flags = " tma" * self.describable + " addend" * self.loads_tile + " gathered" * self.gathers
         flags += " unaligned" * (not self.vectorised) + " widened" * self.widens
+        # One unaligned matrix of the three is enough to put cuBLAS on far slower kernels.
+        flags += " unaligned-result" * (self.describable and not (self.whole_lines or self.gathers))
         return f"{self.variation} {arithmetic} {self.layout}{flags} {sizes}".lstrip()
 
 
@@ -79,8 +83,8 @@ _BYTE_DEPTH = 128
 """The longest step through k for 8-bit operands: one row of the matrix units' shared-memory layout."""
 
 # Tiles for 16-bit types, each with its speed relative to the first when the chip is full. The Hopper tiles
-# are those that Triton's and Inductor's authors publish. The speeds are estimates from operand reuse, and
-# the other rows are cautious guesses; `flaggems tune` replaces them all with measurements.
+# are those that Triton's and Inductor's authors publish, and on an H100 the first won at every large shape.
+# The speeds are estimates from operand reuse, and the other rows are cautious guesses.
 _TILES = {
     "hopper": {
         GemmVariant(128, 256, 64, 3, 8): 1.0,
@@ -112,6 +116,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 _LEAST_STEPS = 4
 _READS_THAT_REPAY_A_COPY = 4
 """The copy reads an operand by single elements once, writes it, and leaves a wide read to make."""
+_SHORT_K = 4096
 
 
 def default_variant(problem: Problem, target: Target) -> GemmVariant:
@@ -124,13 +129,30 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
     if problem.repacked_reads >= _READS_THAT_REPAY_A_COPY:
         return replace(default_variant(repacked(problem, target), target), repacks=True)
     if problem.m <= FEW_ROWS:
-        return _few_rows(problem, target, block_n=64)
+        return _timed_on_hopper(_few_rows(problem, target, block_n=64), problem, target)
     costs = {
         variant: _cost(variant, speed, problem, target)
         for tile, speed in _tiles(problem, target).items()
         for variant in _splits(_fitted(tile, problem, target), problem, target)
     }
-    return min(costs, key=costs.__getitem__)
+    return _timed_on_hopper(min(costs, key=costs.__getitem__), problem, target)
+
+
+def _timed_on_hopper(variant: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
+    """What `flaggems tune` found on an H100, where each rule gains up to 12%."""
+    if not target.has_warpgroups or target.has_tensor_memory or not problem.describable:
+        return variant
+    if problem.itemsize == 1 and problem.two_sums and variant.tma:
+        return replace(variant, group=16)
+    if problem.itemsize != 2 or problem.variation or problem.unsplit or problem.k > _SHORT_K:
+        return variant
+    if problem.m <= 32 and variant.splits > 1:  # Narrower tiles fill the chip with half the splits.
+        return _few_rows(problem, target, block_n=32)
+    only_stores = problem.whole_lines and not (problem.loads_tile or problem.widens)
+    has_few_waves = units(variant, problem) <= 4 * target.processors
+    if variant.persistent and variant.block_n == 256 and only_stores and has_few_waves:
+        return replace(variant, stages=4, halve_store=True)  # Half a staging buffer leaves room for a stage.
+    return variant
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:

@@ -46,6 +46,8 @@ class RowProblem:
     """Whether the kernel lets programs share a row."""
     streamed: int = 0
     """How many matrices a kernel with resident programs reads."""
+    lean_loop: bool = False
+    """Whether the loop over a long row holds so little that twice the warps have registers."""
 
     @property
     def shape_class(self) -> str:
@@ -89,6 +91,8 @@ def default_variant(problem: RowProblem, target: Target) -> RowVariant:
         block = min(block, 1024) if target.has_threads and not problem.columnar else block
         splits = ceil_div(target.processors * (8 if target.has_threads else 1), programs)
     warps = tile_warps(rows, block, problem.vectorised, target)
+    if problem.lean_loop and not fits and 2 * warps * target.warp_size <= 1024:
+        warps *= 2
     resident = max(1, 512 // (warps * target.warp_size)) if target.has_threads else 1
     stages = 1
     if problem.streamed and problem.vectorised and target.has_async_copy:
@@ -106,6 +110,8 @@ def candidates(problem: RowProblem, target: Target) -> Iterator[RowVariant]:
             yield replace(default, warps=warps)
     if default.block < problem.width:
         yield replace(default, block=default.block * 2)
+        if problem.shrink == 1:
+            yield replace(default, block=max(default.block // 2, 1))
     if problem.streamed:
         yield replace(default, programs_per_processor=default.programs_per_processor * 2)
         yield replace(default, stages=1)

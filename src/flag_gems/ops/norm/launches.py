@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def forward(
     matrices = _matrices(
         ctx, dims, x=x, residual=residual, weight=norm.weight, bias=norm.bias, y=y, total=total
     )
-    variant = _choose(ctx, matrices, real, backward=False)
+    variant = _choose(ctx, matrices, real, backward=False, centred=mean is not None)
     looped = width > variant.block
     if mean and looped and residual:
         total = total or ctx.empty(x.shape, dtype)
@@ -144,7 +144,9 @@ def _matrices(ctx: Context, dims: int, **tensors: TensorSpec | None) -> dict[str
     return arguments
 
 
-def _choose(ctx: Context, arguments: dict[str, Any], real: torch.dtype, backward: bool) -> RowVariant:
+def _choose(
+    ctx: Context, arguments: dict[str, Any], real: torch.dtype, backward: bool, centred: bool = False
+) -> RowVariant:
     matrices, x = [value for value in arguments.values() if isinstance(value, TensorSpec)], arguments["x"]
     rows, width = x.shape
     gathered = width > 1 and any(each.strides[1] != 1 for each in matrices)
@@ -155,6 +157,11 @@ def _choose(ctx: Context, arguments: dict[str, Any], real: torch.dtype, backward
     problem = RowProblem(
         rows, width, x.dtype.itemsize, vectorised, gathered, held, shrink=2, streamed=streamed
     )
+    is_plain = not backward and vectorised and x.dtype.itemsize == 2 and arguments["residual"] is None
+    if is_plain and ctx.target.has_warpgroups:
+        # For long rows, an H100 ran LayerNorm 11% faster with twice the block, and RMSNorm up to 24% faster
+        # with twice the warps.
+        problem = replace(problem, shrink=1) if centred else replace(problem, lean_loop=True)
     return choose_variant(ctx, problem)
 
 

@@ -85,10 +85,23 @@ def _backward(
     dim = wrap_dim(dim, y.ndim)
     grad_x = ctx.empty(y.shape, dtype)
     if y.numel:
-        rows = rows_along(ctx, dim, held=2, rereads=True, grad=grad, y=y)
+        held = 1 if _holds_whole_rows(ctx, dim, grad, y) else 2
+        rows = rows_along(ctx, dim, held, rereads=True, grad=grad, y=y)
         spans, whole = kernels.softmax_backward_spans, kernels.softmax_backward
         _launch(ctx, spans, whole, rows, ("totals",), y, grad_x=grad_x, KIND=kind)
     return grad_x
+
+
+def _holds_whole_rows(ctx: Context, dim: int, grad: TensorSpec, y: TensorSpec) -> bool:
+    """Two rows of a half type fit where one of fp32 does. At 16K, reading them once won 22% on an H100."""
+    if not (ctx.target.has_warpgroups and y.dtype.itemsize == 2 and dim == y.ndim - 1):
+        return False
+    width = y.shape[dim]
+    return (
+        width <= ctx.target.max_block
+        and width % 16 == 0
+        and all(x.contiguous and x.aligned for x in (grad, y))
+    )
 
 
 def _launch(
