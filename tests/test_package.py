@@ -112,6 +112,7 @@ def test_an_install_outside_the_checkout_runs_the_demo(source, tmp_path):
     (site,) = venv.glob("lib/python*/site-packages")
     (site / "stack.pth").write_text(sysconfig.get_path("purelib") + os.linesep)
     run(venv / "bin/python", "-c", f"import flag_gems; assert flag_gems.__file__.startswith({str(venv)!r})")
+    assert list(site.glob("flag_gems/runtime/tables/nvidia-h100-*.json"))
     assert_trains(venv / "bin/python", tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""Whole scripts on an H100 with no table, whose memory the host cannot read."""
+"""Whole scripts on a Hopper chip with no table of its own, whose memory the host cannot read."""
 
 import contextlib
 import io
@@ -58,7 +58,7 @@ def test_rms_norm_keeps_channels_last():
 
 
 def test_one_for_one_replacements_wait_for_a_measurement():
-    x, q = empty(4096, 4096), empty(4, 32, 2048, 64)
+    x, q = empty(4096, 4096, dtype=torch.float32), empty(4, 32, 2048, 64)
     before, _ = launch_counts()
     with flag_gems.use_gems():
         x @ x, x.softmax(1), F.rms_norm(x, (4096,)), F.scaled_dot_product_attention(q, q, q, is_causal=True)

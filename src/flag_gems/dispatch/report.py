@@ -12,7 +12,7 @@ from flag_gems.fusion import account
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.packs.discovery import found_packs
-from flag_gems.runtime.policy import NOT_MEASURED
+from flag_gems.runtime.policy import NOT_MEASURED, WIDE_MARGIN
 from flag_gems.runtime.stats import counter, stats, turned_off
 from flag_gems.runtime.tuning import ClassKey, same_stack
 
@@ -74,7 +74,8 @@ def _served(name: str) -> str:
 def _tuning_note(target: Target) -> str:
     chip = f"{target.device_name} with Triton {tuning.base_triton()}"
     classes: dict[ClassKey, bool] = {}
-    for table in current_engine().evidence.tables(target):
+    evidence = current_engine().evidence
+    for table in evidence.tables(target):
         for op, entries in table.ops.items():
             for name, entry in entries.items():
                 classes[op, name] = classes.get((op, name)) or same_stack(table, entry)
@@ -86,6 +87,8 @@ def _tuning_note(target: Target) -> str:
         sentences.append(
             f"Tuned before an upgrade, and so giving only their tiles: {len(classes) - current}."
         )
+    if shipped := evidence.shipped(target):
+        sentences.append(f"Speedups of {WIDE_MARGIN} or more on {shipped.chip} count as measured here.")
     if target.needs_evidence:
         sentences.append(f'A call that is "{NOT_MEASURED}" stays with PyTorch until ours is measured ahead.')
     how = "`flag_gems.enable(tune=True)` or `flaggems run --tune` measures this script's calls"

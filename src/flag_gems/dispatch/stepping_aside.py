@@ -61,11 +61,12 @@ class Watch:
     def _step_aside(self, is_small: bool) -> None:
         if shape_recorder.is_on() or not _is_safe():
             return
-        backend, evidence, seen = active_backend(), current_engine().evidence, stats()
+        backend, engine, seen = active_backend(), current_engine(), stats()
         target = device_target(backend, device_module(backend).current_device())
         passed_on = [OPS[name] for name in self._names if seen[name].native]
+        hopeless = {x.name for x in passed_on if policy.rests_on_shipped_table(x, target, engine.evidence)}
         with overrides.lock:
-            self._for_good |= {x.name for x in passed_on if policy.is_plainly_unmeasured(x, target, evidence)}
+            self._for_good |= hopeless - engine.taken
             if is_small:
                 idle = (x.name for x in passed_on if seen[x.name].triton == self._before[x.name].triton)
                 self._while_small |= frozenset(idle)

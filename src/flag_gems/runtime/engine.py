@@ -1,5 +1,6 @@
 """The plan cache: from a call to a program that runs it, or to the reason why none does."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -28,6 +29,8 @@ from flag_gems.runtime.tuning import Evidence
 CAPACITY = 8192
 _RECOGNISERS_AN_ENTRY, _RECOGNISERS_A_SHAPE = 4, 8
 """An entry may need several, since guards also tell apart threads' modes and `requires_grad`."""
+_MOST_PLANS_IN_VAIN = 64
+"""An op that the shipped table has given none of this many calls is planned no more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +118,9 @@ class Engine:
         self._eviction = threading.Lock()
         self._anticipated: set[tuple[Op, str]] = set()
         self._warned: set[str] = set()
+        self.taken: set[str] = set()
+        """The ops of which the policy has given us a call."""
+        self._plans_in_vain = collections.Counter[str]()
 
     def adopt(self, evidence: Evidence) -> None:
         """Every call is planned and routed afresh."""
@@ -228,10 +234,12 @@ class Engine:
         except Decline as decline:
             return _refusal(decline, routed)
         shape_recorder.record(op, args, kwargs, plan, uses_tf32())
-        if routed and (
-            reason := policy.reason_for_native(op, args, kwargs, plan, conditions, differentiated)
-        ):
+        if not routed:
+            return plan
+        if reason := policy.reason_for_native(op, args, kwargs, plan, conditions, differentiated):
+            self._plans_in_vain[op.name] += 1
             return _by_policy(reason)
+        self.taken.add(op.name)
         return plan
 
     def _build(
@@ -308,7 +316,10 @@ class Engine:
         argument_bytes = sum(x.numel() * x.itemsize for x in slots if isinstance(x, torch.Tensor))
         if policy.is_plainly_too_small(op, argument_bytes, target):
             return policy.TOO_SMALL
-        return policy.NOT_MEASURED if policy.is_plainly_unmeasured(op, target, self.evidence) else None
+        if op.name in self.taken or not policy.rests_on_shipped_table(op, target, self.evidence):
+            return None
+        has_hope = self._plans_in_vain[op.name] < _MOST_PLANS_IN_VAIN
+        return None if has_hope and self.evidence.shipped_covers(target, op.name) else policy.NOT_MEASURED
 
 
 def _workload(

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flag_gems.backends import Target
 from flag_gems.runtime.context import Conditions
@@ -16,6 +16,9 @@ from flag_gems.runtime.tuning import Evidence
 _FLOPS_PER_PROCESSOR = 4e12
 _BYTES_PER_PROCESSOR = 2e10
 _HOST_SECONDS_PER_STEP = 20e-6
+
+WIDE_MARGIN = 1.25
+"""A shipped speedup this large also holds for neighbouring sizes, like chips, and later torch and Triton."""
 
 TOO_SMALL = "too small to hide the launch"
 NOT_MEASURED = "not measured"
@@ -44,8 +47,9 @@ def is_too_small(plan: Plan, target: Target) -> bool:
     return device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * launches
 
 
-def is_plainly_unmeasured(op: Op, target: Target, evidence: Evidence) -> bool:
-    if not target.needs_evidence or op.may_do_less or evidence.covers(target, op.name):
+def rests_on_shipped_table(op: Op, target: Target, evidence: Evidence) -> bool:
+    """Whether nothing else could give us a call of this op: no rule, no pack and no table of the user's."""
+    if not target.needs_evidence or op.may_do_less or evidence.user_covers(target, op.name):
         return False
     return not any(provider.from_pack for provider in op.providers)
 
@@ -67,18 +71,33 @@ def reason_for_native(
         (backward_op, case), more = backward, None
         with contextlib.suppress(Decline):
             more = _measured_times(backward_op, make_plan(backward_op, case.args, {}, conditions), conditions)
-        times = more and (times[0] + more[0], times[1] + more[1])
-    if times:
-        return None if is_ahead(*times) else NOT_AHEAD
+        times = more and times.plus(more)
+    if times and times.is_exact:
+        return None if is_ahead(times.ours, times.native) else NOT_AHEAD
+    if times and times.native >= WIDE_MARGIN * times.ours:
+        return None
     if target.needs_evidence and not plan.from_pack:
         return None if plan.does_less else NOT_MEASURED
     return plan.why_slower
 
 
-def _measured_times(op: Op, plan: Plan, conditions: Conditions) -> tuple[float, float] | None:
-    """Ours and PyTorch's, with its share of the plans that cuDNN makes for each new length."""
-    evidence = conditions.evidence
-    if (entry := evidence.verdict(conditions.target, op.name, plan)) is None:
-        return None
-    planning = entry.native_planning_microseconds * evidence.new_lengths.get((op.name, plan.shape_class), 0)
-    return entry.microseconds, entry.native_microseconds + planning
+class _Times(NamedTuple):
+    ours: float
+    native: float
+    is_exact: bool
+    """Whether they are of this shape class, chip and stack."""
+
+    def plus(self, other: "_Times") -> "_Times":
+        return _Times(self.ours + other.ours, self.native + other.native, self.is_exact and other.is_exact)
+
+
+def _measured_times(op: Op, plan: Plan, conditions: Conditions) -> _Times | None:
+    """PyTorch's time has its share of the plans that cuDNN makes for each new length."""
+    target, evidence = conditions.target, conditions.evidence
+    if entry := evidence.verdict(target, op.name, plan):
+        new_lengths = evidence.new_lengths.get((op.name, plan.shape_class), 0)
+        native = entry.native_microseconds + entry.native_planning_microseconds * new_lengths
+        return _Times(entry.microseconds, native, is_exact=True)
+    if entry := evidence.estimate(target, op.name, plan):
+        return _Times(entry.microseconds, entry.native_microseconds, is_exact=False)
+    return None

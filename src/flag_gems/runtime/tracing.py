@@ -81,6 +81,11 @@ def is_traced(first: Tensor) -> bool:
     )
 
 
+def is_symbolic(x: Tensor) -> bool:
+    """Whether it stands for a tensor in a graph that a compiler is tracing."""
+    return type(x) in (FakeTensor, FunctionalTensor)
+
+
 def example(value: Any) -> Any:
     """A traced value at the sizes that it has in this call, read without making the graph depend on them."""
     if isinstance(value, Tensor):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from flag_gems.backends.backend import installed_version
 from flag_gems.runtime.packs.discovery import usable_packs
 from flag_gems.runtime.plan import Plan
 from flag_gems.runtime.triton_adapter.source import fingerprint
+from flag_gems.runtime.tuning_neighbours import Neighbours
 from flag_gems.runtime.tuning_table import Entry, Failure, Table, TableError, read_table
 
 # Finds a chip's tuning tables: the user's, then the packs', then the one that ships with the package.
@@ -25,9 +27,13 @@ from flag_gems.runtime.tuning_table import Entry, Failure, Table, TableError, re
 SHIPPED = Path(__file__).with_name("tables")
 
 
+def _major_and_minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
 def base_triton() -> str:
     """Without the patch level or a vendor's suffix, so that FlagTree shares stock Triton's tables."""
-    return ".".join(re.findall(r"\d+", triton.__version__)[:2])
+    return ".".join(map(str, _major_and_minor(triton.__version__)))
 
 
 def empty_table(chip: str) -> Table:
@@ -86,6 +92,20 @@ def _loaded(path: Path, chip: str, version: tuple[int, ...]) -> Table | None:
         return None
 
 
+def shipped_table(target: Target) -> Table | None:
+    """The latest for this architecture whose torch and Triton are no later than those installed."""
+
+    def stack(table: Table) -> tuple[list[int], list[int]]:
+        return _major_and_minor(table.torch), _major_and_minor(table.triton)
+
+    def serves(table: Table) -> bool:
+        installed = stack(empty_table(table.chip))
+        return table.target == target.name and all(map(operator.le, stack(table), installed))
+
+    tables = filter(None, map(read_table, sorted(SHIPPED.glob("*.json"))))
+    return max(filter(serves, tables), key=stack, default=None)
+
+
 # What has been measured on a chip, and which of it still holds.
 
 ClassKey = tuple[str, str]
@@ -133,6 +153,8 @@ class Evidence:
     ) -> None:
         """`users` outranks the files. `new_lengths` is the share of a class's calls that bring one."""
         self._users, self._tables = users, dict[str, list[Table]]()
+        self._shipped: dict[str, Table | None] = {}
+        self._neighbours: dict[tuple[str, str], Neighbours] = {}
         self.new_lengths = new_lengths or {}
 
     def tables(self, target: Target) -> list[Table]:
@@ -144,8 +166,20 @@ class Evidence:
             self._tables[chip] = [*users, *read_tables(chip)]
         return self._tables[chip]
 
-    def covers(self, target: Target, op: str) -> bool:
-        return any(table.ops.get(op) for table in self.tables(target))
+    def shipped(self, target: Target) -> Table | None:
+        """The table whose wide margins hold for this device, whichever chip it was measured on."""
+        if target.device_name is None:
+            return None
+        if target.name not in self._shipped:
+            self._shipped[target.name] = shipped_table(target)
+        return self._shipped[target.name]
+
+    def user_covers(self, target: Target, op: str) -> bool:
+        """Packs' tables count as the user's."""
+        return any(table.ops.get(op) for table in self.tables(target) if not table.target)
+
+    def shipped_covers(self, target: Target, op: str) -> bool:
+        return (table := self.shipped(target)) is not None and op in table.ops
 
     def entries(self, target: Target, op: str, shape_class: str) -> list[Entry]:
         """Where to look for tiles. Those measured on another stack are still better than a guess."""
@@ -159,6 +193,23 @@ class Evidence:
             if same_tiles and same_stack(table, entry) and same_kernels(entry, plan):
                 return entry
         return None
+
+    def estimate(self, target: Target, op: str, plan: Plan) -> Entry | None:
+        """For a plan with no verdict, the least favourable of the shipped entries around it.
+
+        The plan must launch the kernels that those timed. Their source may have been edited since, as they
+        ship together. What this chip's own tables say of the class counts too, however old it is.
+        """
+        if (table := self.shipped(target)) is None or (entries := table.ops.get(op)) is None:
+            return None
+        if (target.name, op) not in self._neighbours:
+            self._neighbours[target.name, op] = Neighbours(entries)
+        around = [entries[name] for name in self._neighbours[target.name, op].of(plan.shape_class)]
+        launched = {launch.kernel.fn.__name__ for launch in plan.launches}
+        if not around or any(entry.kernels.keys() - launched for entry in around):
+            return None
+        own = (entry for _, entry in self._found(target, op, plan.shape_class))
+        return min((*around, *own), key=lambda entry: entry.speedup)
 
     def _found(self, target: Target, op: str, shape_class: str) -> Iterator[tuple[Table, Entry]]:
         for table in self.tables(target):

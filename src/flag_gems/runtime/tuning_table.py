@@ -32,6 +32,10 @@ class Entry:
     native_planning_microseconds: float = 0
     """What PyTorch spends once for each new length."""
 
+    @property
+    def speedup(self) -> float:
+        return self.native_microseconds / self.microseconds
+
     def match(self, candidates: Iterable[Any]) -> Any:
         """The candidate that this entry names, or None. Fields that are newer than the table are free."""
         return next((found for found in candidates if self.variant.items() <= asdict(found).items()), None)
@@ -57,9 +61,11 @@ class Table:
     ops: dict[str, dict[str, Entry]] = field(default_factory=dict)
     """By op, then by shape class."""
     failures: dict[str, dict[str, Failure]] = field(default_factory=dict)
+    target: str = ""
+    """In a shipped table, the architecture on all of whose chips its wide margins hold."""
 
 
-_HEADER = ("chip", "triton", "flag_gems", "torch")
+_HEADER = ("chip", "target", "triton", "flag_gems", "torch")
 
 
 def read_table(path: Path) -> Table | None:
@@ -70,6 +76,7 @@ def read_table(path: Path) -> Table | None:
         if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
             return None
         raise TableError(str(error).removeprefix(f"{path}: ")) from None
+    data = {"target": "", **data}
     for key in _HEADER:
         if not isinstance(data.get(key), str):
             raise TableError(f"{key} is not text")
@@ -137,6 +144,8 @@ def _text(table: Table) -> str:
         return block({op: block(lines, 2) for op, lines in own.items() if lines}, 1)
 
     members = {"format": str(FORMAT)} | {key: json.dumps(getattr(table, key)) for key in _HEADER}
+    if not table.target:
+        del members["target"]
     members["ops"] = by_class(table.ops)
     if any(table.failures.values()):
         members["failures"] = by_class(table.failures)

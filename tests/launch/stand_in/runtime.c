@@ -1,6 +1,7 @@
 // The CUDA runtime, as far as PyTorch uses it. With it, torch's own CUDA tensors, allocator, streams and
 // autograd threads work. Device memory holds nothing, and the host crashes if it touches any, as on a chip.
 #include <cuda_runtime_api.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -50,7 +51,6 @@ cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(ve
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = (struct cudaDeviceProp){
-      .name = "NVIDIA H100 (recording stand-in)",
       .major = 9,
       .totalGlobalMem = MEMORY,
       .multiProcessorCount = PROCESSORS,
@@ -64,6 +64,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
       .sharedMemPerMultiprocessor = SHARED_MEMORY + 1024,
       .l2CacheSize = 50 << 20,
   };
+  const char* name = getenv("STAND_IN_NAME");
+  strncpy(properties->name, name ? name : "NVIDIA H100 (recording stand-in)", sizeof properties->name - 1);
   return cudaSuccess;
 }
 

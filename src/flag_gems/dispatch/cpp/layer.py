@@ -120,7 +120,7 @@ class _ReplayEngine(Engine):
 
     def __init__(self, python: Engine) -> None:
         super().__init__(ReplayExecutor(python.executor), python.device_type, python.forced, python.evidence)
-        self._python = weakref.proxy(python)
+        self._python, self.taken = weakref.proxy(python), python.taken
 
     def look_up(
         self,

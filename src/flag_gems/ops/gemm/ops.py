@@ -141,6 +141,9 @@ def _product(
             alpha=None if equals(alpha, 1) else ctx.number(alpha, sum_dtype(dtype)),
             beta=None if equals(beta, 1) else ctx.number(beta, sum_dtype(dtype)),
         )
+    # PyTorch first copies to the result any bias but addmm's row, unless the two are one tensor.
+    if bias is not None and epilogue.extra is not None:
+        ctx.class_suffix = " in place" if same_elements(bias, out) else " bias" * (rank == 3)
     plan = multiply_tiny if are_tiny(ctx, batched(a), batched(b)) else multiply
     plan(ctx, batched(a), batched(b), batched(out), epilogue)
     return out

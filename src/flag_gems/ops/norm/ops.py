@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from flag_gems.backends import active_backend
 from flag_gems.ops.norm import launches, reference, workloads
 from flag_gems.ops.norm.channels import Pair, parameter_dtype
 from flag_gems.ops.norm.launches import Norm, extent
-from flag_gems.runtime.calls import leave_to_pytorch
+from flag_gems.runtime.calls import fall_back, leave_to_pytorch
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Adapter
 from flag_gems.runtime.specs import Scalar, ScalarSpec, TensorSpec
-from flag_gems.runtime.tracing import is_autocasting, needs_grad
+from flag_gems.runtime.tracing import is_autocasting, is_symbolic, needs_grad
 from flag_gems.templates.sizes import (
     ALL_FLOATS,
     FLOATS,
@@ -53,6 +54,10 @@ def attempt_rms_norm(
     dims = 0 if x.is_nested else _normalised_dims(x, normalized_shape, weight)
     if not dims:
         leave_to_pytorch(rms_norm_op, "normalized_shape does not match the input and the weight")
+        return None
+    if routed and is_symbolic(x) and active_backend().needs_evidence:
+        # Tables compare us with ATen's kernel, not with the compiler's.
+        fall_back(rms_norm_op, "the compiler fuses it", by_policy=True)
         return None
     results = rms_norm_op.attempt(x, None, weight, dims, default_eps(eps, x), False, routed=routed)
     if results is None:
