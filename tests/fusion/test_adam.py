@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import flag_gems
+from flag_gems.ops.catalog import OPS
 from tests.harness import Tensors, every_dtype, running_as
 
 
@@ -88,3 +90,65 @@ def test_a_compiled_step_is_undisturbed():
 
     torch.testing.assert_close(run(ours), run(contextlib.nullcontext))
     assert flag_gems.stats()["adam_step"].triton == 0
+
+
+def share_the_count(optimizer, first, second):
+    optimizer.state[second]["step"] = optimizer.state[first]["step"]
+
+
+def share_memory(optimizer, first, second):
+    second.data = first.data
+
+
+def share_memory_one_step_apart(optimizer, first, second):
+    second.data = first.data
+    optimizer.state[second]["step"] += 1
+
+
+def use_as_its_own_gradient(optimizer, first, second):
+    first.grad = first.data
+
+
+@pytest.mark.parametrize(
+    "entangle", [share_the_count, share_memory, share_memory_one_step_apart, use_as_its_own_gradient]
+)
+def test_entangled_parameters_take_pytorchs_passes(entangle):
+    def run(scope):
+        r = Tensors()
+        pair = r(9, grad=True), r(9, grad=True)
+        optimizer = torch.optim.AdamW(pair, lr=0.1, weight_decay=0.5, foreach=True)
+        take_steps(optimizer, range(1), contextlib.nullcontext)
+        entangle(optimizer, *pair)
+        with scope:
+            optimizer.step()
+        return pair, optimizer.state_dict()["state"]
+
+    got = run(running_as(ops=["adam_step"], strict=False))
+    torch.testing.assert_close(got, run(contextlib.nullcontext()), rtol=0, atol=0)
+    assert (flag_gems.stats()["adam_step"].triton, flag_gems.stats()["adam_step"].native) == (0, 1)
+
+
+def test_a_patched_pass_runs():
+    x = Tensors()(9, grad=True)
+    before, optimizer = x.detach().clone(), torch.optim.Adam([x], foreach=True)
+    with mock.patch.object(torch, "_foreach_addcdiv_"):
+        take_steps(optimizer, range(1), ours)
+    assert torch.equal(x, before)
+    assert flag_gems.stats()["adam_step"].reasons == {"torch._foreach_addcdiv_ is patched": 1}
+
+
+def test_nothing_is_planned_for_gradients_that_keep_changing_but_a_lasting_change_is():
+    def steps_on_triton(absent):
+        flag_gems.reset_stats()
+        for missing in absent:
+            for place, x in enumerate(params):
+                x.grad = None if place in missing else torch.ones_like(x)
+            optimizer.step()
+        return flag_gems.stats()["adam_step"].triton
+
+    params = [Tensors()(3, grad=True) for _ in range(8)]
+    optimizer = torch.optim.AdamW(params, foreach=True)
+    with flag_gems.use_gems(exclude=[name for name in OPS if name != "adam_step"]):
+        assert steps_on_triton([()]) == 1
+        assert steps_on_triton([(0,), (1, 2), (3,)]) == 0
+        assert steps_on_triton([(0, 1, 2, 3)] * 3) == 2

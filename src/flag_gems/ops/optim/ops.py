@@ -13,7 +13,7 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Op
-from flag_gems.runtime.specs import DoubleBits, Scalar, TensorSpec, equals, within
+from flag_gems.runtime.specs import DoubleBits, Scalar, TensorSpec, equals, overlap, within
 from flag_gems.templates.mapping import contiguous_copy
 from flag_gems.templates.sizes import ALL_FLOATS, math_dtype, triton_dtype
 
@@ -141,6 +141,10 @@ def adam_step(
     rows = []
     for param, grad, mean, square in zip(params, grads, means, squares, strict=True):
         _require_alike(param, grad, mean, square)
+        # PyTorch's later passes would read the gradient as its earlier ones had changed it.
+        require(
+            not any(overlap(grad, x) for x in (param, mean, square)), "a gradient overlaps what it updates"
+        )
         updated = {"param": param, "mean": mean, "square": square}
         rows.append(Row(updated, read={"grad": grad}, shared=shared[math_dtype(param.dtype)]))
     launch_rows(ctx, "adam_step", kernels.adam_by_steps, rows, choose_variant(ctx, params, vectors=1))
