@@ -11,6 +11,7 @@ from flag_gems.ops.loss import linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import accumulate_product_op
 from flag_gems.ops.loss.linear_ops import cross_entropy_loss, linear_cross_entropy
 from flag_gems.runtime import calls
+from tests.functional.rare_classes import assert_keeps_rare_classes, rare_classes
 from tests.harness import (
     DEVICE,
     Tensors,
@@ -188,6 +189,36 @@ def test_a_loss_scale_rescues_fp16_gradients_that_a_mean_would_flush():
     with running_as(ops=OPS):
         (linear_cross_entropy(x, weight, target, weight=class_weights) * 2**12).backward()
     assert_accurate(x.grad[rest], leaves[0].grad[rest.cpu()], roundings=4)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("options", [{}, {"z_loss": 1e-4}, {"weight": 3.0}], ids=str)
+def test_a_loss_scale_keeps_the_fp16_gradients_of_rare_classes(options, reduction):
+    x, weight = rare_classes(12, CLASSES, HIDDEN)
+    target = labels(12, classes=8)
+    options = {
+        name: x.new_full((CLASSES,), each) if name == "weight" else each for name, each in options.items()
+    }
+    leaves = exact(x, weight, target)
+    stock_options = dict(zip(options, exact(*options.values()), strict=True))
+    (stock_linear(*leaves, reduction=reduction, **stock_options) * 2**9).backward()
+    with running_as(ops=OPS):
+        (linear_cross_entropy(x, weight, target, reduction=reduction, **options) * 2**9).backward()
+    assert_keeps_rare_classes(weight.grad, leaves[1].grad)
+    assert_accurate(x.grad, leaves[0].grad, roundings=8)
+
+
+def test_the_factor_that_keeps_them_overflows_nothing():
+    """Every row is confidently wrong, under large weights and options that enlarge the gradient."""
+    x = torch.ones(16, 1, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    weight = torch.tensor([[50.0], [-50.0]], dtype=torch.float16, device=DEVICE, requires_grad=True)
+    target, class_weights = torch.ones(16, dtype=torch.long, device=DEVICE), x.new_tensor([1.0, 9.0])
+    leaves = exact(x, weight, target, class_weights)
+    stock(F.linear(*leaves[:2]) * 4, *leaves[2:], z_loss=0.01).backward()
+    with running_as(ops=OPS):
+        linear_cross_entropy(x, weight, target, weight=class_weights, z_loss=0.01, logit_scale=4).backward()
+    assert_accurate(x.grad, leaves[0].grad, roundings=2)
+    assert_accurate(weight.grad, leaves[1].grad, roundings=2)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
 from flag_gems.ops.loss import linear_ops
+from tests.functional.rare_classes import assert_keeps_rare_classes, rare_classes
 from tests.harness import (
     DEVICE,
     Tensors,
+    assert_accurate,
     check,
     counting_multiply_adds,
     every_dtype,
+    exact,
     interpreter_only,
     running_as,
     with_gradients,
@@ -159,3 +162,14 @@ def test_a_tracer_sees_no_read_of_the_device():
     with NoReads():
         got = flag_gems.linear_cross_entropy(*inputs)
     torch.testing.assert_close(got, flag_gems.linear_cross_entropy(*inputs))
+
+
+@pytest.mark.parametrize("kind", ["kl", "reverse_kl", "js"])
+def test_a_loss_scale_keeps_the_fp16_gradients_of_rare_classes(kind):
+    student, teacher = rare_classes(12, 37, 16), rare_classes(12, 37, 16, logit=-21, seed=1)
+    leaves = exact(*student, *teacher)
+    (plainly(*leaves, kind=kind) * 2**12).backward()
+    with running_as(ops=["mm"]):
+        (flag_gems.linear_divergence(*student, *teacher, kind=kind) * 2**12).backward()
+    assert_keeps_rare_classes(student[1].grad, leaves[1].grad)
+    assert_accurate(student[0].grad, leaves[0].grad, roundings=8)

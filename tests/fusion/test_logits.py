@@ -293,3 +293,20 @@ def test_a_forward_that_hands_its_logits_to_unknown_code_is_left_alone():
     assert flag_gems.patch(model).left[""] == "its logits go to code that we do not know"
     model(tokens(), labels=tokens())
     assert seen == [torch.Tensor]
+
+
+def test_a_loss_scale_reaches_the_rare_tokens_of_a_model_in_fp16():
+    model, ids = tiny(layers=0, initializer_range=0.02), tokens() % 8
+    with torch.no_grad():
+        model.model.norm.weight.fill_(1)
+        model.model.embed_tokens.weight[:, 0], model.lm_head.weight[8:, 0] = 1.0, -2.9
+
+    def of_rare_tokens():
+        with torch.autocast(ids.device.type, torch.float16):
+            loss = model(ids, labels=ids).loss
+        return torch.autograd.grad(loss * 2**14, model.lm_head.weight)[0][8:, 0]
+
+    wanted = of_rare_tokens()
+    with running_as(ops=["cross_entropy"]):
+        torch.testing.assert_close(of_rare_tokens(), wanted, rtol=0.01, atol=0)
+    assert wanted.all() and flag_gems.stats()["cross_entropy_in_place"].triton

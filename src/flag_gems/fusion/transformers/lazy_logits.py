@@ -197,6 +197,9 @@ class Loss(torch.autograd.Function):
         elif source and source.is_watched:
             result = later()
         else:
-            of_operands = functools.partial(linear_ops.scaled, sums, grad, call.reduction, operands[0])
+            factor = linear_ops.forward_scale(operands[0], target, None, call.options)
+            of_operands = functools.partial(
+                linear_ops.scaled, sums, grad, call.reduction, operands[0], factor
+            )
             result = _LazyGradient.of(later, ctx.like, of_operands)
         return result, None, None, None, None, None, None

@@ -23,7 +23,7 @@ from flag_gems.templates.sizes import ALL_FLOATS, FLOATS, INTEGERS, ceil_div, ma
 # The fused losses in PyTorch: the fallback, and the source of higher derivatives.
 
 # Before 2.10, `addmm` could not add a half-precision product to fp32.
-_CUBLAS_ADDS_TO_FP32 = torch.version.cuda is not None and torch.__version__ >= "2.10"
+CUBLAS_ADDS_TO_FP32 = torch.version.cuda is not None and torch.__version__ >= "2.10"
 
 
 def class_dim(rank: int) -> int:
@@ -122,9 +122,10 @@ def cross_entropy_in_place_reference(
 
 
 def accumulate_product_reference(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    if a.dtype != total.dtype and a.is_cuda and _CUBLAS_ADDS_TO_FP32:
+    if a.dtype != total.dtype and a.is_cuda and CUBLAS_ADDS_TO_FP32:
         torch.addmm(total, a, b, beta=int(not first), out_dtype=total.dtype, out=total)
-    elif a.dtype != total.dtype and a.is_cuda:  # Widened operands would leave the matrix units idle.
+    elif a.dtype == torch.bfloat16 and a.is_cuda:
+        # Widened operands would leave the matrix units idle. In fp16 this result could overflow.
         (total.copy_ if first else total.add_)(a @ b)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(not first))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flag_gems.ops.loss import kernels, workloads
 from flag_gems.ops.loss.linear_ops import (
+    FP16_PEAK,
     check_linear,
     chunks_of_logits,
     differentiable_gradients,
@@ -148,9 +149,12 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, wanted: Any, reduction: int, options: Any, mask: Tensor, *layers: Any) -> Tensor:
-        losses, sums = _sweep(
-            layers[:3], layers[3:], mask, [x and reduction != NONE for x in wanted], options
-        )
+        (kind, _, scale), is_fp16 = options, layers[0].dtype == torch.float16
+        # No factor is sure to fit the reverse KL's gradient into fp16, so it waits for the loss scale.
+        ctx.waits = reduction == NONE or (is_fp16 and kind == "reverse_kl")
+        ctx.factor = FP16_PEAK / scale if is_fp16 else None
+        factors = mask * ctx.factor if is_fp16 else mask
+        losses, sums = _sweep(layers[:3], layers[3:], factors, [x and not ctx.waits for x in wanted], options)
         ctx.wanted, ctx.reduction, ctx.options = wanted, reduction, options
         ctx.save_for_backward(mask, *layers, *sums)
         return _reduced(losses, mask, reduction)
@@ -167,11 +171,12 @@ class _Divergence(torch.autograd.Function):
                 ctx.wanted,
                 grad,
             )
-        elif ctx.reduction == NONE:
+        elif ctx.waits:
+            grad = grad / mask.sum() if ctx.reduction == MEAN else grad
             _, sums = _sweep(student, teacher, grad.where(mask != 0, 0), ctx.wanted, ctx.options)
             found = [x if x is None else x.to(student[0].dtype) for x in sums]
         else:
-            found = scaled([mask.sum(), *sums], grad, ctx.reduction, student[0])
+            found = scaled([mask.sum(), *sums], grad, ctx.reduction, student[0], ctx.factor)
         return None, None, None, None, *found, None, None, None
 
 

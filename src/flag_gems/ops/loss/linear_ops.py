@@ -3,6 +3,9 @@
 For a mean or a sum, the forward pass turns each chunk's logits into their gradient and multiplies that out at
 once, so that backward only scales. A loss for each row has to compute the logits again.
 
+A loss scale arrives only with backward, too late to keep small fp16 values from rounding to 0. So in fp16 the
+logits' gradient is made as large as is sure to fit, its products stay in fp32, and backward divides again.
+
 It is host code over planned ops rather than one plan, so that each product follows its own tuning table.
 """
 
@@ -17,6 +20,7 @@ from torch import Tensor
 from flag_gems.backends import active_backend, device_module
 from flag_gems.ops.gemm.ops import addmm_op, mm_op
 from flag_gems.ops.loss.cross_entropy_ops import (
+    CUBLAS_ADDS_TO_FP32,
     accumulate_product_op,
     capped_logits,
     class_dim,
@@ -44,6 +48,8 @@ from flag_gems.templates.sizes import ceil_div, math_dtype
 # Each chunk reads and writes the weight's whole gradient in fp32, which only a tall product can hide.
 LEAST_ROWS, MOST_ROWS, ROW_STEP = 1024, 4096, 128
 _LOGITS_PER_CHUNK = 2**29
+FP16_PEAK = 2.0**15
+"""The largest power of two in fp16."""
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 """The loss, the sum of the rows' weights, and the unscaled gradients of x, the linear weight and the bias."""
@@ -65,12 +71,31 @@ def multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | Non
         calls.run(op, *operands, out=out)
 
 
+def _accumulate(routed: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    # Without cuBLAS's kernel for it, PyTorch could only multiply fp16 in fp32, several times slower.
+    has_rival = a.dtype != torch.float16 or CUBLAS_ADDS_TO_FP32
+    accumulate_product_op(total, a, b, first, routed=has_rival and (routed or calls.settings.routed))
+
+
+def forward_scale(x: Tensor, target: Tensor, weight: Tensor | None, options: Sequence[Any]) -> Tensor | None:
+    """The factor on the gradients that forward finds. Only fp16 needs one."""
+    if x.dtype != torch.float16:
+        return None
+    _, smoothing, softcap, z_loss, scale = options
+    largest_lse = (softcap or abs(scale) * torch.finfo(x.dtype).max) + 32
+    bound = x.new_full((), abs(scale) * (1 + 2 * abs(z_loss) * largest_lse), dtype=torch.float32)
+    if weight is not None and target.numel():
+        sizes = weight.abs().float()
+        bound = bound * (sizes[target.long().clamp(0, weight.shape[0] - 1)].max() + smoothing * sizes.max())
+    return FP16_PEAK / bound.clamp(min=2.0**-40)
+
+
 def gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     real = math_dtype(x.dtype)
     # The first chunk overwrites the weight's, if there is a chunk.
     allocate = x.new_empty if x.shape[0] else x.new_zeros
     return [
-        x.new_empty(x.shape) if wanted[0] else None,
+        x.new_empty(x.shape, dtype=real if x.dtype == torch.float16 else None) if wanted[0] else None,
         allocate(linear_weight.shape, dtype=real) if wanted[1] else None,
         x.new_zeros(linear_weight.shape[:1], dtype=real) if wanted[2] else None,
     ]
@@ -112,11 +137,14 @@ def sweep(
     *options: Any,
     routed: bool = False,
 ) -> Results:
-    """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`.
+    """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`, or
+    with no `grad` times the `forward_scale`.
 
     `routed` puts its products under `policy="auto"` though nothing is enabled.
     """
     ignore_index, *_ = options
+    if grad is None and any(wanted) and (factor := forward_scale(x, target, weight, options)) is not None:
+        grad = factor.expand(target.shape)
     if (rows := labelled_rows(target, ignore_index)) is None:
         return _sweep_all(x, linear_weight, bias, target, weight, grad, reduction, wanted, options, routed)
     inputs, labels, grad = x.index_select(0, rows), target[rows], None if grad is None else grad[rows]
@@ -156,12 +184,12 @@ def chunks_of_logits(
         if log_sums is None:
             multiply(routed, logits, inputs, linear_weight.T, bias)
         yield chunk, logits, log_sums
-        if grad_x is not None:
+        if grad_x is not None and grad_x.dtype == x.dtype:
             multiply(routed, grad_x[chunk], logits, linear_weight)
+        elif grad_x is not None and rows:
+            _accumulate(routed, grad_x[chunk], logits, linear_weight, first=True)
         if grad_weight is not None and rows:
-            accumulate_product_op(
-                grad_weight, logits.T, inputs, not first, routed=routed or calls.settings.routed
-            )
+            _accumulate(routed, grad_weight, logits.T, inputs, not first)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
 
@@ -240,12 +268,16 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
         found = [None if each is None else each.to(saved.x.dtype) for each in sums]
     else:
         sums = [saved.total_weight, saved.x_sum, saved.linear_weight_sum, saved.bias_sum]
-        found = scaled(sums, grad, saved.reduction, saved.x)
+        factor = forward_scale(saved.x, saved.target, saved.weight, options)
+        found = scaled(sums, grad, saved.reduction, saved.x, factor)
     return dict(zip(_LEARNED, found, strict=True))
 
 
-def scaled(sums: Sequence[Any], grad: Tensor, reduction: int, x: Tensor) -> list[Tensor | None]:
-    """The operands' gradients, from the results of a `sweep` that follow its loss."""
+def scaled(
+    sums: Sequence[Any], grad: Tensor, reduction: int, x: Tensor, factor: Tensor | float | None
+) -> list[Tensor | None]:
+    """The operands' gradients, from the results of a `sweep` that follow its loss and carry `factor`."""
+    grad = grad if factor is None else grad / factor
     divisor = sums[0] if reduction == MEAN else None
     return [None if each is None else scale_gradient_op(each, grad, divisor, x) for each in sums[1:]]
 
