@@ -92,6 +92,16 @@ def argument_of(rule: Any, kind: str) -> Any:
     return cells[variable].cell_contents if variable in cells else None
 
 
+# Caches.
+
+
+def class_of_new_layers(cache: Any) -> Any:
+    """What a `DynamicCache` makes for a layer that it has not met."""
+    if hasattr(cache, name := "layer_class_to_replicate"):
+        return getattr(cache, name)
+    return _turn_off("the capture of layers that extend their cache", f"has no DynamicCache.{name}")
+
+
 # Mixtures of experts.
 
 _EXPERTS = "fused experts"

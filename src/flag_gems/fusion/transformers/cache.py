@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flag_gems.fusion.transformers import adapter
+
 _HOME = "transformers.cache_utils"
 _APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -44,7 +46,7 @@ def is_empty(cache: Any, index: Any) -> bool:
     ):
         return False
     if index >= len(cache.layers):
-        return _appends(cache.layer_class_to_replicate)
+        return _appends(adapter.class_of_new_layers(cache))
     return _appends(type(layer := cache.layers[index])) and layer.get_seq_length() == 0
 
 

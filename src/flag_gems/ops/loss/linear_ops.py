@@ -50,6 +50,7 @@ LEAST_ROWS, MOST_ROWS, ROW_STEP = 1024, 4096, 128
 _LOGITS_PER_CHUNK = 2**29
 FP16_PEAK = 2.0**15
 """The largest power of two in fp16."""
+_LARGEST_LOG_CLASSES, _LEAST_BOUND = 32, 2.0**-40
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 """The loss, the sum of the rows' weights, and the unscaled gradients of x, the linear weight and the bias."""
@@ -77,17 +78,20 @@ def _accumulate(routed: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) 
     accumulate_product_op(total, a, b, first, routed=has_rival and (routed or calls.settings.routed))
 
 
-def forward_scale(x: Tensor, target: Tensor, weight: Tensor | None, options: Sequence[Any]) -> Tensor | None:
+def forward_scale(
+    x: Tensor, target: Tensor, weight: Tensor | None, options: Sequence[Any]
+) -> Tensor | float | None:
     """The factor on the gradients that forward finds. Only fp16 needs one."""
     if x.dtype != torch.float16:
         return None
     _, smoothing, softcap, z_loss, scale = options
-    largest_lse = (softcap or abs(scale) * torch.finfo(x.dtype).max) + 32
-    bound = x.new_full((), abs(scale) * (1 + 2 * abs(z_loss) * largest_lse), dtype=torch.float32)
-    if weight is not None and target.numel():
-        sizes = weight.abs().float()
-        bound = bound * (sizes[target.long().clamp(0, weight.shape[0] - 1)].max() + smoothing * sizes.max())
-    return FP16_PEAK / bound.clamp(min=2.0**-40)
+    largest_lse = (softcap or abs(scale) * torch.finfo(x.dtype).max) + _LARGEST_LOG_CLASSES
+    bound = abs(scale) * (1 + 2 * abs(z_loss) * largest_lse)
+    if weight is None or not target.numel():
+        return FP16_PEAK / max(bound, _LEAST_BOUND)
+    sizes = weight.abs().float()
+    heaviest = sizes[target.long().clamp(0, weight.shape[0] - 1)].max() + smoothing * sizes.max()
+    return FP16_PEAK / (bound * heaviest).clamp(min=_LEAST_BOUND)
 
 
 def gradient_sums(x: Tensor, linear_weight: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -144,6 +148,7 @@ def sweep(
     """
     ignore_index, *_ = options
     if grad is None and any(wanted) and (factor := forward_scale(x, target, weight, options)) is not None:
+        factor = factor if isinstance(factor, Tensor) else x.new_full((), factor, dtype=torch.float32)
         grad = factor.expand(target.shape)
     if (rows := labelled_rows(target, ignore_index)) is None:
         return _sweep_all(x, linear_weight, bias, target, weight, grad, reduction, wanted, options, routed)
