@@ -219,10 +219,10 @@ def test_slots_are_aligned_to_blocks_in_both_forms(seed):
     pick = random.Random(seed)
     experts, block = pick.choice([1, 5, 40, 300]), pick.choice([1, 4, 6, 16, 256])
     shape, generator = (pick.choice([0, 1, 9, 70]), pick.randint(1, 4)), torch.Generator().manual_seed(seed)
-    ids = torch.randint(experts, shape, generator=generator).to(
+    ids = torch.randint(-(seed % 2), experts, shape, generator=generator).to(
         DEVICE, pick.choice([torch.int32, torch.int64])
     )
-    mapping = torch.arange(experts, dtype=torch.int32, device=DEVICE).flip(0) - 1
+    mapping = torch.arange(experts, dtype=torch.int32, device=DEVICE).roll(1) - 1
     length = ids.numel() + experts * (block - 1)
     outs = [ids.new_full((size,), -7, dtype=torch.int32) for size in (length, -(-length // block), 1)]
     with running_as(pick.choice([None, "sm_90"]), ops=NOTHING) as ran:
@@ -233,17 +233,29 @@ def test_slots_are_aligned_to_blocks_in_both_forms(seed):
     assert outs[0].tolist() == slots + [ids.numel()] * (length - len(slots)) and outs[2].tolist() == [
         len(slots)
     ]
-    assert outs[1].tolist() == owners + [0] * (len(outs[1]) - len(owners))
+    assert outs[1].tolist() == owners + [-1] * (len(outs[1]) - len(owners))
     assert len(mapped[0]) == len(outs[1]) * block and torch.equal(mapped[0][:length], outs[0])
-    assert torch.equal(mapped[1], mapping[outs[1]]) and torch.equal(mapped[2], outs[2])
+    assert torch.equal(mapped[1], mapping[outs[1]].where(outs[1] >= 0, -1))
+    assert torch.equal(
+        mapped[2], outs[2]
+    )
     by_pytorch = OPS["moe_align_block_size"].reference(ids, experts, block, None, length, len(outs[1]))
     assert all(map(torch.equal, by_pytorch, outs))
+    sizes = len(mapped[0]), len(mapped[1])
+    by_pytorch = OPS["moe_align_block_size"].reference(ids, experts, block, mapping, *sizes)
+    assert all(map(torch.equal, by_pytorch, mapped))
+
+
+def test_a_batch_of_padding_fills_no_block():
+    with running_as(ops=NOTHING) as ran:
+        aligned = flag_gems.moe_align_block_size(torch.full((2, 2), -1, device=DEVICE), 2, 2)
+    assert "pad_blocks" in ran.kernels and [x.tolist() for x in aligned] == [[4] * 6, [-1] * 3, [0]]
 
 
 @interpreter_only
 def test_a_bad_expert_id_and_a_short_result_are_errors():
     ids, few = torch.tensor([[0, 1]]), torch.zeros(1, dtype=torch.int32)
-    for bad in (-1, 4):
+    for bad in (-2, 4):
         with running_as(ops=NOTHING), pytest.raises(IndexError, match="an id that is no expert's"):
             flag_gems.moe_align_block_size(torch.tensor([[0, bad]]), 4, 4)
     with pytest.raises(ValueError, match="sorted_token_ids has 1 entries, and this routing may need 8"):

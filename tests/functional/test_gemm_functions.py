@@ -31,3 +31,10 @@ def test_a_declined_call_is_counted_once(enabled):
         {"no kernel for complex64": 1},
         {"no kernel for float64": 1},
     ]
+
+
+def test_baddbmm_takes_beta_then_alpha_by_position():
+    r = Tensors()
+    inputs = r(4), r(2, 3, 5), r(2, 5, 4)
+    assert_accurate(flag_gems.baddbmm(*inputs, -2, 0.5), torch.baddbmm(*exact(*inputs), beta=-2, alpha=0.5))
+    assert flag_gems.stats()["baddbmm"].triton == 1

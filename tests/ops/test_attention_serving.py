@@ -12,6 +12,7 @@ from tests.ops.test_attention import ROUNDINGS
 from tests.ops.test_attention_varlen import CHECK, indices, into_pages, one_by_one, paged, tokens
 
 FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+FORMATS |= {"fp8e4m3": torch.float8_e4m3fn, "fp8e5m2": torch.float8_e5m2}
 every_fp8 = pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
 
 

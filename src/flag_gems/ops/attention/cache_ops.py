@@ -17,7 +17,11 @@ from flag_gems.runtime.tracing import is_traced, needs_grad, obstacle
 from flag_gems.templates.sizes import FLOATS, ceil_div, gather_cost, power_of_two, warps_for
 
 _TILE = 2048
-_FORMATS = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# vLLM's spellings have an underscore, and FlagGems' have none.
+_FORMATS = {
+    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8e4m3"), torch.float8_e4m3fn),
+    **dict.fromkeys(("fp8_e5m2", "fp8e5m2"), torch.float8_e5m2),
+}
 
 
 def reshape_and_cache_reference(

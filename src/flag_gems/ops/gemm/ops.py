@@ -168,7 +168,7 @@ def addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: f
 
 
 @baddbmm_op.public
-def baddbmm(bias: Tensor, A: Tensor, B: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+def baddbmm(bias: Tensor, A: Tensor, B: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return _direct_product(baddbmm_op, (bias, A, B), {"beta": beta, "alpha": alpha})
 
 

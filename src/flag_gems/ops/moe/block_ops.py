@@ -51,15 +51,17 @@ def moe_sum(input: Tensor, output: Tensor) -> None:
 def align_blocks_reference(
     ids: Tensor, experts: int, block: int, expert_map: Tensor | None, length: int, blocks: int, *outs: Tensor
 ) -> tuple[Tensor, ...]:
-    torch._assert_async(((ids >= 0) & (ids < experts)).all(), "topk_ids holds an id that is no expert's")
-    ascending, order = ids.flatten().long().clamp(0, experts - 1).sort(stable=True)
-    counts = ascending.new_zeros(experts).index_add_(0, ascending, torch.ones_like(ascending))
+    torch._assert_async(((ids >= -1) & (ids < experts)).all(), "topk_ids holds an id that is no expert's")
+    ascending, order = ids.flatten().long().clamp(-1, experts - 1).sort(stable=True)
+    kept, ascending = ascending >= 0, ascending.clamp(min=0)
+    counts = ascending.new_zeros(experts).index_add_(0, ascending, kept.long())
     spare = -counts % block
-    places = torch.arange(ids.numel(), device=ids.device) + (spare.cumsum(0) - spare)[ascending]
-    padded = order.new_full((length,), ids.numel()).index_copy_(0, places, order)
-    owners = order.new_zeros(blocks).index_put_((places // block,), ascending)
-    owners = owners if expert_map is None else expert_map[owners]
-    results = padded.int(), owners.int(), (counts + spare).sum(0, keepdim=True).int()
+    places = kept.cumsum(0) - 1 + (spare.cumsum(0) - spare)[ascending]
+    # Selecting the kept slots would wait for the device, so the others go to one more entry at the end.
+    padded = order.new_full((length + 1,), ids.numel()).index_put_((places.where(kept, length),), order)
+    named = ascending if expert_map is None else expert_map[ascending].long()
+    owners = order.new_full((blocks + 1,), -1).index_put_(((places // block).where(kept, blocks),), named)
+    results = padded[:-1].int(), owners[:-1].int(), (counts + spare).sum(0, keepdim=True).int()
     return tuple(map(Tensor.copy_, outs, results)) if outs else results
 
 
@@ -102,6 +104,7 @@ def align_blocks_op(
     for place, out in enumerate(outs):
         ctx.require_writable(out, ids, expert_map, *outs[:place])
 
+    ids = contiguous(ctx, ids)
     order, width = sort_slots(ctx, ids, None, experts), power_of_two(experts, 32)
     cols = power_of_two(block, most=128)
     covered = max(blocks, ceil_div(length, block), 1)
@@ -110,6 +113,7 @@ def align_blocks_op(
         kernels.pad_blocks,
         ceil_div(covered, height),
         checks_indices=True,
+        ids=ids,
         slot_at=order.slot_at,
         ends=order.ends,
         expert_map=expert_map and contiguous(ctx, expert_map),
@@ -144,7 +148,8 @@ def moe_align_block_size(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The positions in `topk_ids`, sorted by expert; each block's expert; and how many entries are in use.
 
-    Each expert's last block is filled up with `topk_ids.numel()`.
+    Each expert's last block is filled up with `topk_ids.numel()`. An id of -1 is left out, and an unused
+    block's expert is -1.
     """
     _check_routing(topk_ids, num_experts, block_size)
     if expert_map is not None:

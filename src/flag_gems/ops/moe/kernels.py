@@ -98,22 +98,24 @@ def place_slots(
 
 @triton.jit(do_not_specialize=["slots", "experts", "blocks", "first_program"])
 def pad_blocks(
-    slot_at, ends, expert_map, padded, block_experts, total, slots, experts, length, blocks, first_program,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, EXPERTS: tl.constexpr, COLS: tl.constexpr,
+    ids, slot_at, ends, expert_map, padded, block_experts, total, slots, experts, length, blocks,
+    first_program, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, EXPERTS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Copies each expert's sorted slots to whole blocks, and fills up with `slots`. A program owns BLOCKS."""
     block = (first_program + tl.program_id(0)) * BLOCKS + tl.arange(0, BLOCKS)
     expert, first, end, count = find_bands(ends, 1, block, experts, slots, BLOCK, EXPERTS)
-    expert, end = tl.where(block < count, expert, 0), tl.where(block < count, end, 0)
-    tl.store(
-        block_experts + block, expert if expert_map is None else tl.load(expert_map + expert), block < blocks
-    )
+    if expert_map is not None:
+        expert = tl.load(expert_map + expert)
+    expert, end = tl.where(block < count, expert, -1), tl.where(block < count, end, 0)
+    tl.store(block_experts + block, expert, block < blocks)
     for col in range(0, BLOCK, COLS):
         within = col + tl.arange(0, COLS)[None, :]
         place, at = first[:, None] + within, block[:, None] * BLOCK + within
         slot = tl.load(slot_at + place, place < end[:, None], other=slots)
         tl.store(padded + at, slot, (within < BLOCK) & (at < length))
-    tl.device_assert(tl.load(ends + (experts - 1)) == slots, "topk_ids holds an id that is no expert's")
+        # `padded` is at least as long as `ids`, so every id is checked.
+        named = tl.load(ids + at, at < slots, other=-1)
+        tl.device_assert((named >= -1) & (named < experts), "topk_ids holds an id that is no expert's")
     if first_program + tl.program_id(0) == 0:
         tl.store(total, count * BLOCK)
 
