@@ -11,7 +11,6 @@ from flag_gems.ops.loss import linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import accumulate_product_op
 from flag_gems.ops.loss.linear_ops import cross_entropy_loss, linear_cross_entropy
 from flag_gems.runtime import calls
-from tests.functional.rare_classes import assert_keeps_rare_classes, rare_classes
 from tests.harness import (
     DEVICE,
     Tensors,
@@ -23,6 +22,7 @@ from tests.harness import (
     running_as,
     with_gradients,
 )
+from tests.ops.rare_classes import assert_keeps_rare_classes, rare_classes
 
 OPS = ["mm"]
 SMALL_CHIP = {"max_block": 256}

@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
 from flag_gems.ops.loss import linear_ops
-from tests.functional.rare_classes import assert_keeps_rare_classes, rare_classes
 from tests.harness import (
     DEVICE,
     Tensors,
@@ -20,6 +19,7 @@ from tests.harness import (
     running_as,
     with_gradients,
 )
+from tests.ops.rare_classes import assert_keeps_rare_classes, rare_classes
 
 
 def plainly(
