@@ -236,9 +236,7 @@ def test_slots_are_aligned_to_blocks_in_both_forms(seed):
     assert outs[1].tolist() == owners + [-1] * (len(outs[1]) - len(owners))
     assert len(mapped[0]) == len(outs[1]) * block and torch.equal(mapped[0][:length], outs[0])
     assert torch.equal(mapped[1], mapping[outs[1]].where(outs[1] >= 0, -1))
-    assert torch.equal(
-        mapped[2], outs[2]
-    )
+    assert torch.equal(mapped[2], outs[2])
     by_pytorch = OPS["moe_align_block_size"].reference(ids, experts, block, None, length, len(outs[1]))
     assert all(map(torch.equal, by_pytorch, outs))
     sizes = len(mapped[0]), len(mapped[1])

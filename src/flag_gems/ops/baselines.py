@@ -4,7 +4,6 @@ from flag_gems.ops import import_from_families
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.baseline import BASELINES, declare_baseline, plain_baseline
 
-import_from_families("workloads.py")
 import_from_families("*baselines.py")
 
 for _op in OPS.values():

@@ -12,7 +12,7 @@ from torch import Tensor
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.loss import cross_entropy_ops, linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
-from flag_gems.ops.loss.ops import MEAN
+from flag_gems.ops.loss.reductions import MEAN
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.tracing import obstacle
 

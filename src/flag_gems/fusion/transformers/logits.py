@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from flag_gems.fusion.transformers.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.linear_ops import chunked_loss
-from flag_gems.ops.loss.ops import REDUCTIONS
+from flag_gems.ops.loss.reductions import REDUCTIONS
 from flag_gems.runtime.tracing import is_autocasting
 
 # Lets a model's own `forward` run, while its output layer's result waits to see what is done with it.

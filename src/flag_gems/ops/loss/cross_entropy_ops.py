@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops.loss import kernels, workloads
-from flag_gems.ops.loss.ops import MEAN, NONE, SUM, add_up, flattened, require_reduction
+from flag_gems.ops.loss.ops import add_up, flattened, require_reduction
+from flag_gems.ops.loss.reductions import MEAN, NONE, SUM
 from flag_gems.ops.reduce.ops import sum_into
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.declaration import Gradient, Named, declare

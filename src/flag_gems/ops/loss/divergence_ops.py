@@ -19,7 +19,7 @@ from flag_gems.ops.loss.linear_ops import (
     scaled,
     spread_rows,
 )
-from flag_gems.ops.loss.ops import MEAN, NONE
+from flag_gems.ops.loss.reductions import MEAN, NONE
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare

@@ -31,7 +31,7 @@ from flag_gems.ops.loss.cross_entropy_ops import (
     scale_gradient_op,
 )
 from flag_gems.ops.loss.logits_ops import project_logits_op
-from flag_gems.ops.loss.ops import MEAN, NONE, REDUCTIONS, SUM
+from flag_gems.ops.loss.reductions import MEAN, NONE, REDUCTIONS, SUM
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.declaration import LIBRARY, Gradient, Named, implement

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from flag_gems.ops.loss import kernels, workloads
+from flag_gems.ops.loss.reductions import MEAN, NONE, SUM
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
@@ -16,10 +17,7 @@ from flag_gems.templates.elementwise import broadcast_shape, require_elementwise
 from flag_gems.templates.mapping import Addresses, As, Inside, contiguous, fill, map_elements, zeros
 from flag_gems.templates.sizes import ALL_DTYPES, ALL_FLOATS, ceil_div, math_dtype, power_of_two, triton_dtype
 
-# ATen's `reduction` argument, and the steps that losses share to reach a total.
-
-NONE, MEAN, SUM = range(3)
-REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
+# The steps that losses share to reach a total.
 
 
 def require_reduction(reduction: int) -> None:

@@ -1,15 +1,11 @@
-"""Elementwise calls at real models' shapes, and what they are timed beside."""
+"""Elementwise calls at real models' shapes."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.baseline import declare_baseline, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.templates.conventions import ANY, Rule
@@ -66,21 +62,3 @@ def masked_fill(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 def elu_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     x = activations(dtype, tiny)
     yield Case("dense", (x, 1.0, 1.0, 1.0, False, x))
-
-
-# Functions that are not defined everywhere are timed where they are.
-
-_ON_FRACTIONS = """acos addcdiv asin atanh div floor_divide fmod log log10 log1p log2 pow reciprocal remainder
-rsqrt sqrt tan"""
-
-
-def _within(low: float, high: float, *args: Any, **kwargs: Any) -> None:
-    for x in args:
-        if isinstance(x, Tensor):
-            x.uniform_(low, high)
-
-
-for _name, _low in (*((name, 0.1) for name in _ON_FRACTIONS.split()), ("acosh", 1.1)):
-    declare_baseline(
-        OPS[_name], plain_baseline(OPS[_name], make_valid=functools.partial(_within, _low, _low + 0.8))
-    )

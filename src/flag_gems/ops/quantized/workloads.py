@@ -1,16 +1,10 @@
-"""8-bit products at real models' shapes, and what they are timed beside."""
+"""8-bit products at real models' shapes."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from flag_gems.ops.catalog import OPS
-from flag_gems.ops.quantized import ops
 from flag_gems.ops.quantized.products import scale_order, scale_shape
-from flag_gems.runtime.baseline import declare_baseline, never, plain_baseline
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
@@ -93,43 +87,3 @@ def int8_linear(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for rows in (1, m):
         weight, scale = dense((n, k), torch.int8), dense((n, 1), torch.float32)
         yield Case(f"up {rows} rows", (dense((rows, k), dtype), weight, scale, None))
-
-
-# 8-bit products are timed beside ATen's. An INT8 weight is timed beside dequantising it first.
-
-
-def _fill_integers(*args: Any) -> None:
-    """Zeros would pass any check."""
-    for x in args:
-        if isinstance(x, Tensor) and x.dtype == torch.int8:
-            x.random_(-127, 128)
-    for x in args[2:4]:
-        if isinstance(x, Tensor) and x.dtype == torch.float32:
-            x.abs_().div_(127)  # Scales that keep the result within float16.
-
-
-def _scaled_mm(a: Tensor, b: Tensor, left: Tensor, right: Tensor, bias: Any, _: None, *rest: Any) -> Tensor:
-    if a.is_cpu:  # Its kernel lacks the scales of blocks.
-        return ops.quantized_mm_reference(a, b, left, right, bias, *rest)
-    return torch._scaled_mm(a, b, left, right, bias, None, *rest)
-
-
-def _scaled_mm_v2(*args: Any) -> Tensor:
-    a, b, (left,), _, _, (right,), _, _, bias, out_dtype, *_ = args
-    if a.is_cpu:  # Only newer versions have a kernel for it.
-        return ops.quantized_mm_reference(a, b, left, right, bias, out_dtype)
-    return OPS["scaled_mm_v2"].reference(*args)
-
-
-def _dequantized(results: Any, *_: Any) -> list[Tensor]:
-    return [ops.dequantize(*results), results[1].clone()]
-
-
-declare_baseline(OPS["quantize"], plain_baseline(OPS["quantize"], comparable=_dequantized, times_stock=never))
-for _op, _stock in ((OPS["scaled_mm"], _scaled_mm), (OPS["scaled_mm_v2"], _scaled_mm_v2)):
-    declare_baseline(_op, dataclasses.replace(plain_baseline(_op), stock=_stock))
-declare_baseline(
-    OPS["quantized_mm"], plain_baseline(OPS["quantized_mm"], make_valid=_fill_integers, times_stock=never)
-)
-for _op in (OPS["int_mm"], OPS["weight_int8pack_mm"], OPS["int8_linear"]):
-    declare_baseline(_op, plain_baseline(_op, make_valid=_fill_integers))
