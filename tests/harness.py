@@ -9,7 +9,7 @@ import torch
 
 import flag_gems
 from flag_gems.backends import active_backend, named_target
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, stats
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.triton_adapter.interpreter_repairs import RepairedBuilder
@@ -27,7 +27,7 @@ interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="tests the interpr
 
 
 class Witness:
-    """An executor that notes each launch that it really makes."""
+    """An executor that notes each launch that it really makes, but for those that try a new graph."""
 
     def __init__(self, executor, target):
         self._executor, self._target = executor, target
@@ -40,7 +40,7 @@ class Witness:
         program = self._executor.program(plan, device)
 
         def noted(slots):
-            self.launches += plan.launches
+            self.launches += plan.launches if stats.is_counting else ()
             return program(slots)
 
         return noted

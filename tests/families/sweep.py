@@ -9,6 +9,7 @@ import transformers
 import flag_gems
 from flag_gems.fusion import account, choices
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import stats
 from tests.families.tiny import VOCABULARY, tiny_model
 from tests.harness import DEVICE
 
@@ -70,8 +71,10 @@ def compare(family, **changes):
         flag_gems.reset_stats()
         try:
             with fusing():
-                fault = difference(step(model), wanted)
+                # A layer with side effects is fused only from its second call.
+                fault = difference(step(model), wanted) or difference(step(model), wanted)
         except Exception as error:
             return Result(family, "crashes", _said(error))
     summary = account.summary()
+    fault = fault or next((f"{feature}: {cause}" for feature, cause in stats.turned_off.items()), None)
     return Result(family, "differs" if fault else "matches", fault or "", summary.sites, summary.uncaptured)

@@ -129,9 +129,10 @@ def test_a_layers_side_effects_happen_once_and_it_is_not_told_that_it_is_compile
 
     layer, x = Counting(), Tensors()(3, 16)
     with running_as(ops=["rms_norm"]) as ran:
-        for scale in range(1, 5):
+        for scale in range(1, 7):
             layer(x * scale)
-    assert (layer.calls, len(ran.launches)) == (4, 4) and torch.equal(layer.last, x * 8)
+    # The count is the class's, then a constant, and then varies. No graph's first call is fused.
+    assert (layer.calls, len(ran.launches)) == (6, 3) and torch.equal(layer.last, x * 12)
 
 
 def test_a_bad_call_gives_pytorchs_error_and_the_next_is_fused():

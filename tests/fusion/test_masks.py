@@ -8,6 +8,7 @@ import torch
 
 import flag_gems
 from flag_gems.fusion.transformers import masks
+from flag_gems.runtime import stats
 from tests.harness import DEVICE, Tensors, running_as, with_gradients
 from tests.models import assert_as_accurate_as_stock, step, tiny, tokens
 
@@ -23,12 +24,18 @@ IDS = tokens(length=LENGTH)
 
 @contextlib.contextmanager
 def no_square_built():
+    """But for a moment in a graph's first call, which runs the layer's own code too."""
+
+    def square(*args, build=masks.Band.square):
+        assert not stats.is_counting
+        return build(*args)
+
     with (
         mock.patch.object(masks, "_lazy", side_effect=masks._lazy) as lazy,
-        mock.patch.object(masks.Band, "square", autospec=True, side_effect=masks.Band.square) as square,
+        mock.patch.object(masks.Band, "square", square),
     ):
         yield
-    assert lazy.called and not square.called
+    assert lazy.called
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -1,12 +1,10 @@
 """Falling back costs up to three native calls, so an op that has only passed calls on steps aside."""
 
-import weakref
-
 from torch import nn
 
 from flag_gems.backends import active_backend, device_module, device_target
 from flag_gems.dispatch import between_steps, overrides
-from flag_gems.fusion import discovery, layers
+from flag_gems.fusion import discovery, layers, payoff
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.engine import current_engine
@@ -14,8 +12,6 @@ from flag_gems.runtime.stats import OpStats, stats
 
 _STEPS_SEEN_FIRST, _SMALL_LAYERS_SEEN_FIRST = 2, 64
 """So that the tuner and the report know the script's calls."""
-_SMALL_LAYERS_A_TURN = 4096
-"""A cache grows as a model decodes, until its attention may be ours. So the ops look again now and then."""
 
 
 class Watch:
@@ -25,8 +21,10 @@ class Watch:
         self._names = names
         self._steps = self._small_layers = 0
         self._for_good = self._while_small = frozenset[str]()
-        self._ran: list[tuple[int, weakref.ref[nn.Module]]] = []
-        """The first small layers, each after its input's size."""
+        self._ran: set[int] = set()
+        """The ids of the small layers of this pass. The next pass begins when one runs again."""
+        self._passes = 0
+        self._is_training = self._has_tried = False
         self._before: dict[str, OpStats] = {}
 
     @property
@@ -35,23 +33,31 @@ class Watch:
 
     def after_step(self) -> None:
         self._steps += 1
-        self.come_back()
+        if self._has_tried and not self._is_training:
+            self.come_back()
         if self._steps == _STEPS_SEEN_FIRST:
             self._step_aside(is_small=False)
 
-    def before_layer(self, layer: nn.Module, small_input: int | None) -> None:
-        self._small_layers += 1
-        if small_input is None or self._small_layers > _SMALL_LAYERS_A_TURN:
+    def before_layer(self, layer: nn.Module, is_small: bool) -> None:
+        if not is_small or self._passes > discovery.QUIET_CALLS:
             self.come_back()
-        elif self._small_layers <= _SMALL_LAYERS_SEEN_FIRST:
-            self._ran.append((small_input, weakref.ref(layer)))
-            if self._small_layers == _SMALL_LAYERS_SEEN_FIRST // 2:
+            return
+        self._small_layers += 1
+        if id(layer) in self._ran:
+            self._ran.clear()
+            self._passes += 1
+            self._is_training = not payoff.is_inference()
+            if self._passes == 1:
                 self._before = stats()
-            elif self._small_layers == _SMALL_LAYERS_SEEN_FIRST:
+            elif self._small_layers >= _SMALL_LAYERS_SEEN_FIRST and not self._has_tried:
+                self._has_tried = True
                 self._step_aside(is_small=True)
+        self._ran.add(id(layer))
 
     def come_back(self) -> None:
-        self._small_layers, self._ran = 0, []
+        self._small_layers = self._passes = 0
+        self._is_training = self._has_tried = False
+        self._ran.clear()
         discovery.wake()
         if self._while_small:
             with overrides.lock:
@@ -70,14 +76,8 @@ class Watch:
             if is_small:
                 idle = (x.name for x in passed_on if seen[x.name].triton == self._before[x.name].triton)
                 self._while_small |= frozenset(idle)
-                discovery.doze(self._followers())
+                discovery.doze()
             overrides.withdraw(overrides.of_ops(self.aside))
-
-    def _followers(self) -> set[int]:
-        """All that ran but the first with the largest input, which is the one to grow if any does."""
-        ran = [(size, layer) for size, found in self._ran if (layer := found()) is not None]
-        _, lookout = max(ran, key=lambda each: each[0])
-        return {id(x) for _, layer in ran for x in layer.modules()} - {id(lookout)}
 
 
 def _is_safe() -> bool:

@@ -1,20 +1,24 @@
 """The graphs that layers of one structure share, and the decision to capture another."""
 
 import contextlib
+import os
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flag_gems.fusion import structure
+from flag_gems.backends import active_backend, device_module
+from flag_gems.fusion import checkpoints, payoff, structure
 from flag_gems.fusion.transformers import cache
 from flag_gems.runtime import calls
 
 if TYPE_CHECKING:
     from flag_gems.fusion.dynamo import Arguments, Captured, Tracer
+    from flag_gems.fusion.effects import Traits
     from flag_gems.fusion.sites import Site
 
 _MOST_CAPTURES = 16
@@ -22,15 +26,34 @@ _MOST_CAPTURES = 16
 _MOST_GRAPHS = 32
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fused:
     captured: "Captured"
     sites: "Sequence[Site]"
     ops: frozenset[str]
     methods: structure.Methods
+    traits: "Traits"
+    least_elements: int
+    """Of an input on which it is no slower than the layer's own code."""
+    variables: dict[str, str | None] = field(default_factory=dict)
+    """What the layer's own code read from the environment."""
+    is_tried: bool = False
+    """Whether it has been compared with the layer's own code."""
+    fault: str | None = None
+    """Why it was dropped. It keeps its place, so that the same graph is not captured again."""
 
     def accepts(self, arguments: "Arguments") -> bool:
+        if self.variables and any(os.environ.get(name) != x for name, x in self.variables.items()):
+            return False
         return self.methods.are_unchanged() and self.captured.accepts(arguments)
+
+    def run(self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """The one place where a layer's captured graph is called."""
+        cache.current.cache = cache.find(args, kwargs)
+        try:
+            return self.captured.run(forward, module, args, kwargs)
+        finally:
+            cache.current.cache = None
 
 
 class Captures:
@@ -53,7 +76,7 @@ class Captures:
         with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
             for fused in self._graphs:
                 if fused.ops == ops and fused.accepts(arguments):
-                    return fused
+                    return fused.fault or (None if fused.is_tried else _why_not_now()) or fused
             module = arguments["module"]
             kind = (
                 ops,
@@ -61,7 +84,7 @@ class Captures:
                 torch.is_grad_enabled(),
                 _kinds([arguments["args"], arguments["kwargs"]]),
             )
-            if reason := self._failures.get(kind) or structure.why_not_capturable(module):
+            if reason := self._failures.get(kind) or structure.why_not_capturable(module) or _why_not_now():
                 return reason
             if self.made >= self._allowed:
                 return f"it was captured {_MOST_CAPTURES} times, and changed each time"
@@ -75,26 +98,49 @@ class Captures:
     def _capture(self, module: nn.Module, arguments: "Arguments", ops: frozenset[str]) -> Fused | str:
         try:
             # Importing Dynamo takes seconds, which a script with nothing to fuse never pays.
-            from flag_gems.fusion import dynamo, effects, rewriting
+            from flag_gems.fusion import costs, dynamo, effects, rewriting
         except (ImportError, AttributeError) as error:
-            return f"this release of Dynamo cannot be used: {error}"
-        sites: list[Site] = []
+            return _turned_off(error)
+        if missing := checkpoints.why_not_watched():
+            return _turned_off(AttributeError(missing))
+        found: dict[str, Any] = {}
 
         def backend(traced: fx.GraphModule) -> Callable[..., Any] | str:
-            if reason := effects.obstacle(traced.graph):
+            graph = traced.graph
+            found["methods"] = structure.Methods(module, effects.tensor_methods(graph))
+            if reason := effects.obstacle(graph) or found["methods"].why_not_stock():
                 return reason
-            if not cache.bind(traced.graph):
+            found["traits"] = effects.traits_of(graph)
+            if not cache.bind(graph):
                 return "it uses its cache in a way that we cannot follow"
-            run, sites[:] = rewriting.rewritten(traced.graph, ops)
+            stock = costs.of(graph)
+            run, found["sites"] = rewriting.rewritten(graph, ops)
+            x = payoff.input_of(arguments["args"], arguments["kwargs"])
+            found["least_elements"] = costs.least_elements(x, stock, costs.of(graph), found["sites"])
             return run
 
         self._tracer = self._tracer or dynamo.Tracer()
         try:
             with calls.set_aside():
-                captured = self._tracer.capture(arguments, backend)
+                return Fused(self._tracer.capture(arguments, backend), ops=ops, **found)
         except dynamo.NotCaptured as refusal:
             return str(refusal)
-        return Fused(captured, sites, ops, structure.Methods(module))
+        except Exception as error:
+            return _turned_off(error)
+
+
+def _turned_off(error: Exception) -> str:
+    """A fault of ours, or a private name that this torch lacks. The layer's own code still runs."""
+    cause = f"{type(error).__name__}: {error}"
+    where = [f" ({x.filename}, line {x.lineno})" for x in traceback.extract_tb(error.__traceback__)[-1:]]
+    calls.turn_off(f"the fusion of layers that meet {cause}", f"capturing them failed{''.join(where)}")
+    return f"capturing it failed with {cause}"
+
+
+def _why_not_now() -> str | None:
+    """A graph's first call reads from the device."""
+    is_recording = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
+    return "a CUDA graph is being recorded" if is_recording and is_recording() else None
 
 
 def _kinds(value: Any) -> object:

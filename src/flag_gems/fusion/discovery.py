@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from flag_gems.fusion import adam, choices, linear_loss, structure, swaps
+from flag_gems.fusion import adam, checkpoints, choices, linear_loss, structure, swaps
 from flag_gems.fusion.captures import Captures
-from flag_gems.fusion.layers import Layer, Method, announce, input_of
+from flag_gems.fusion.layers import Layer, Method
+from flag_gems.fusion.payoff import input_of
 from flag_gems.fusion.transformers import attention, experts, loss_fusion
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
@@ -22,12 +23,23 @@ _METHODS = ("forward", "_apply_gate")
 _FIRST_CALL = "_compiled_call_impl"
 """`nn.Module.__call__` runs this unless it is None. We set it on the class, and to None on each module."""
 
+_SINGLE_OPS = frozenset(
+    f"torch.nn.modules.{kind}"
+    for kind in ("activation", "dropout", "flatten", "loss", "padding", "pooling", "upsampling")
+)
+"""A script may build one of these for every call, so the first of a class stands for all."""
+QUIET_CALLS = 4096
+"""A cache grows as a model decodes, until its attention may be ours. So all is hooked again now and then."""
+
+_is_traced = torch.compiler.is_dynamo_compiling
 _seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_unwatched: set[type] = set()
 _captures: dict[object, Captures] = {}
 _applied: frozenset[str] | None = frozenset()
 """None in the middle of a change."""
 _registration_hooks: dict[Any, Any] = torch_modules._global_module_registration_hooks
-_lookouts: set[int] = set()
+_lookouts: dict[int, Layer] = {}
+"""The unhooked layers that watch for a large input, by their modules' ids."""
 _on_waking: list[Callable[[], object]] = []
 
 
@@ -48,7 +60,12 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     _registration_hooks.pop(__name__, None)
     for swap in swaps.unpinned():
         swap.remove()
+    checkpoints.watch(bool(wanted) or swaps.are_any_pinned())
     attention.uninstall()
+    for kind in _unwatched:
+        if _FIRST_CALL in vars(kind):
+            delattr(kind, _FIRST_CALL)
+    _unwatched.clear()
     if _seen:
         for module in list(_seen.values()):
             if vars(module).get(_FIRST_CALL, ...) is None:
@@ -66,19 +83,21 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
     _applied = chosen
 
 
-def doze(followers: Collection[int]) -> None:
-    """While a model decodes, layers get their own methods back until `wake`.
+def doze() -> None:
+    """While layers are too small to fuse, they get their own methods back until `wake`.
 
-    Each still announces its calls, but for the `followers`: the ids of those that run after another.
+    The outermost ones still announce a call that may be large.
     """
+    layers: dict[int, Layer] = {}
     for swap in swaps.unpinned():
         if isinstance(swap.run, Method):
             _on_waking.append(swap.install)
             swap.remove()
-            for module in map(_seen.get, swap.run.layers.keys() - followers):
-                if module is not None and vars(module).get(_FIRST_CALL, ...) is None:
-                    _lookouts.add(id(module))
-                    del vars(module)[_FIRST_CALL]
+            layers |= {key: x for key, x in swap.run.layers.items() if x and not x.is_idle}
+    for key in layers.keys() - {part for layer in layers.values() for part in layer.part_ids()}:
+        if (module := _seen.get(key)) is not None and vars(module).get(_FIRST_CALL, ...) is None:
+            _lookouts[key], layers[key].quiet_calls = layers[key], QUIET_CALLS
+            del vars(module)[_FIRST_CALL]
     if __name__ in _registration_hooks:  # transformers slices its list of layers at every call.
         _on_waking.append(lambda: _registration_hooks.setdefault(__name__, _on_registration))
         del _registration_hooks[__name__]
@@ -96,20 +115,34 @@ def wake() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
-    if not torch.compiler.is_dynamo_compiling():
+    if not _is_traced():
         loss_fusion.install(type(parent))
 
 
 @functools.partial(hidden_from_dynamo, recursively=False)
 def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        _announce(module, args, kwargs) if id(module) in _lookouts and id(module) in _seen else _see(module)
+    if _is_traced():
+        pass
+    elif layer := _lookouts.get(id(module)):
+        layer.quiet_calls -= 1
+        least = layer.least_elements[torch.is_grad_enabled()]
+        if not (layer.quiet_calls > 0 and args and type(args[0]) is Tensor and args[0].numel() < least):
+            _announce(layer, module, args, kwargs)
+    elif type(module).__module__ in _SINGLE_OPS and not module._modules:
+        _unwatched.add(type(module))
+        setattr(type(module), _FIRST_CALL, None)
+    else:
+        _see(module)
     return module._call_impl(*args, **kwargs)
 
 
 @hidden_from_dynamo
-def _announce(module: nn.Module, args: Any, kwargs: Any) -> None:
-    announce(module, input_of(args, kwargs))
+def _announce(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
+    if id(module) not in _seen:  # It has the address of a layer that is gone.
+        del _lookouts[id(module)]
+        _see(module)
+    else:
+        layer.announce(module, input_of(args, kwargs) if layer.quiet_calls > 0 else None)
 
 
 @hidden_from_dynamo
@@ -137,7 +170,9 @@ def discover(model: nn.Module, pinned: bool = False) -> None:
             captures = _captures.setdefault((swap.original, structure.signature(model)), Captures())
             if layer is None:
                 captures.admit_model()
-            swap.run.add(model, Layer(model, captures, functools.partial(_rest, name), _discover_children))
+            swap.run.add(
+                model, Layer(model, swap, captures, functools.partial(_rest, name), _discover_children)
+            )
             _reach(model, swap, pinned)
     # A script may call any part of a patched model, and there is no first call to tell us.
     if pinned or not is_layer:
@@ -159,6 +194,8 @@ def _hints() -> frozenset[str]:
 def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:
     if swap is not None:
         swap.pinned |= pinned
+        if pinned:
+            checkpoints.watch(True)
         swap.install()
         # accelerate's hooks keep the method that they wrap.
         for name, value in vars(module).items():

@@ -1,15 +1,19 @@
 """Dynamo as a library: one call in, one guarded graph out. Fusion's uses of its private API are all here.
 
 Nothing enters Dynamo's cache and no frame hook is set, so a script's own `torch.compile` meets none of this.
+A name that this release lacks raises ImportError or AttributeError, and nothing is captured without it.
 """
 
 import contextlib
+import copy
+import inspect
 import itertools
 import logging
+import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -20,9 +24,14 @@ from torch._dynamo import convert_frame, guards, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import functions
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._subclasses import fake_impls
 
+from flag_gems.fusion import vetting
 from flag_gems.fusion.transformers.experts import stock_experts
 
 Arguments = dict[str, Any]
@@ -30,12 +39,15 @@ Arguments = dict[str, Any]
 Backend = Callable[[fx.GraphModule], Callable[..., Any] | str]
 """Gives what to run in place of a graph, or why the layer's own code must."""
 
+_SKIPPED_GUARDS = {
+    "skip_nnmodule_hook_guards": "2.7",
+    "skip_fsdp_guards": "2.7",
+    "skip_tensor_guards_with_matching_dict_tags": "2.7",
+    "skip_guards_on_constant_func_defaults": "2.9",
+    "use_recursive_dict_tags_for_guards": "2.9",
+}
+"""Settings that must be turned off, each with the first release that has it."""
 _SETTINGS = {
-    # Guard on all that a script may change.
-    "skip_nnmodule_hook_guards": False,
-    "skip_fsdp_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "use_recursive_dict_tags_for_guards": False,
     # Change nothing that the layer does.
     "rewrite_assert_with_torch_assert": False,
     "trace_numpy": False,
@@ -43,6 +55,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "caching_precompile": False,
     "record_runtime_overhead": False,
+    "replay_side_effects": True,
     # One graph serves every layer, and after the second length every length. Constants stay in it.
     "allow_unspec_int_on_nn_module": True,
     "assume_static_by_default": True,
@@ -58,7 +71,11 @@ _numbers = itertools.count()
 
 
 class NotCaptured(Exception):
-    """With the reason."""
+    """With the reason, which lies in the layer. Any other exception is a fault of ours."""
+
+
+class _Reached(Exception):
+    """The graph, with its inputs as arguments."""
 
 
 def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -66,21 +83,120 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Captured:
-    def __init__(self, guarded: Any, scope: dict[str, Any], identities: list[Any]) -> None:
-        # These wrappers lift a frame hook, and none is set when a captured layer runs.
-        for name in scope:
-            while getattr(scope[name], "_torchdynamo_disable", False) and name.startswith("__compiled_fn"):
-                scope[name] = scope[name].__wrapped__
+    def __init__(self, guarded: Any, scope: dict[str, Any], tracing: "_Tracing") -> None:
+        self._names = [name for name in scope if name.startswith("__compiled_fn")]
+        # Dynamo's wrappers lift a frame hook, and none is set when a captured layer runs.
+        scope.update(dict.fromkeys(self._names, tracing.graph))
         self.run = types.FunctionType(guarded.code, scope)
+        self.graph: Callable[..., Any] = tracing.graph
+        self.changes_objects = tracing.changes_objects
+        """Whether `run`, after the graph, writes to attributes, lists and the like."""
         self.accepts: Callable[[Arguments], bool] = guarded.guard_manager.check
         # A guard on an object's address must not pass for the next object that gets it.
         self._identities = []
-        for each in identities:
+        for each in tracing.identities:
             with contextlib.suppress(TypeError):
                 self._identities.append(weakref.ref(each, self._expire))
 
     def _expire(self, _: object) -> None:
         self.accepts = lambda arguments: False
+
+    def inputs_for(self, *call: Any) -> Sequence[Any]:
+        """What `run` would hand to the graph."""
+
+        def stop(*inputs: Any) -> NoReturn:
+            raise _Reached(*inputs)
+
+        try:
+            types.FunctionType(self.run.__code__, self.run.__globals__ | dict.fromkeys(self._names, stop))(
+                *call
+            )
+        except _Reached as reached:
+            return reached.args
+        raise RuntimeError("Dynamo's code does not call its graph")
+
+
+class _Tracing:
+    """Watches one trace. Dynamo wraps or swallows what its callees raise, so the first error is kept here."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.error: Exception | None = None
+        self.graph: Any = None
+        self.has_begun = self.changes_objects = False
+        self.identities: list[Any] = []
+
+    def _keeping_errors(self, step: Callable[..., str | None], *args: Any) -> None:
+        try:
+            if reason := step(*args):
+                raise NotCaptured(reason)
+        except Exception as error:
+            self.error = self.error or copy.copy(error).with_traceback(
+                error.__traceback__
+            )  # Dynamo adds to it.
+            raise
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        reads = "tp_getattro_impl" if "tp_getattro_impl" in vars(TensorVariable) else "var_getattr"
+        checks: list[tuple[type, str, Callable[..., str | None]]] = [
+            (VariableBuilder, "__call__", self._value),
+            (TensorVariable, reads, lambda _, tx, name: vetting.why_not_attribute(name, _running_module())),
+            (SubgraphTracer, "create_node", self._node),
+            (guards.CheckFunctionManager, "id_ref", lambda _, x, *rest: self.identities.append(x)),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, check in checks:
+                stack.enter_context(
+                    mock.patch.object(owner, name, self._checked(getattr(owner, name), check))
+                )
+            yield
+
+    def _checked(self, method: Any, check: Callable[..., str | None]) -> Callable[..., Any]:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            self._keeping_errors(check, *args, *kwargs.values())
+            return method(*args, **kwargs)
+
+        return checked
+
+    def _value(self, builder: Any, value: Any) -> str | None:
+        self.has_begun = True
+        return vetting.why_not_value(value, builder.tx.output.current_tx.f_globals.get("__name__", ""))
+
+    def _node(self, tracer: Any, kind: str, *rest: Any) -> str | None:
+        if len(tracer.graph.nodes) > _MOST_NODES:
+            return f"it makes over {_MOST_NODES} calls"
+        frame = tracer.output_graph.current_tx if kind.startswith("call") else None
+        while frame is not None:
+            # Before Python 3.11, handlers are on a stack and not in a table.
+            is_covered = frame.current_instruction.exn_tab_entry or frame.block_stack
+            is_torch = vetting.is_within(frame.f_globals.get("__name__", ""), ("torch",))
+            if is_covered and not is_torch and vetting.catches(frame.f_code):
+                return f"its {frame.f_code.co_name} catches errors"
+            frame = getattr(frame, "parent", None)
+        return None
+
+    def compile(self, graph: fx.GraphModule, examples: Any) -> Any:
+        self._keeping_errors(self._compile, graph)
+        return self.graph
+
+    def _compile(self, graph: fx.GraphModule) -> str | None:
+        output = InstructionTranslator.current_tx().output
+        # Dynamo traces through a function that the script compiled, which would then run eagerly.
+        if any("._torchdynamo_" in guard.name for guard in output.guards):
+            return "a part of it is compiled"
+        self.changes_objects = any(
+            isinstance(x.mutation_type, AttributeMutationExisting | ValueMutationExisting)
+            and output.side_effects.is_modified(x)
+            and not vetting.is_vetted(type(getattr(x, "value", None)).__module__)  # They undo what they set.
+            for x in output.side_effects.id_to_variable.values()
+        )
+        self.graph = self._backend(graph)
+        return self.graph if isinstance(self.graph, str) else None
+
+
+def _running_module() -> str:
+    return InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
 
 
 class Tracer:
@@ -93,7 +209,7 @@ class Tracer:
         """Runs nothing but the tracing. Raises NotCaptured."""
         if torch._dynamo.config.disable:
             raise NotCaptured("Dynamo is disabled")
-        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(__import__("builtins"))}
+        scope: dict[str, Any] = {"__name__": "layer", "__builtins__": vars(__import__("builtins"))}
         frame = types.SimpleNamespace(
             f_code=self._code,
             f_globals=scope,
@@ -101,66 +217,41 @@ class Tracer:
             f_builtins=scope["__builtins__"],
             closure=(),
         )
-        refusals: list[str] = []
-
-        def refuse(reason: str) -> NoReturn:
-            refusals.append(reason)
-            raise NotCaptured(reason)
-
-        def compile_graph(graph: fx.GraphModule, examples: Any) -> Callable[..., Any]:
-            # Dynamo traces through a function that the script compiled, which would then run eagerly.
-            watched = torch._guards.TracingContext.get().guards_context.dynamo_guards
-            if any("._torchdynamo_" in guard.name for guard in watched):
-                refuse("a part of it is compiled")
-            return refuse(run) if isinstance(run := backend(graph), str) else run
-
-        def count(tracer: Any, *args: Any, **kwargs: Any) -> None:
-            if len(tracer.graph.nodes) > _MOST_NODES:
-                refuse(f"it makes over {_MOST_NODES} calls")
-
-        identities: list[Any] = []
+        tracing, guarded = _Tracing(backend), None
+        with convert_frame.compile_lock, _quietly(), _as_eager_code_runs(), tracing.watching():
+            convert: Any = convert_frame.convert_frame_assert(tracing.compile)
+            try:
+                converted = convert(frame, None, Hooks(), {})
+            except Exception as error:  # Dynamo wraps, or passes on, whatever the layer's code raises.
+                if not tracing.has_begun:
+                    raise
+                cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+                tracing.error = tracing.error or NotCaptured(f"Dynamo cannot capture it: {cause[:100]}")
+            else:
+                guarded = converted.guarded_code
         try:
-            with (
-                convert_frame.compile_lock,
-                _as_eager_code_runs(),
-                _before(SubgraphTracer, "create_node", count),
-                _before(
-                    guards.CheckFunctionManager, "id_ref", lambda _, x, *args, **kwargs: identities.append(x)
-                ),
-            ):
-                convert: Any = convert_frame.convert_frame_assert(compile_graph)
-                guarded = convert(frame, None, Hooks(), {}).guarded_code
-        except Exception as error:  # Dynamo wraps, or passes on, whatever the layer's code raises.
-            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            raise NotCaptured(
-                refusals[0] if refusals else f"Dynamo cannot capture it: {cause[:100]}"
-            ) from error
-        if guarded is None:
-            raise NotCaptured("it computes nothing")
-        captured = Captured(guarded, scope, identities)
-        identities.clear()
-        return captured
-
-
-def _before(owner: type, name: str, observe: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
-    method = getattr(owner, name)
-
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        observe(*args, **kwargs)
-        return method(*args, **kwargs)
-
-    return mock.patch.object(owner, name, observed)
+            if tracing.error:
+                raise tracing.error
+            if guarded is None or tracing.graph is None:
+                raise NotCaptured("it computes nothing")
+            if not tracing.has_begun:
+                raise RuntimeError("Dynamo did not show the values that it traced")
+            return Captured(guarded, scope, tracing)
+        finally:
+            vars(tracing).clear()  # Dynamo keeps its backend, which must not keep the model.
 
 
 class _Answers(dict[Any, Any]):
     """Code that asks whether it is being compiled takes the branch that it takes without us."""
 
     def __getitem__(self, question: Any) -> Any:
-        if question not in (torch.compiler.is_compiling, torch.compiler.is_exporting):
-            return super().__getitem__(question)
-        # Hugging Face's `kernels` asks only to reach the same function in a way that Dynamo can follow.
+        answer = super().__getitem__(question)
         asker: Any = InstructionTranslator.current_tx().output.current_tx
-        return asker.f_code.co_name != "get" and asker.f_globals["__name__"].startswith("kernels.")
+        home = asker.f_globals.get("__name__", "")
+        if question in (torch.compiler.is_compiling, torch.compiler.is_exporting):
+            # Hugging Face's `kernels` asks only to reach the same function in a way that Dynamo can follow.
+            return asker.f_code.co_name != "get" and home.startswith("kernels.")
+        return answer if vetting.is_within(home, ("torch", "flag_gems")) else answer and False
 
 
 def _fake_grouped_mm(mode: Any, op: Any, a: Any, b: Any, offs: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -175,6 +266,26 @@ def _fake_grouped_mm(mode: Any, op: Any, a: Any, b: Any, offs: Any = None, *args
 
 
 @contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Drops the log records and warnings of tracing, and no other thread's."""
+    thread, handle = threading.get_ident(), logging.Logger.handle
+
+    def handle_others(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if threading.get_ident() != thread:
+            handle(logger, record)
+
+    # A filter asks its pattern's `match` about each message.
+    ours = types.SimpleNamespace(match=lambda message: threading.get_ident() == thread)
+    filters: Any = warnings.filters
+    filters.insert(0, ignored := ("ignore", ours, Warning, None, 0))
+    try:
+        with mock.patch.object(logging.Logger, "handle", handle_others):
+            yield
+    finally:
+        filters[:] = [x for x in filters if x is not ignored]
+
+
+@contextlib.contextmanager
 def _as_eager_code_runs() -> Iterator[None]:
     config, is_allowed = torch._dynamo.config, trace_rules.is_callable_allowed
 
@@ -186,18 +297,25 @@ def _as_eager_code_runs() -> Iterator[None]:
         is_kept = value is stock_experts or (is_function and value.__module__.startswith("transformers."))
         return is_kept or is_allowed(value)
 
+    settings = {key: x for key, x in _SETTINGS.items() if hasattr(config, key)}
+    for key, release in _SKIPPED_GUARDS.items():
+        if torch.__version__ >= release and getattr(config, key):
+            settings[key] = False
     with contextlib.ExitStack() as stack:
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.CRITICAL)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(config.patch({key: x for key, x in _SETTINGS.items() if hasattr(config, key)}))
+        stack.enter_context(config.patch(settings))
         if hasattr(shared, "dynamic_sources"):
             stack.enter_context(shared.patch(dynamic_sources=r".*\.layer_idx$"))
         if hasattr(torch.ops.aten, "_grouped_mm"):
             grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
             stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
-        answers = _Answers(torch_variables.tracing_state_functions())
-        stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", lambda: answers))
+        # These caches would keep a function's defaults, or a parametrized module's class, and so the model.
+        if hasattr(functions, "_spec_cache"):
+            stack.enter_context(mock.patch.object(functions, "_spec_cache", {}))
+        if hasattr(inspect, "_shadowed_dict_from_mro_tuple"):
+            stack.callback(inspect._shadowed_dict_from_mro_tuple.cache_clear)
+        questions: Any = torch_variables.tracing_state_functions  # In torch 2.7, the table itself.
+        answers = _Answers(questions() if callable(questions) else questions)
+        replacement = (lambda: answers) if callable(questions) else answers
+        stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", replacement))
         stack.enter_context(mock.patch.object(trace_rules, "is_callable_allowed", stays_one_call))
         yield

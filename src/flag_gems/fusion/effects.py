@@ -1,8 +1,11 @@
 """What a graph does besides computing values, which limits where calls may be moved or merged."""
 
+import contextlib
+import inspect
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import Tensor, fx
 from torch.amp import autocast_mode
 from torch.utils._pytree import tree_leaves
 
+from flag_gems.fusion import vetting
 from flag_gems.fusion.terms import name_of, value_of
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -18,6 +22,10 @@ _IN_PLACE_OPERATORS = frozenset(
 )
 _SWITCHES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
 _HARMLESS = ("getitem", "setitem", "_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
+_KEEPS_STATISTICS = ("batch_norm", "instance_norm", "fused_moving_avg_obs_fake_quant")
+"""These write their running statistics, though neither their names nor their schemas say so."""
+_KNOWN_OPS = ("aten", "prims", "flag_gems", "transformers")
+_KNOWN_FUNCTIONS = ("torch", "builtins", "math", "flag_gems", "transformers", "einops")
 _FRESH_LAYOUTS = ("linear", "matmul", "bmm", "cat", "stack", "contiguous", "scaled_dot_product_attention")
 
 
@@ -40,6 +48,8 @@ def written_by(node: fx.Node) -> set[int | None]:
         name == "setitem" or name in _IN_PLACE_OPERATORS or name.endswith("_") or _gives_its_input(node, name)
     ):
         written = node.args[:1]
+    elif name.endswith(_KEEPS_STATISTICS):
+        written = [x for x in node.all_input_nodes[1:] if not isinstance(value_of(x), torch.nn.Parameter)]
     else:
         return set()
     return {storage_of(value_of(x)) for x in tree_leaves(written) if isinstance(x, fx.Node)} - {None}
@@ -57,6 +67,41 @@ def _gives_its_input(node: fx.Node, name: str) -> bool:
     return not is_idle_dropout and value_of(node) is value_of(node.all_input_nodes[0])
 
 
+def may_draw(node: fx.Node) -> bool:
+    """Random numbers. A Python function that is no op of ATen's may do anything."""
+    if not node.op.startswith("call") or is_switch(node):
+        return False
+    if isinstance(op := getattr(torch.ops.aten, name_of(node), None), torch._ops.OpOverloadPacket):
+        return any(torch.Tag.nondeterministic_seeded in getattr(op, x).tags for x in op.overloads())
+    is_foreign = inspect.isfunction(node.target) or name_of(node).startswith("torch._ops.")
+    return is_foreign and not name_of(node).startswith("flag_gems.")
+
+
+def results_of(graph: fx.Graph) -> list[Any]:
+    """The values that the layer returns or keeps."""
+    return [value_of(x) for node in graph.find_nodes(op="output") for x in node.all_input_nodes]
+
+
+def outside_storages(graph: fx.Graph) -> set[int | None]:
+    """Those that the script can reach once the layer has returned."""
+    values = [*map(value_of, graph.find_nodes(op="placeholder")), *results_of(graph)]
+    return set(map(storage_of, values)) - {None}
+
+
+def saved_storages(values: Iterable[Tensor]) -> set[int | None]:
+    """Those that PyTorch's own backward pass reads on its way from these traced values."""
+    pending: list[Any] = [x.grad_fn for x in values]
+    seen, saved = {None}, []
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            for name in (x.removeprefix("_raw") for x in dir(step) if x.startswith("_raw_saved_")):
+                with contextlib.suppress(RuntimeError):  # The layer has changed it in place.
+                    saved.append(getattr(step, name, None))
+    return set(map(storage_of, tree_leaves(saved)))
+
+
 def is_switch(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target in _SWITCHES
 
@@ -69,7 +114,54 @@ def obstacle(graph: fx.Graph) -> str | None:
         is_call = node.op.startswith("call") and value_of(node) is None and not is_switch(node)
         if is_call and not any(part in f"{name_of(node)} {node.target}" for part in _HARMLESS):
             return f"it calls {name_of(node)} for its effect"
+        if node.op == "call_function" and not _is_repeatable(node):
+            return f"it calls {name_of(node)}, whose effects we do not know"
+        if node.op == "placeholder" and not isinstance(
+            value_of(node), Tensor | torch.SymInt | torch.SymFloat
+        ):
+            return f"it hands an op a {type(value_of(node)).__name__}"
     return None
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    """Tracing does not look into a custom op, or a function that is allowed in graphs."""
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(node.target).partition(".")[0] in _KNOWN_OPS
+    return "." not in name_of(node) or vetting.is_within(name_of(node), _KNOWN_FUNCTIONS)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What running a graph twice must allow for."""
+
+    written: Sequence[int]
+    """The places of the inputs that it overwrites."""
+    draws_on: frozenset[torch.device]
+    has_half_floats: bool
+
+
+def traits_of(graph: fx.Graph) -> Traits:
+    written = set().union(*map(written_by, graph.nodes))
+    inputs = enumerate(map(value_of, graph.find_nodes(op="placeholder")))
+    tensors = {node: x for node in graph.nodes if isinstance(x := value_of(node), Tensor)}
+    return Traits(
+        [place for place, x in inputs if storage_of(x) in written or _was_written(x)],
+        frozenset(x.device for node, x in tensors.items() if may_draw(node) and not x.is_meta),
+        any(x.is_floating_point() and x.dtype.itemsize < 4 for x in tensors.values()),
+    )
+
+
+def _was_written(traced: Any) -> bool:
+    return isinstance(traced, Tensor) and not traced.is_inference() and traced._version > 0
+
+
+def tensor_methods(graph: fx.Graph) -> set[str]:
+    """The names of `Tensor` through which its methods and operators go."""
+    names = {str(node.target) for node in graph.nodes if node.op == "call_method"}
+    for node in graph.nodes:
+        if getattr(node.target, "__module__", None) == "_operator":
+            names |= {f"__{side}{name_of(node).rstrip('_')}__" for side in ("", "r")}
+    return names
 
 
 def exposed_nodes(graph: fx.Graph) -> set[fx.Node]:
@@ -83,6 +175,7 @@ def exposed_nodes(graph: fx.Graph) -> set[fx.Node]:
                 if (
                     user in exposed
                     or is_foreign
+                    or may_draw(user)  # Numbers are drawn in memory order.
                     or name in ("output", "view", "view_as", "as_strided", "stride")
                 ):
                     exposed.add(node)

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
+from torch._subclasses.fake_tensor import FakeTensor
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import account, choices, structure
+from flag_gems.fusion import account, bypass, checkpoints, choices, payoff, trial
 from flag_gems.fusion.captures import Captures, Fused
+from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
-from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle, will_be_recomputed
+from flag_gems.runtime import calls
+from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
 
 Visit = Callable[[nn.Module], None]
-
-_LEAST_ROUTED_ELEMENTS = 2**18
-"""Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
 
 _FULL_CACHE = "its cache is not an empty one of keys and values"
 
@@ -27,66 +26,124 @@ _is_traced = torch.compiler.is_dynamo_compiling
 _frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 rehearsing = False
 """Whether the call only shows what a large one would do."""
-before_layer: Callable[[nn.Module, int | None], None] | None = None
-"""Told its input's size too, if it is small inference. With no optimizer, there is no other gap."""
+before_layer: Callable[[nn.Module, bool], None] | None = None
+"""Told whether the call is too small to fuse. With no optimizer, there is no other gap between steps."""
 
 
 class _Thread(threading.local):
-    in_small_layer = False
-    """Its children are small too, and need not be asked."""
+    runs_whole = False
 
 
 _thread = _Thread()
+
+
+def _run_whole(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """The layer's own code, and its children's."""
+    _thread.runs_whole = True
+    try:
+        return original(module, *args, **kwargs)
+    finally:
+        _thread.runs_whole = False
 
 
 class Layer:
     """One module's method that may be captured."""
 
     def __init__(
-        self, module: nn.Module, captures: Captures, on_idle: Visit, on_first_fallback: Visit
+        self, module: nn.Module, swap: Swap, captures: Captures, on_idle: Visit, on_first_fallback: Visit
     ) -> None:
-        self.captures, self._on_idle = captures, on_idle
+        self._swap, self.captures, self._on_idle = swap, captures, on_idle
         self._on_first_fallback: Visit | None = on_first_fallback
         self.is_idle = self._has_fused = False
+        self.least_elements = [payoff.LEAST_ELEMENTS] * 2
+        """Of its input under `policy="auto"` on a device, without gradients and with them."""
+        self.quiet_calls = 0
+        """While it is unhooked, how many more small calls it need not announce."""
         self._device = active_backend().device
         self._parts = [weakref.ref(x) for x in module.modules() if x is not module]
         numbered = (x for x in module.modules() if type(vars(x).get("layer_idx")) is int)
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        x = input_of(args, kwargs)
-        if reason := announce(module, x):
+        x, call, made = payoff.input_of(args, kwargs), (original, module, args, kwargs), self.captures.made
+        if checkpoints.thread.repeating is not None:
+            return self._run(checkpoints.repeated((self._swap, id(module))), call)
+        if reason := self.announce(module, x):
             account.record(module, reason)
-            _thread.in_small_layer = _is_inference()  # A child may be recomputed by itself.
-            try:
-                return original(module, *args, **kwargs)
-            finally:
-                _thread.in_small_layer = False
-        made = self.captures.made
+            return self._run(_run_whole, call)
         try:
-            found = self._why_not(x) or self._graph(original, module, args, kwargs)
-            if isinstance(found, Fused) and found.sites:
+            found = self._why_not(x) or self._graph(*call)
+            if isinstance(found, str):
+                account.record(module, found)
+            elif found.sites:
                 self._has_fused = True
-                results = found.captured.run(original, module, args, kwargs)
-                account.record(module, found.sites)
-                return results
-        except cache.Unfit:
-            found = _FULL_CACHE
-        finally:
-            cache.current.cache = None
-        if isinstance(found, str):
-            account.record(module, found)
-            if visit := self._on_first_fallback:
-                self._on_first_fallback = None
-                visit(module)
-        elif not self._has_fused:
-            self._on_idle(module)
-        try:
-            return original(module, *args, **kwargs)
+                if found.least_elements > self.least_elements[torch.is_grad_enabled()]:
+                    self.least_elements[torch.is_grad_enabled()] = found.least_elements
+                    if reason := self._why_too_small(x):
+                        account.record(module, reason)
+                        return self._run(_run_whole, call)
+                if not (found.is_tried or x is None or isinstance(x, FakeTensor)):
+                    return self._first_call(found, x.device, call)
+                return self._run(found, call)
+            elif not self._has_fused:
+                self._on_idle(module)
+            return self._run(None, call)
         except Exception:
-            if self.captures.made > made:  # The call was at fault, and not the layer.
+            if self.captures.made > made:  # The call may have been at fault, and not the layer.
                 self.captures.forget_failures()
             raise
+
+    def _run(self, choice: Fused | trial.Run | None, call: tuple[Any, ...]) -> Any:
+        """With no choice the layer's own code runs, and each child is tried by itself."""
+        original, module, args, kwargs = call
+        if checkpoints.thread.open:
+            checkpoints.note((self._swap, id(module)), choice)
+        if isinstance(choice, Fused):
+            try:
+                results = choice.run(*call)
+            except cache.Unfit:
+                account.record(module, _FULL_CACHE)
+            else:
+                account.record(module, choice.sites)
+                return results
+        elif choice:
+            return choice(*call)
+        if not self.is_idle and (visit := self._on_first_fallback):
+            self._on_first_fallback = None
+            visit(module)
+        return original(module, *args, **kwargs)
+
+    def _first_call(self, fused: Fused, device: torch.device, call: tuple[Any, ...]) -> Any:
+        module = call[1]
+        try:
+            verdict = trial.compare(fused, _run_whole, device, *call)
+        except cache.Unfit:
+            return self._run(fused, call)
+        if verdict.difference:
+            feature = f"the fusion of {type(module).__name__}"
+            fault = f"its graph is not its own code: {verdict.difference}"
+            calls.turn_off(feature, fault)
+            fused.fault = fault
+        fused.is_tried = True
+        if verdict.stands is None:
+            return self._run(fused, call)
+        checkpoints.note((self._swap, id(module)), verdict.stands)
+        account.record(module, fused.fault or fused.sites)
+        return verdict.results
+
+    def announce(self, module: nn.Module, x: Tensor | None) -> str | None:
+        """Returns why fusing this call would not pay, if that is so."""
+        reason = self._why_too_small(x)
+        if before_layer:
+            before_layer(module, reason is not None)
+        return reason
+
+    def _why_too_small(self, x: Tensor | None) -> str | None:
+        least = self.least_elements[torch.is_grad_enabled()]
+        return None if x is None or rehearsing else payoff.why_not(x, least)
+
+    def part_ids(self) -> list[int]:
+        return [id(part()) for part in self._parts]
 
     def rehearse(self, original: Callable[..., Any], module: nn.Module, x: Tensor) -> bool:
         """Notes what a call would run, and runs nothing."""
@@ -102,60 +159,21 @@ class Layer:
         if x.device.type != self._device:
             return f"it is not on {self._device}"
         # Dynamo keeps no guard on these.
-        if self._parts and structure.has_global_hooks():
-            return "there are global hooks"
-        if any(structure.is_compiled(part()) for part in self._parts):
+        if any(bypass.is_compiled(part()) for part in self._parts):
             return "a part of it is compiled"
-        return "a function mode is active" if has_function_mode() else None
+        return bypass.why_not_anywhere() if self._parts else bypass.why_not()
 
     def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
         if (real := cache.find(args, kwargs)) is not None:
             if not cache.is_empty(real, getattr(self._numbered(), "layer_idx", None)):
                 return _FULL_CACHE
-            cache.current.cache, blank = real, cache.blank(real.__class__)
+            blank = cache.blank(real.__class__)
             args = tuple(blank if x is real else x for x in args)
             kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
         args = tuple(x.placeholder if type(x) is LazyMask else x for x in args)
         kwargs = {name: x.placeholder if type(x) is LazyMask else x for name, x in kwargs.items()}
         arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}
         return self.captures.graph_for(arguments, choices.ops_for(module))
-
-
-def input_of(args: Any, kwargs: Any) -> Tensor | None:
-    """The first tensor, of floats if there is one."""
-    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-        return args[0]
-    tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-    return max(tensors, key=Tensor.is_floating_point, default=None)
-
-
-def _is_inference() -> bool:
-    return not (torch.is_grad_enabled() or will_be_recomputed())
-
-
-def announce(module: nn.Module, x: Tensor | None) -> str | None:
-    """Returns why capturing this call would not pay, if that is so."""
-    reason = None if x is None else _why_it_would_not_pay(x)
-    if before_layer:
-        before_layer(module, x.numel() if x is not None and reason and _is_inference() else None)
-    return reason
-
-
-def _why_it_would_not_pay(x: Tensor) -> str | None:
-    if rehearsing or x.is_nested or not choices.is_auto():
-        return None
-    if x.ndim > 2 and x.shape[1] == 1 and _is_inference():
-        return "decoding would not repay capturing"
-    if choices.is_routed() and x.is_floating_point() and x.numel() < _LEAST_ROUTED_ELEMENTS:
-        return "too small to repay capturing"
-    return None
-
-
-def has_function_mode() -> bool:
-    """A default device is the one kind that cannot matter."""
-    if not torch._C._len_torch_function_stack():
-        return False
-    return any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack())
 
 
 class Method:
@@ -174,7 +192,7 @@ class Method:
     @staticmethod
     def is_bypassed() -> bool:
         # The script's own compiler fuses for itself.
-        return _is_traced() or _thread.in_small_layer or _frame_hook() is not None
+        return _is_traced() or _thread.runs_whole or _frame_hook() is not None
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not choices.ops_for(module):
@@ -183,7 +201,7 @@ class Method:
             self.add(module, None)
             self._discover(module)
         layer = self.layers[id(module)]
-        if layer is None or layer.is_idle:
+        if layer is None or (layer.is_idle and checkpoints.thread.repeating is None):
             return original(module, *args, **kwargs)
         return layer(original, module, args, kwargs)
 

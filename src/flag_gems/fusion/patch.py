@@ -14,7 +14,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import account, choices, discovery, layers, structure
+from flag_gems.fusion import account, bypass, choices, discovery, layers, structure
 from flag_gems.fusion.transformers import loss_fusion
 from flag_gems.runtime import stats
 
@@ -107,7 +107,7 @@ def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
             fake = torch.empty(x.shape, dtype=x.dtype, device=device)
             copies[id(x)] = nn.Parameter(fake, x.requires_grad) if isinstance(x, nn.Parameter) else fake
     for module in model.modules():  # The script's hooks must not see fake tensors, but still be in the way.
-        for hooks in (getattr(module, name) for name in structure.HOOKS):
+        for hooks in (getattr(module, name) for name in bypass.HOOKS):
             copies[id(hooks)] = type(hooks).fromkeys(hooks, lambda *args, **kwargs: None)
     replica = copy.deepcopy(model, copies)
     discovery.discover(replica, pinned=True)

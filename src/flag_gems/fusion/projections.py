@@ -15,14 +15,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from flag_gems.fusion import checkpoints
 from flag_gems.runtime.tracing import (
     are_ordinary,
     autocast,
     hidden_from_dynamo,
     is_autocasting,
+    is_batched,
     needs_grad,
     obstacle,
 )
+
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 class Linear(NamedTuple):
@@ -59,7 +63,9 @@ class _Layout:
 
 def saves_activations() -> bool:
     """Under checkpointing or offloading, what is saved soon leaves, so recomputing would gain nothing."""
-    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    # torch 2.7 cannot say, but a checkpoint's two passes must agree.
+    is_hooked = _top_hooks(False) is not None if _top_hooks else bool(checkpoints.thread.open)
+    is_hooked |= checkpoints.thread.repeating is not None
     return not is_hooked and torch._C._current_graph_task_id() == -1
 
 
@@ -102,7 +108,7 @@ def add_adapter(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float)
     hidden = F.linear(x if is_autocasting(x) else x.to(down.dtype), down)
     if hidden.dtype != base.dtype or obstacle((base, hidden, up)):
         return torch.add(base, F.linear(hidden, up), alpha=scale).to(base.dtype)
-    return torch.addmm(_rows(base), _rows(hidden), up.T, alpha=scale).view(base.shape)
+    return torch.addmm(as_rows(base), as_rows(hidden), up.T, alpha=scale).view(base.shape)
 
 
 def _separately(x: Tensor, linears: Sequence[Linear], scales: Sequence[float]) -> list[Tensor]:
@@ -115,8 +121,9 @@ def _separately(x: Tensor, linears: Sequence[Linear], scales: Sequence[float]) -
     return results
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2)
+def as_rows(x: Tensor) -> Tensor:
+    """Batched gradients have no rule for `flatten`."""
+    return x.reshape(-1, x.shape[-1]) if x.shape[-1] else x.flatten(0, -2)
 
 
 def _columns(linears: Sequence[Linear]) -> list[slice]:
@@ -145,7 +152,7 @@ def _cast_adapters(linears: Sequence[Linear], dtype: Any) -> tuple[Tensor, list[
 
 def _forward(layout: _Layout, x: Tensor, linears: Sequence[Linear]) -> tuple[list[Tensor], list[Any]]:
     """The results; and the adapters' hidden values, and their weights as they were multiplied."""
-    rows, results = _rows(x), []
+    rows, results = as_rows(x), []
     hidden: Any = None
     downs, ups, columns = None, [None] * len(linears), [slice(0)] * len(linears)
     if layout.adapter_dtype:
@@ -156,11 +163,11 @@ def _forward(layout: _Layout, x: Tensor, linears: Sequence[Linear]) -> tuple[lis
             hidden = downs.new_empty((rows.shape[0], downs.shape[0]))
             for each, own in zip(linears, columns, strict=True):
                 if each.dropped is not None:
-                    torch.mm(_rows(each.dropped), downs[own].T, out=hidden[:, own])
+                    torch.mm(as_rows(each.dropped), downs[own].T, out=hidden[:, own])
     for each, up, own, scale in zip(linears, ups, columns, layout.scales, strict=True):
         # Allocated in its final shape: a view that a function returns cannot be changed in place.
         results.append(x.new_empty((*x.shape[:-1], each.weight.shape[0])))
-        y, bias = _rows(results[-1]), each.bias
+        y, bias = as_rows(results[-1]), each.bias
         if up is not None and up.dtype == y.dtype:
             # The small product writes, and the large one adds: its arithmetic hides that read.
             start, beta = (y, 0) if bias is None else (bias, 1)
@@ -185,7 +192,7 @@ class _Backward:
         self.origins, self.linears = self.layout.split(saved[: -count - 2])
         _, self.needs_x, *needs = ctx.needs_input_grad
         self.origins_need, self.needs = self.layout.split(needs)
-        self.grads: list[Any] = [None if grad is None else _rows(grad) for grad in grads]
+        self.grads: list[Any] = [None if grad is None else as_rows(grad) for grad in grads]
         self.used = [place for place, grad in enumerate(grads) if grad is not None]
         self.found: list[dict[str, Tensor]] = [{} for _ in grads]
         self.shape, self.dtype = ctx.shape, ctx.dtype
@@ -202,7 +209,7 @@ class _Backward:
             x = recipe.compute(*self.origins).to(self.dtype)
         for place in self.used:
             if self.needs[place].weight:
-                self.found[place]["weight"] = self.grads[place].T @ _rows(x)
+                self.found[place]["weight"] = self.grads[place].T @ as_rows(x)
             if self.needs[place].bias:
                 self.found[place]["bias"] = self.grads[place].sum(0)
         if grad_hidden is not None:
@@ -236,13 +243,15 @@ class _Backward:
     def _through_downs(self, grad_hidden: Tensor, x: Tensor) -> None:
         wanted = [place for place in self.used if self.needs[place].down]
         if wanted and not self.is_dropped:
-            stacked = (grad_hidden.T @ _rows(x).to(grad_hidden.dtype)).to(self.linears[wanted[0]].down.dtype)
+            stacked = (grad_hidden.T @ as_rows(x).to(grad_hidden.dtype)).to(
+                self.linears[wanted[0]].down.dtype
+            )
             for place in wanted:
                 self.found[place]["down"] = stacked[self.columns[place]]
         for place in self.used if self.is_dropped else ():
             dropped, own = self.linears[place].dropped, self.columns[place]
             if self.needs[place].down:
-                self.found[place]["down"] = grad_hidden[:, own].T @ _rows(dropped)
+                self.found[place]["down"] = grad_hidden[:, own].T @ as_rows(dropped)
             if self.needs[place].dropped:
                 self.found[place]["dropped"] = (grad_hidden[:, own] @ self.downs[own]).view(dropped.shape)
 
@@ -316,10 +325,7 @@ def needs_autograd(grads: Sequence[Any]) -> bool:
     """Whether a backward pass is differentiated or batched, and so cannot write through `out=`."""
     if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active() or not are_ordinary(grads):
         return True
-    for grad in grads:
-        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
-            return True
-    return forward_ad._current_level >= 0
+    return any(map(is_batched, grads)) or forward_ad._current_level >= 0
 
 
 # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.

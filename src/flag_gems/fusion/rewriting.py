@@ -12,8 +12,9 @@ from torch import Tensor, fx
 
 from flag_gems.fusion import effects, spellings
 from flag_gems.fusion.patterns import PATTERNS
-from flag_gems.fusion.sites import Graph, Match, Pattern, Site, call_at
+from flag_gems.fusion.sites import Graph, Layout, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, value_of
+from flag_gems.fusion.transformers.masks import band_of
 from flag_gems.runtime.tracing import example
 
 _MAY_BE_IDLE = ("to", "type_as", "float", "dropout")
@@ -73,9 +74,15 @@ class _Rewriter:
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._writes = {node: written for node in graph.nodes if (written := effects.written_by(node))}
         self._exposed = effects.exposed_nodes(graph)
+        self._outside = effects.outside_storages(graph)
+        self._results = set(map(id, effects.results_of(graph)))
+        self._draws = [x for x in graph.nodes if effects.may_draw(x) and not self._is_plain_sdpa(x)]
         self._accepted: list[tuple[Match, list[fx.Node], Site]] = []
         self.taken: set[fx.Node] = set()
         self.sites: list[Site] = []
+
+    def _is_plain_sdpa(self, node: fx.Node) -> bool:
+        return node in self.view.terms and self.view.terms[node].op == "sdpa"
 
     def take_best(self, pattern: Pattern, term: Term) -> None:
         refused = None
@@ -133,6 +140,12 @@ class _Rewriter:
         size = _elements(match.outputs[0].value)
         if any(self._costs(node) and 2 * _elements(value_of(node)) >= size for node in kept):
             return "a value inside it is used elsewhere"
+        reads = (x for node in inside for x in node.all_input_nodes[node in match.writes :] if x in inside)
+        if any(map(self._is_watched, reads)):
+            return "a value inside it leaves the layer with its gradient"
+        draws = [x for x in self._draws if first <= self._places[x] <= last]
+        if (match.draws or set(draws) & set(inside)) and (draws != list(match.draws) or kept & set(draws)):
+            return "its random draws would change in number or order"
         values = (x.value for x in (*filter(None, match.inputs), *match.outputs))
         storages = set(map(effects.storage_of, (*values, *map(value_of, inside))))
         for node, written in self._writes.items():
@@ -141,6 +154,22 @@ class _Rewriter:
         if any(effects.is_switch(x) and first < place < last for x, place in self._places.items()):
             return "autocast or gradients are switched inside it"
         return None
+
+    def _is_watched(self, node: fx.Node) -> bool:
+        """The script can ask for its gradient, which must then include what flows through its users."""
+        value = value_of(node)
+        return id(value) in self._results and isinstance(value, Tensor) and value.requires_grad
+
+    def _to_copy(self, match: Match) -> set[Term]:
+        """What we save and PyTorch does not, if the script could overwrite it before the backward pass."""
+        results = [x.value for x in match.outputs if x.value.requires_grad]
+        reachable = {
+            x
+            for x in filter(None, match.saves if results else ())
+            if effects.storage_of(x.value) in self._outside and not _is_matrix_of_weights(x)
+        }
+        saved = effects.saved_storages(results) if reachable else set()
+        return {x for x in reachable if effects.storage_of(x.value) not in saved}
 
     def _costs(self, node: fx.Node) -> bool:
         """Views are free, and a cast that others need was not ours to save."""
@@ -157,11 +186,17 @@ class _Rewriter:
             inputs: list[Any] = [x and renamed.get(x.node, x.node) for x in match.inputs]
             outputs = [x.node for x in match.outputs]
             arguments = [*inputs, *(x for x in _read_by(inside) if x not in inputs)]
-            layouts = [(x.dtype, _order(x.value) if x.node in self._exposed else None) for x in match.outputs]
+            layouts = [
+                Layout(x.dtype, _order(x.value) if x.node in self._exposed else None, x.value.requires_grad)
+                for x in match.outputs
+            ]
             fused = call_at(site, match, _extracted(inside, arguments, outputs), layouts)
+            copied = self._to_copy(match)
             with graph.inserting_before(max(inside[0], max(filter(None, arguments)).next)):
+                arguments[: len(inputs)] = _with_copies(graph, inputs, match.inputs, copied)
                 call = graph.call_function(fused, tuple(arguments))
                 results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
+                results = _with_copies(graph, results, match.outputs, copied)
             kept = self._kept(match, inside)
             for old, new in zip(outputs, results, strict=True):
                 for user in [x for x in old.users if x not in inside or x in kept]:
@@ -170,6 +205,26 @@ class _Rewriter:
             for node in reversed(inside):
                 if node not in kept:
                     graph.erase_node(node)
+
+
+def _is_matrix_of_weights(x: Term) -> bool:
+    """No fusion would repay copying these."""
+    return x.ndim > 1 and isinstance(x.value, torch.nn.Parameter)
+
+
+def _with_copies(graph: fx.Graph, nodes: Sequence[Any], terms: Sequence[Any], copied: set[Term]) -> list[Any]:
+    return [
+        graph.call_function(_copy, (node,)) if term in copied else node
+        for node, term in zip(nodes, terms, strict=True)
+    ]
+
+
+def _copy(x: Tensor) -> Tensor:
+    if x.requires_grad:
+        return x.clone()
+    if band_of(x):  # transformers made it for this pass alone.
+        return x
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
 
 
 def _read_by(nodes: Sequence[fx.Node]) -> list[fx.Node]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.fusion.projections import Recipe, needs_autograd
+from flag_gems.fusion.projections import Recipe, as_rows, needs_autograd
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 
@@ -40,7 +40,7 @@ class GemsSharedInput(torch.autograd.Function):
         with torch._C._DisableAutocast():
             for place, grad in zip(range(0, count, 2), grads, strict=True):
                 if grad is not None:
-                    shape, rows, weight = grad.shape, grad.flatten(0, -2), tensors[place]
+                    shape, rows, weight = grad.shape, as_rows(grad), tensors[place]
                     used.append((place + 3, rows))
                     if total is None:
                         total = torch.mm(rows, weight)

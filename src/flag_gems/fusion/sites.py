@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -26,6 +26,10 @@ class Match:
     """Other fusions that it includes, each with a term of the layer that it is credited to."""
     writes: Sequence[fx.Node] = ()
     """In-place calls that it replaces."""
+    saves: Sequence[Term | None] = ()
+    """The inputs and outputs that `run` may save for the backward pass."""
+    draws: Sequence[fx.Node] = ()
+    """Random calls that `run` makes again, in its order."""
     recipe: Any = None
     """A `projections.Recipe`, if its first output is cheaper to compute again than to save."""
 
@@ -55,8 +59,17 @@ class Site:
     """Why the original calls ran, the last time."""
 
 
+class Layout(NamedTuple):
+    """What later code can see of a result besides its values."""
+
+    dtype: torch.dtype
+    order: list[int] | None
+    """The memory order: empty if it is contiguous, and None if nothing depends on it."""
+    requires_grad: bool
+
+
 def call_at(
-    site: Site, match: Match, original: Callable[..., Any], layouts: Sequence[tuple[torch.dtype, Any]]
+    site: Site, match: Match, original: Callable[..., Any], layouts: Sequence[Layout]
 ) -> Callable[..., Any]:
     """What the graph calls. It takes the match's inputs and then whatever else the original calls read."""
     run, count = match.run, len(match.inputs)
@@ -72,8 +85,9 @@ def call_at(
     return fused
 
 
-def _conformed(x: Tensor, dtype: torch.dtype, order: list[int] | None) -> Tensor:
-    """`order` is the memory order that the original had, where later code could tell."""
+def _conformed(x: Tensor, dtype: torch.dtype, order: list[int] | None, requires_grad: bool) -> Tensor:
+    if not requires_grad and x.requires_grad:  # An autograd function ties each result to every input.
+        x = x.detach()
     if x.dtype != dtype:
         x = x.to(dtype)
     if order is None:

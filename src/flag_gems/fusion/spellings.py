@@ -1,14 +1,15 @@
 """Reads a captured graph into its canonical form. Each rule takes a call's result and then its arguments."""
 
 import collections
-import contextlib
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from flag_gems.fusion.effects import storage_of, written_by
+from flag_gems.fusion.effects import is_switch, results_of, storage_of, written_by
 from flag_gems.fusion.terms import Term, fixed, is_number, name_of, narrowest, same_shape, value_of
 
 Rule = Callable[..., Any]
@@ -24,6 +25,10 @@ def read(graph: fx.Graph) -> dict[fx.Node, Term]:
     terms: dict[fx.Node, Any] = {}
     keys: dict[object, int] = {}
     writes: collections.Counter[int | None] = collections.Counter()
+    switches = 0
+    # A value that is overwritten, or whose gradient the script can ask for, has no twin.
+    written = set().union(*map(written_by, graph.nodes))
+    watched = {id(x) for x in results_of(graph) if isinstance(x, Tensor) and x.requires_grad}
 
     def operand(node: fx.Node) -> Any:
         number = fixed(value_of(node))
@@ -32,19 +37,33 @@ def read(graph: fx.Graph) -> dict[fx.Node, Term]:
     for node in graph.nodes:
         value, found = value_of(node), None
         writes.update(written_by(node))
+        switches += is_switch(node)
         if rule := _RULES.get(name_of(node)):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
-            with contextlib.suppress(TypeError, AttributeError):  # Arguments that the rule does not know.
-                found = rule(value, *args, **kwargs)
+            found = rule(value, *args, **kwargs) if _takes(rule, value, *args, **kwargs) else None
         if isinstance(found, Term | list):
             terms[node] = found
         elif isinstance(value, Tensor):
             op, *operands = found or ("other",)
             seen = [writes[storage_of(x.value)] for x in operands if isinstance(x, Term)]
-            computed = (op, *operands, *seen, value.dtype, str(value.shape))
-            key = keys.setdefault(computed if found else node, len(keys))
+            computed = (op, *operands, *seen, switches, value.dtype, str(value.shape))
+            is_unique = not found or id(value) in watched or storage_of(value) in written
+            key = keys.setdefault(node if is_unique else computed, len(keys))
             terms[node] = Term(op, tuple(operands), node, value, key)
     return {node: term for node, term in terms.items() if isinstance(term, Term)}
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _takes(rule: Rule, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether the call is a form that the rule knows, by its parameters and their annotations."""
+    try:
+        arguments = _signature(rule).bind(*args, **kwargs).arguments
+    except TypeError:
+        return False
+    kinds = ((x, rule.__annotations__.get(name)) for name, x in arguments.items())
+    return all(isinstance(x, kind) for x, kind in kinds if kind in (Term, Tensor, int, str))
 
 
 def _spelled(*names: str) -> Callable[[Rule], Rule]:
@@ -57,6 +76,14 @@ def _spelled(*names: str) -> Callable[[Rule], Rule]:
 
 def _is_last(x: Term, dim: Any) -> bool:
     return dim in (-1, x.ndim - 1, (-1,), [-1], (x.ndim - 1,), [x.ndim - 1])
+
+
+def _is_width(x: Term, shape: Any) -> bool:
+    return isinstance(shape, tuple | list) and list(shape) == [x.width]
+
+
+def _are_terms(values: Any) -> bool:
+    return isinstance(values, tuple | list) and all(isinstance(x, Term) for x in values)
 
 
 for _name in ("neg", "square", "sqrt", "rsqrt", "sigmoid", "tanh", "erf", "cos", "sin"):
@@ -150,7 +177,7 @@ def _where(out: Tensor, condition: Term, a: Any, b: Any) -> Any:
 
 @_spelled("rms_norm")
 def _rms_norm(out: Tensor, input: Term, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    return ("rms_norm", input, weight, eps) if list(normalized_shape) == [input.width] else None
+    return ("rms_norm", input, weight, eps) if _is_width(input, normalized_shape) else None
 
 
 @_spelled("layer_norm")
@@ -163,7 +190,7 @@ def _layer_norm(
     eps: Any = 1e-5,
     *_: Any,
 ) -> Any:
-    return ("layer_norm", input, weight, bias, eps) if list(normalized_shape) == [input.width] else None
+    return ("layer_norm", input, weight, bias, eps) if _is_width(input, normalized_shape) else None
 
 
 @_spelled("scaled_dot_product_attention")
@@ -195,12 +222,17 @@ def _einsum(out: Tensor, equation: str, a: Term, b: Term) -> Any:
 
 @_spelled("transpose", "swapaxes")
 def _transpose(out: Tensor, x: Term, dim0: int, dim1: int) -> Any:
+    if not x.ndim:
+        return None
     return _permute(out, x, *({dim0 % x.ndim: dim1, dim1 % x.ndim: dim0}.get(d, d) for d in range(x.ndim)))
 
 
 @_spelled("permute")
 def _permute(out: Tensor, x: Term, *dims: Any) -> Any:
-    order = tuple(dim % x.ndim for dim in (dims[0] if isinstance(dims[0], tuple | list) else dims))
+    dims = dims[0] if dims and isinstance(dims[0], tuple | list) else dims  # type: ignore[assignment]
+    if not (x.ndim and all(isinstance(dim, int) for dim in dims)):
+        return None
+    order = tuple(dim % x.ndim for dim in dims)
     return (
         ("transpose", x) if order == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) else ("permute", x, order)
     )
@@ -218,13 +250,13 @@ def _reshape(out: Tensor, x: Term, *args: Any, **kwargs: Any) -> Any:
 
 
 @_spelled("repeat_interleave")
-def _repeat_interleave(out: Tensor, x: Term, repeats: Any, dim: Any) -> Any:
-    return ("repeat", x, repeats, dim % x.ndim) if isinstance(repeats, int) else None
+def _repeat_interleave(out: Tensor, x: Term, repeats: int, dim: int) -> Any:
+    return ("repeat", x, repeats, dim % x.ndim) if x.ndim else None
 
 
 @_spelled("cat", "concat", "concatenate")
 def _cat(out: Tensor, tensors: Any, dim: Any = 0, *, axis: Any = None) -> Any:
-    if not _is_last(tensors[-1], dim if axis is None else axis):
+    if not _are_terms(tensors) or not _is_last(tensors[-1], dim if axis is None else axis):
         return None
     kept = [x for x in tensors if x.width != 0]
     return ("cat", *kept) if len(kept) != 1 or kept[0].dtype != out.dtype else kept[0]
@@ -232,7 +264,11 @@ def _cat(out: Tensor, tensors: Any, dim: Any = 0, *, axis: Any = None) -> Any:
 
 @_spelled("stack")
 def _stack(out: Tensor, tensors: Any, dim: Any = 0) -> Any:
-    return ("stack", *tensors) if len(tensors) == 2 and dim in (-1, out.ndim - 1) else None
+    return (
+        ("stack", *tensors)
+        if _are_terms(tensors) and len(tensors) == 2 and dim in (-1, out.ndim - 1)
+        else None
+    )
 
 
 def _part(x: Term, taken: slice) -> Any:
@@ -260,7 +296,7 @@ def _selected(x: Term, dim: int, index: int) -> Any:
 
 @_spelled("chunk", "split", "tensor_split")
 def _split(out: Any, x: Term, *args: Any, **kwargs: Any) -> Any:
-    widths = [fixed(piece.shape[-1]) for piece in out]
+    widths = [fixed(piece.shape[-1]) for piece in out] if isinstance(out, tuple | list) else []
     if None in widths or len(out) < 2 or sum(widths) != x.width:
         return None
     return [_part(x, slice(sum(widths[:place]), sum(widths[: place + 1]))) for place in range(len(out))]
@@ -281,7 +317,7 @@ def _narrow(out: Tensor, x: Term, dim: int, start: int, length: int) -> Any:
 def _attribute(out: Any, x: Any, name: str) -> Any:
     if isinstance(x, list):
         return x[0] if name == "values" else None
-    return ("transpose", x) if name == "mT" else None
+    return ("transpose", x) if name == "mT" and isinstance(x, Term) else None
 
 
 @_spelled("getitem")

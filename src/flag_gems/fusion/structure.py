@@ -1,18 +1,18 @@
 """What can be told of a module without running it."""
 
-import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from flag_gems.fusion import swaps
+from flag_gems.fusion import bypass, swaps
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+_ENTRIES = ("__call__", "_call_impl", "forward", "__getattr__")
+_ALIASES = {"__pos__": "positive", "__itruediv__": "__idiv__"}
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -24,23 +24,10 @@ def has_own_code(module: nn.Module) -> bool:
     """PyTorch's layers are one op each, and the package `kernels` tells its wrappers by their `forward`."""
     if isinstance(module, fx.GraphModule):  # What a compiler or an exporter made is not ours to change.
         return False
-    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    forward = inspect.unwrap(next(vars(x)["forward"] for x in type(module).__mro__ if "forward" in vars(x)))
     return inspect.isfunction(forward) and not forward.__globals__.get("__name__", "").startswith(
         ("torch.", "kernels.")
     )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return has_global_hooks() or any(getattr(module, name) for name in HOOKS)
-
-
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
-
-
-def is_compiled(module: nn.Module | None) -> bool:
-    """By `module.compile()`."""
-    return module is not None and module.__dict__.get("_compiled_call_impl") is not None
 
 
 def holds_layers(module: nn.Module) -> bool:
@@ -69,15 +56,21 @@ def signature(module: nn.Module) -> object:
     called = [
         getattr(swaps.original(x), "__code__", x) for inner in module.modules() for x in _called_by(inner)
     ]
-    return *map(type, module.modules()), *flags, *shapes, *called
+    kinds = map(_weakly, (*map(type, module.modules()), *called))
+    return *kinds, *flags, *shapes
+
+
+def _weakly(definition: Any) -> Any:
+    """A parametrized module has a class of its own, which holds it."""
+    return weakref.ref(definition) if isinstance(definition, type) else definition
 
 
 def why_not_capturable(module: nn.Module) -> str | None:
     """Its children are then tried, each by itself, and the hooks run as ever."""
     for name, inner in module.named_modules():
-        if name and has_hooks(inner):
+        if name and bypass.has_hooks(inner):
             return f"its {name} has hooks"
-        if name and (is_compiled(inner) or hasattr(inner, "_torchdynamo_orig_callable")):
+        if name and (bypass.is_compiled(inner) or hasattr(inner, "_torchdynamo_orig_callable")):
             return f"its {name} is compiled"
         if hasattr(vars(inner).get("forward"), "is_lent"):
             return f"its {name} is fused with the loss"
@@ -85,29 +78,44 @@ def why_not_capturable(module: nn.Module) -> str | None:
 
 
 class Methods:
-    """Those of a layer's classes, which a script may patch. Some releases of Dynamo do not guard them."""
+    """Those of a layer's classes and of `Tensor`, which a script may patch and Dynamo does not always guard.
 
-    def __init__(self, module: nn.Module) -> None:
-        parts = [
+    It holds no class and no function alive, since either may hold the layer.
+    """
+
+    def __init__(self, module: nn.Module, of_tensors: Collection[str]) -> None:
+        parts = {
             x for inner in module.modules() for x in (type(inner), *_called_by(inner)) if isinstance(x, type)
-        ]
-        own = [
+        }
+        own = {
             (kind, name)
-            for kind in set(parts)
+            for kind in parts
             for base in kind.__mro__[:-1]
             for name, value in vars(base).items()
-            if base is not nn.Module
-            and inspect.isfunction(value)
-            and (name == "forward" or not is_stock(base))
-        ]
-        self._kinds, self._names = [kind for kind, _ in own], [name for _, name in own]
-        self._functions = self._now()
+            if inspect.isfunction(value) and (name in _ENTRIES or not is_stock(base))
+        }
+        places = [*own, *((Tensor, name) for name in of_tensors)]
+        self._kinds, self._names = [weakref.proxy(kind) for kind, _ in places], [name for _, name in places]
+        self._of_tensors, self._ids = of_tensors, self._now()
+        # An address must not pass for the next object that gets it.
+        watched = (x for kind, name in own for x in (kind, getattr(kind, name)))
+        self._watched = [weakref.ref(x) for x in watched if isinstance(x, type | types.FunctionType)]
+        self._stock = [getattr(Tensor, name, None) for name in of_tensors]
 
-    def _now(self) -> list[Any]:
-        return list(map(getattr, self._kinds, self._names, itertools.repeat(None)))
+    def _now(self) -> list[int]:
+        return list(map(id, map(getattr, self._kinds, self._names, itertools.repeat(None))))
 
     def are_unchanged(self) -> bool:
-        return self._now() == self._functions
+        return all(map(weakref.ref.__call__, self._watched)) and self._now() == self._ids
+
+    def why_not_stock(self) -> str | None:
+        """A pattern reads a method by its name."""
+        for name, method in zip(self._of_tensors, self._stock, strict=True):
+            is_python = inspect.isfunction(method) and method.__globals__["__name__"].startswith("torch.")
+            is_native = getattr(method, "__name__", None) in (name, name.strip("_"), _ALIASES.get(name))
+            if not (method is None or is_python or (is_native and inspect.ismethoddescriptor(method))):
+                return f"Tensor.{name} is patched"
+        return None
 
 
 def mentions(module: nn.Module, names: frozenset[str]) -> bool:
@@ -128,8 +136,18 @@ def _definition(value: Any) -> Any:
     return value if inspect.isroutine(value) else type(value)
 
 
-@functools.lru_cache(maxsize=1024)
+_names: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
 def _names_in(definition: Any) -> frozenset[str]:
+    if not isinstance(definition, type | types.FunctionType):
+        return frozenset([getattr(definition, "__name__", "")])
+    if definition not in _names:
+        _names[definition] = _read_names(definition)
+    return _names[definition]
+
+
+def _read_names(definition: Any) -> frozenset[str]:
     names: set[str] = set()
     seen, pending = set(), [definition]
     if isinstance(definition, type):

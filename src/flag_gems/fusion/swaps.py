@@ -103,6 +103,10 @@ def swap_of(owner: Any, attribute: str, make_run: Callable[[], Run]) -> Swap | N
     return swap
 
 
+def are_any_pinned() -> bool:
+    return any(swap.pinned for swap in _installed)
+
+
 def unpinned() -> list[Swap]:
     """Those that are installed."""
     return [swap for swap in _installed if not swap.pinned]

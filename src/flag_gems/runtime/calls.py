@@ -103,8 +103,10 @@ def prepare_or_raise(
     """As `prepare`, for an op that has no fallback."""
     if prepared := prepare(op, args, kwargs, tentative=True):
         return prepared
-    refusal: Any = (replaying or current_engine()).look_up(op, args, kwargs, False)[0]
-    raise unsupported(op, args, refusal)
+    entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, False)
+    if isinstance(entry, Refusal):
+        raise unsupported(op, args, entry)
+    return entry, slots  # This thread is set aside, but PyTorch has nothing to run.
 
 
 def unsupported(op: Op, args: Sequence[Any], refusal: Refusal) -> Unsupported:

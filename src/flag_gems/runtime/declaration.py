@@ -19,6 +19,7 @@ from flag_gems.runtime.stats import counter
 from flag_gems.runtime.tracing import (
     example,
     hidden_from_dynamo,
+    is_batched,
     is_plain_eager,
     is_traced,
     needs_grad,
@@ -45,8 +46,6 @@ class Gradient:
     """`save(call, *results)` gives what backward needs besides the arguments that are not tensors."""
     backward: Callable[..., Named]
     """`backward(saved, needs, *grads)` gives the arguments' gradients. Results past `grads` have none."""
-    fills_zeros: bool = False
-    """Whether an unused result's gradient arrives as zeros, rather than as None."""
 
     def rules(self, names: Sequence[str]) -> tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]:
         """`setup_context` and `backward`, as autograd calls them, for an op with these parameters."""
@@ -61,7 +60,7 @@ class Gradient:
                 (tensors if isinstance(value, Tensor) else ctx.constants)[name] = value
             ctx.tensor_names = list(tensors)
             ctx.save_for_backward(*tensors.values())
-            ctx.set_materialize_grads(self.fills_zeros)
+            ctx.set_materialize_grads(False)
             if len(results) > count:
                 ctx.mark_non_differentiable(*[x for x in results[count:] if x is not None])
 
@@ -131,7 +130,12 @@ class CallableOp(Op):
             if prepared is None:
                 return None
         else:
-            prepared = calls.prepare_or_raise(self, args)
+            try:
+                prepared = calls.prepare_or_raise(self, args)
+            except calls.Unsupported:
+                if not any(map(is_batched, args)):
+                    raise
+                return calls.leave_to_pytorch(self, "a batch of gradients")
         if differentiated and self.differentiate is not None:
             return self.differentiate(*args, prepared)
         program, slots = prepared

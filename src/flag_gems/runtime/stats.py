@@ -31,6 +31,7 @@ class _Stats(dict[str, OpStats]):
 
 
 _counters: dict[str, Counter] = {}
+is_counting = True
 collectors: list[Callable[[], None]] = []
 """Each adds to the counters the calls that ran no Python."""
 turned_off: dict[str, str] = {}
@@ -74,10 +75,12 @@ def _reset_counters() -> None:
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """The calls made meanwhile are forgotten."""
-    before = stats()
+    global is_counting
+    before, was_counting, is_counting = stats(), is_counting, False
     try:
         yield
     finally:
+        is_counting = was_counting
         _reset_counters()
         for name, record in before.items():
             _counters[name].triton = record.triton

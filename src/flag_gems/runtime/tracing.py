@@ -63,6 +63,11 @@ def is_plain_eager(args: Sequence[Any]) -> bool:
     )
 
 
+def is_batched(value: Any) -> bool:
+    """By `is_grads_batched=True`. Such a gradient has the type of an ordinary tensor."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
+
+
 def are_ordinary(values: Iterable[Any]) -> bool:
     """Tensors of no subclass, or None. It is all of `obstacle` that a captured layer has not settled."""
     return _ORDINARY.issuperset(map(type, values))

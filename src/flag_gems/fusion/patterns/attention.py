@@ -115,7 +115,7 @@ def _find_written_out(graph: Graph, term: Term) -> Iterator[Match]:
         obstacle = "its mask needs a gradient"
     inputs = (scores.q, *_keys_and_values(scores.k, v), scores.mask, sinks)
     run = functools.partial(_run, scores.scale, scores.cap, scores.fill, scores.hides)
-    yield Match("attention written out", "attention", inputs, (term,), run, obstacle)
+    yield Match("attention written out", "attention", inputs, (term,), run, obstacle, saves=(*inputs, term))
 
 
 def _run(scale: float, cap: float | None, fill: float | None, hides: bool, *tensors: Any) -> Any:
@@ -141,8 +141,8 @@ def _find_sdpa(graph: Graph, term: Term) -> Iterator[Match]:
             mask.dtype == torch.bool and mask.ndim == q.ndim == 4
         ):
             if scale is None or is_number(scale):
-                inputs = (q, *_keys_and_values(k, v), mask)
-                yield Match("", "attention", inputs, (term,), functools.partial(_run_sdpa, scale))
+                qkv, run = (q, *_keys_and_values(k, v)), functools.partial(_run_sdpa, scale)
+                yield Match("", "attention", (*qkv, mask), (term,), run, saves=(*qkv, term))
 
 
 def _run_sdpa(scale: float | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Any:

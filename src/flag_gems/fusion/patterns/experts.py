@@ -17,7 +17,8 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
             out = experts.attempt(*inputs, *options)
             return out if out is None else [out]
 
-        yield Match("experts", experts.OP, [graph.terms[node] for node in tensors], (term,), run)
+        inputs = [graph.terms[node] for node in tensors]
+        yield Match("experts", experts.OP, inputs, (term,), run, saves=inputs[:3])
 
 
 EXPERTS = Pattern(_find, frozenset())

@@ -128,6 +128,7 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
                 (free_gate, free_up),
                 (term,),
                 functools.partial(_run, clamped_gated_op, constants),
+                saves=(free_gate, free_up),
             )
         if activation.slope != 1:
             continue
@@ -137,7 +138,9 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
                     run = functools.partial(gated_product, activation.name)
                     yield Match(_GATE, "gated", (x, of_gate[0], of_up[0], of_gate[1], of_up[1]), (term,), run)
         run = functools.partial(_run, gated_op, (activation.name,))
-        yield Match(_GATE, "gated", (gate, up), (term,), run, recipe=_recipe(activation.name))
+        yield Match(
+            _GATE, "gated", (gate, up), (term,), run, saves=(gate, up), recipe=_recipe(activation.name)
+        )
 
 
 def _recipe(activation: str) -> Recipe:
@@ -156,7 +159,7 @@ def _find_gelu(graph: Graph, term: Term) -> Iterator[Match]:
     for activation, others in _activations(term) if term.op == "mul" else ():
         if activation.name != "silu" and not others:
             run = functools.partial(_gelu, "tanh" if activation.name == "gelu_tanh" else "none", term.dtype)
-            yield Match("GELU as one op", "gelu", (activation.x,), (term,), run)
+            yield Match("GELU as one op", "gelu", (activation.x,), (term,), run, saves=(activation.x,))
 
 
 def _gelu(approximate: str, dtype: Any, x: Tensor) -> Any:

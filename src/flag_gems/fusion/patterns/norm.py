@@ -104,15 +104,14 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         widened = term.dtype if term.dtype.itemsize > promoted.itemsize else None
         run = functools.partial(_rms_norm, float(norm.eps), rounds_first, widened)
         again = None if widened else functools.partial(_rms_norm_again, float(norm.eps), rounds_first)
-    recipe = again and Recipe(again)
+    recipe, saves = again and Recipe(again), (x, *parameters)
     match x:
         case Term("add", (Term() as a, Term() as b)) if same_shape(a.shape, b.shape):
             if norm.centred or (a.dtype == b.dtype and not widened):
-                yield Match(
-                    name, fused_op, (a, b, *parameters), (term, x), run, also=[(_RESIDUAL, x)], recipe=recipe
-                )
+                inputs, also = (a, b, *parameters), [(_RESIDUAL, x)]
+                yield Match(name, fused_op, inputs, (term, x), run, also=also, saves=saves, recipe=recipe)
     if not norm.is_one_call:
-        yield Match(name, op, (x, None, *parameters), (term,), run, recipe=recipe)
+        yield Match(name, op, (x, None, *parameters), (term,), run, saves=saves, recipe=recipe)
 
 
 def _rms_norm(

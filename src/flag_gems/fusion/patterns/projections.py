@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,14 @@ from flag_gems.fusion.patterns import gate, norm
 from flag_gems.fusion.projections import Linear, Recipe, add_adapter, project, saves_activations
 from flag_gems.fusion.shared_input import project_shared
 from flag_gems.fusion.sites import Graph, Match, Pattern
-from flag_gems.fusion.terms import Term, either_way, fixed, is_number, name_of, same_shape, scaled
-from flag_gems.runtime.tracing import are_ordinary
+from flag_gems.fusion.terms import Term, either_way, fixed, is_number, same_shape, scaled
+from flag_gems.runtime.tracing import are_ordinary, example
 
 OP = "gemm"
 """The name that selects this."""
 _LORA, _SHARED = "LoRA adapter", "projections of one input"
 _LEAST_ROUTED_WORK = 2**35
 """Multiply-adds. Smaller products would not hide what an autograd function in Python costs the host."""
-_DRAWS = re.compile("dropout|rand|bernoulli|normal|uniform|multinomial|exponential|attention")
 
 
 @dataclass(frozen=True)
@@ -88,13 +86,7 @@ def _siblings(graph: Graph, x: Term) -> list[_Projection]:
 
 def _can_join(members: Sequence[_Projection]) -> bool:
     adapters = [each.adapter for each in members if each.adapter]
-    if len({(each.down.dtype, each.dropout is None) for each in adapters}) > 1:
-        return False
-    # The members' masks are drawn together, so no other draw may lie between them.
-    own = {each.dropout.node for each in adapters if each.dropout}
-    first, last = members[0].base.node, members[-1].result.node
-    between = (node for node in first.graph.nodes if first < node < last and node not in own)
-    return not (own and any(_DRAWS.search(name_of(node)) for node in between))
+    return len({(each.down.dtype, each.dropout is None) for each in adapters}) <= 1
 
 
 def _sources(graph: Graph, x: Term) -> Iterator[Match]:
@@ -115,7 +107,7 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
             yield from _matches(graph, own.x, siblings)
         if own in siblings:
             yield from _matches(graph, own.x, [own])
-    elif adapter := own.adapter:
+    if (adapter := own.adapter) and (own.x is None or adapter.dropout):
         inputs = (own.base, adapter.dropout or adapter.x, adapter.down, adapter.up)
         yield Match(
             _LORA,
@@ -123,6 +115,7 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
             inputs,
             (term,),
             lambda base, x, down, up: [add_adapter(base, x, down, up, adapter.scale)],
+            saves=inputs[1:],
         )
 
 
@@ -133,6 +126,7 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
     weights: list[Any] = [term for each in members for term in each.base.args[1:]]
     scales = [adapter.scale if adapter else 0.0 for adapter in adapters]
     drops = [each.dropout.args[1] if each and each.dropout else 0 for each in adapters]
+    draws = [each.dropout.node for each in adapters if each and each.dropout]
     is_plain = not any(adapters) and x.value.requires_grad and _have_dtype(x.dtype, *weights, *results)
     if is_plain:
         apply = _project_plain
@@ -148,16 +142,21 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
     keeps_x = any(
         y.base.args[1].value.requires_grad or (y.adapter and not y.adapter.dropout) for y in members
     )
-    for source in _sources(graph, x) if keeps_x else ():
+    # A mask is drawn in its input's memory order, which a source need not keep.
+    for source in _sources(graph, x) if keeps_x and (not draws or example(x.value).contiguous) else ():
         is_inside = source.recipe.backward is not None
         if not (is_inside and (any(drops) or (is_plain and not _have_dtype(x.dtype, *source.inputs)))):
             run = functools.partial(_run_after, apply, source, x.dtype)
             outputs = (*results, *(() if is_inside else source.outputs))
             also = [*credits, (source.description, x), *source.also]
-            yield Match(description, OP, (*source.inputs, *weights), outputs, run, also=also)
+            inputs, saves = (*source.inputs, *weights), (*source.saves, x)
+            yield Match(description, OP, inputs, outputs, run, also=also, saves=saves, draws=draws)
     if len(members) > 1 or any(adapters):
         run, also = functools.partial(_run, apply), credits if description else []
-        yield Match(description or _LORA, OP, (x, *weights), results, run, also=also)
+        saves = (x,) if keeps_x else ()
+        yield Match(
+            description or _LORA, OP, (x, *weights), results, run, also=also, saves=saves, draws=draws
+        )
 
 
 def _have_dtype(dtype: Any, *terms: Term | None) -> bool:

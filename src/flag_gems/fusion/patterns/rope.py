@@ -182,12 +182,16 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
             "RoPE", "rope", (k.x,), (term,), run, "its angles differ from head to head", writes=k.writes
         )
         return
-    writes = k.writes
+    writes, tables = k.writes, (k.cos, k.sin)
+    is_learned = any(x and x.value.requires_grad for x in tables)
     for other, q in itertools.islice(_partners(graph, term, k, heads), 1):
         yield from _with_norms(graph, (q, k), (other, term), heads)
-        yield Match("RoPE", "rope", (q.x, k.x, k.cos, k.sin), (other, term), run, writes=q.writes + writes)
+        inputs: Any = (q.x, k.x, *tables)
+        saves = inputs if is_learned else tables
+        yield Match("RoPE", "rope", inputs, (other, term), run, writes=q.writes + writes, saves=saves)
     yield from _with_norms(graph, (k,), (term,), heads)
-    yield Match("RoPE", "rope", (k.x, None, k.cos, k.sin), (term,), run, writes=writes)
+    inputs = (k.x, None, *tables)
+    yield Match("RoPE", "rope", inputs, (term,), run, writes=writes, saves=inputs if is_learned else tables)
 
 
 def _head_norm(x: Term, heads: int) -> tuple[Norm, Term, bool] | None:
@@ -224,7 +228,7 @@ def _with_norms(
             [("RMSNorm", result) for _, result, _ in found],
             [x for each in rotations for x in each.writes],
         )
-        yield Match("RoPE", "rope", inputs, outputs, run, also=also, writes=writes)
+        yield Match("RoPE", "rope", inputs, outputs, run, also=also, writes=writes, saves=inputs)
 
 
 def _run_with_norms(

@@ -3,10 +3,11 @@
 Dynamo and the guards see a blank cache whose `update` is one call. Whatever runs gets the real one.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,29 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextlib.contextmanager
+def using(cache: Any) -> Iterator[None]:
+    current.cache = cache
+    try:
+        yield
+    finally:
+        current.cache = None
+
+
+def snapshot(cache: Any) -> Callable[[], None]:
+    """What undoes the updates that follow. An empty layer's `update` only rebinds its attributes."""
+    layers = [] if cache is None else [(layer, dict(vars(layer))) for layer in cache.layers]
+
+    def undo() -> None:
+        if cache is not None:
+            del cache.layers[len(layers) :]
+        for layer, attributes in layers:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+
+    return undo
 
 
 def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

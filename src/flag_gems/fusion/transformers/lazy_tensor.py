@@ -50,6 +50,10 @@ class LazyTensor(Tensor):
     def plain(self) -> Tensor:
         return self._memory.read()
 
+    def plain_for_now(self) -> Tensor:
+        """If it has not been read, it stays so, and holds no memory."""
+        return copy.copy(self._memory).read()
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, x = kwargs or {}, args[0]

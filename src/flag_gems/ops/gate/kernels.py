@@ -56,10 +56,22 @@ def clamped_gated(gate, up, slope, inverse, gate_max, up_min, up_max, shift, ACT
 
 @triton.jit
 def clamped_gated_backward(
-    grad, gate, up, slope, inverse, gate_max, up_min, up_max, shift, ACTIVATION: tl.constexpr
+    grad,
+    gate,
+    up,
+    slope,
+    inverse,
+    gate_max,
+    up_min,
+    up_max,
+    shift,
+    PASSES_AT_BOUND: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
     steep, shifted = _clamped(gate, up, slope, gate_max, up_min, up_max, shift)
     grad_gate, grad_up = gated_backward(grad, steep, shifted, ACTIVATION)
-    return tl.where(gate <= gate_max, grad_gate, 0.0), tl.where(
-        (up >= up_min) & (up <= up_max), grad_up * inverse, 0.0
-    )
+    if PASSES_AT_BOUND:
+        gate_is_free, up_is_free = gate <= gate_max, (up >= up_min) & (up <= up_max)
+    else:
+        gate_is_free, up_is_free = gate < gate_max, (up > up_min) & (up < up_max)
+    return tl.where(gate_is_free, grad_gate, 0.0), tl.where(up_is_free, grad_up * inverse, 0.0)

@@ -1,12 +1,14 @@
 """SwiGLU and GeGLU."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from flag_gems.ops.gate import kernels, workloads
 from flag_gems.runtime.context import Context
@@ -23,6 +25,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
+
+
+def _clamp_passes_gradient_at_bound() -> bool:
+    """Older releases of torch do, and newer ones do not."""
+    with torch.inference_mode(False), torch.enable_grad(), _disable_current_modes():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(x.clamp(max=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
+
+
+_PASSES_AT_BOUND = _clamp_passes_gradient_at_bound()
 
 
 def gated_reference(gate: Tensor, up: Tensor, activation: str, out: Tensor | None = None) -> Tensor:
@@ -54,7 +66,9 @@ def clamped_gated_backward_reference(
     slope, gate_max, up_min, up_max, shift = constants
     clamped = gate.clamp(max=gate_max) * slope, up.clamp(up_min, up_max) + shift
     grad_gate, grad_up = gated_backward_reference(grad, *clamped, activation)
-    return grad_gate.where(gate <= gate_max, 0), (grad_up / slope).where((up >= up_min) & (up <= up_max), 0)
+    below = torch.le if _PASSES_AT_BOUND else torch.lt
+    up_is_free = below(up, up_max) & below(-up, -up_min)
+    return grad_gate.where(below(gate, gate_max), 0), (grad_up / slope).where(up_is_free, 0)
 
 
 def _save(call: Any, result: Tensor) -> Named:
@@ -161,7 +175,7 @@ def clamped_gated_backward_op(
     up_max: float,
     shift: float,
 ) -> tuple[TensorSpec, TensorSpec]:
-    numbers = _numbers(gate, slope, gate_max, up_min, up_max, shift)
+    numbers = [*_numbers(gate, slope, gate_max, up_min, up_max, shift), Constant(_PASSES_AT_BOUND)]
     return _map(ctx, kernels.clamped_gated_backward, 2, activation, grad, gate, up, numbers=numbers)
 
 
@@ -169,7 +183,17 @@ def _numbers(
     x: TensorSpec, slope: float, gate_max: float, up_min: float, up_max: float, shift: float
 ) -> list[As]:
     require(slope != 0 and up_min <= up_max, "the slope is zero or the range is empty")
-    return [As(number, math_dtype(x.dtype)) for number in (slope, 1 / slope, gate_max, up_min, up_max, shift)]
+    # PyTorch compares in x's dtype, so a value can lie on a bound that only rounds to it.
+    bounds = (_rounded(bound, x.dtype) for bound in (gate_max, up_min, up_max))
+    return [As(number, math_dtype(x.dtype)) for number in (slope, 1 / slope, *bounds, shift)]
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    if math.isinf(number):
+        return number
+    mantissa, exponent = math.frexp(number)
+    steps = 2 / torch.finfo(dtype).eps
+    return math.ldexp(round(mantissa * steps) / steps, exponent)
 
 
 def _map(
@@ -178,7 +202,7 @@ def _map(
     results: int,
     activation: str,
     *inputs: TensorSpec,
-    numbers: Sequence[As] = (),
+    numbers: Sequence[Any] = (),
     overwritten: Sequence[TensorSpec] = (),
 ) -> Any:
     shape, dtype = inputs[0].shape, inputs[0].dtype

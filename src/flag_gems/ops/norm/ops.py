@@ -59,12 +59,20 @@ def attempt_rms_norm(
         # Tables compare us with ATen's kernel, not with the compiler's.
         fall_back(rms_norm_op, "the compiler fuses it", by_policy=True)
         return None
+    if x.dtype.itemsize == 2 and needs_grad((x, weight)) and not _pytorch_saves_input(x, weight):
+        x = x.clone()  # We save it, and the script may overwrite it.
     results = rms_norm_op.attempt(x, None, weight, dims, default_eps(eps, x), False, routed=routed)
     if results is None:
         return None
     if x.ndim >= 4 and x.stride(-1) != 1:  # PyTorch keeps a channels-last layout.
         return results[0].contiguous(memory_format=suggest_memory_format(x))
     return results[0]
+
+
+def _pytorch_saves_input(x: Tensor, weight: Tensor | None) -> bool:
+    """Its fused kernel does. Where it composes the norm, it saves a copy in fp32."""
+    is_fused = x.is_cuda and hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+    return is_fused and (weight is None or weight.dtype == x.dtype)
 
 
 def _save(call: Any, y: Tensor, total: Tensor | None, rstd: Tensor) -> Named:

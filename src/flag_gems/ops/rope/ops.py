@@ -210,14 +210,27 @@ def _save(call: Any, *results: Tensor) -> Named:
     }
 
 
-def _gradients(saved: Any, needs: Any, grad_q: Tensor, grad_k: Tensor) -> Named:
+def _as_pair(tensors: Sequence[Tensor], heads_first: bool) -> tuple[Tensor, Tensor]:
+    """The kernel takes q and k, so one alone gets a partner with no heads."""
+    first, *rest = tensors
+    return first, rest[0] if rest else first.narrow(1 if heads_first else 2, 0, 0)
+
+
+def _used(grad_q: Tensor | None, grad_k: Tensor | None) -> Named:
+    """A result that nothing used gives its input no gradient, which an optimizer tells from zeros."""
+    return {name: grad for name, grad in (("q", grad_q), ("k", grad_k)) if grad is not None}
+
+
+def _gradients(saved: Any, needs: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> Named:
     rotation = saved.cos, saved.sin, saved.positions, saved.interleaved, saved.heads_first
-    q, k = rope_backward_op(grad_q, grad_k, *rotation, saved.dtype)
-    if saved.q is None:
-        return {"q": q, "k": k}
-    leave_to_pytorch(rope_backward_op, "gradients of cos and sin")
-    cos, sin = table_gradients(grad_q, grad_k, saved.q, saved.k, *rotation)
-    return {"q": q, "k": k, "cos": cos, "sin": sin}
+    used = _used(grad_q, grad_k)
+    grads = _as_pair(list(used.values()), saved.heads_first)
+    found = dict(zip(used, rope_backward_op(*grads, *rotation, saved.dtype), strict=False))
+    if saved.q is not None:
+        leave_to_pytorch(rope_backward_op, "gradients of cos and sin")
+        inputs = _as_pair([getattr(saved, name) for name in used], saved.heads_first)
+        found["cos"], found["sin"] = table_gradients(*grads, *inputs, *rotation)
+    return found
 
 
 def _planner(transposed: bool) -> Planner:
@@ -244,7 +257,7 @@ rope_op = declare(
     aliases=("apply_rotary_pos_emb",),
     reference=rope_reference,
     cases=workloads.rope,
-    gradient=Gradient(_save, _gradients, fills_zeros=True),
+    gradient=Gradient(_save, _gradients),
     orders=_orders,
 )(_planner(transposed=False))
 rope_backward_op = declare(
@@ -257,17 +270,22 @@ def _save_with_norm(call: Any, q: Tensor, k: Tensor, q_rstd: Tensor, k_rstd: Ten
     return inputs | {"q_rstd": q_rstd, "k_rstd": k_rstd}
 
 
-def _gradients_with_norm(saved: Any, needs: Any, grad_q: Tensor, grad_k: Tensor) -> Named:
+def _gradients_with_norm(saved: Any, needs: Any, grad_q: Tensor | None, grad_k: Tensor | None) -> Named:
     """The angles get no gradient."""
     q, k, cos, sin, q_rstd, k_rstd = saved.q, saved.k, saved.cos, saved.sin, saved.q_rstd, saved.k_rstd
     if torch.is_grad_enabled():  # A second derivative needs rstd as a function of q and k.
         *_, q_rstd, k_rstd = norm_rope_reference(
             q, k, None, None, cos, sin, saved.eps, False, saved.interleaved, q.dtype
         )
-    grad_q, grad_k = rope_backward_op(grad_q, grad_k, cos, sin, None, saved.interleaved, False, grad_q.dtype)
-    grad_q, q_weight = rms_norm_backward_op(grad_q, None, q, saved.q_weight, q_rstd, 1, needs.q_weight)
-    grad_k, k_weight = rms_norm_backward_op(grad_k, None, k, saved.k_weight, k_rstd, 1, needs.k_weight)
-    return {"q": grad_q, "k": grad_k, "q_weight": q_weight, "k_weight": k_weight}
+    used, found = _used(grad_q, grad_k), {}
+    grads = _as_pair(list(used.values()), heads_first=False)
+    unturned = rope_backward_op(*grads, cos, sin, None, saved.interleaved, False, grads[0].dtype)
+    for name, grad in zip(used, unturned, strict=False):
+        x, rstd, weight = (q, q_rstd, "q_weight") if name == "q" else (k, k_rstd, "k_weight")
+        found[name], found[weight] = rms_norm_backward_op(
+            grad, None, x, getattr(saved, weight), rstd, 1, getattr(needs, weight)
+        )
+    return found
 
 
 @declare(
@@ -275,7 +293,7 @@ def _gradients_with_norm(saved: Any, needs: Any, grad_q: Tensor, grad_k: Tensor)
     runtime_scalars=("eps",),
     reference=norm_rope_reference,
     cases=workloads.norm_rope,
-    gradient=Gradient(_save_with_norm, _gradients_with_norm, fills_zeros=True),
+    gradient=Gradient(_save_with_norm, _gradients_with_norm),
     orders=_orders,
 )
 def norm_rope_op(

@@ -1,0 +1,34 @@
+"""`policy="auto"`: which calls of a layer are too small to gain from its fused graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flag_gems.fusion import choices
+from flag_gems.runtime.tracing import will_be_recomputed
+
+LEAST_ELEMENTS = 2**18
+"""Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
+
+
+def input_of(args: Any, kwargs: Any) -> Tensor | None:
+    """The first tensor, of floats if there is one."""
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        return args[0]
+    tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+    return max(tensors, key=Tensor.is_floating_point, default=None)
+
+
+def is_inference() -> bool:
+    return not (torch.is_grad_enabled() or will_be_recomputed())
+
+
+def why_not(x: Tensor, least_elements: int) -> str | None:
+    if x.is_nested or not choices.is_auto():
+        return None
+    if x.ndim > 2 and x.shape[1] == 1 and is_inference():
+        return "decoding would not repay capturing"
+    if choices.is_routed() and x.is_floating_point() and x.numel() < least_elements:
+        return "too small to repay capturing"
+    return None

@@ -1,0 +1,188 @@
+"""A graph's first call is compared with the layer's own code. This is the net under faults unknown to us.
+
+The graph runs first and leaves no trace, so the script sees the effects of one call. Neither side keeps its
+activations while the other runs.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from flag_gems.fusion.transformers import cache
+from flag_gems.fusion.transformers.masks import LazyMask
+from flag_gems.fusion.vetting import is_within
+from flag_gems.runtime import calls, stats
+from flag_gems.runtime.engine import uses_tf32
+
+if TYPE_CHECKING:
+    from flag_gems.fusion.captures import Fused
+
+Run = Callable[..., Any]
+"""Takes a layer's `forward`, its module, and the call's `args` and `kwargs`."""
+
+_MOST_COMPARED = 2**14
+"""Elements of each result."""
+_ROUGH, _FINE = (2**-4, 1 / 8), (2**-9, 1 / 16)
+"""How far an element may be off, and the share of them that may be further: a fused op rounds less often
+than the layer's own, and that sends a few tokens to other experts."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    difference: str | None = None
+    stands: Run | None = None
+    """Given if the run of the layer's own code must stand as the call: how a recomputation repeats it."""
+    results: Any = None
+
+
+def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> Trial:
+    generators = _Generators({device, *fused.traits.draws_on})
+    before, undo = generators.states(), cache.snapshot(cache.find(*call[2:]))
+    has_effects = fused.captured.changes_objects or bool(fused.traits.written)
+    got, failure = [], None
+    try:
+        with _apart(keeps_activations=False):
+            got = _outputs(fused, call) if has_effects else tree_leaves(fused.run(*call))
+    except (cache.Unfit, calls.FallbackError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # If the call is at fault, the layer's own code says so.
+        failure = f"it raised {type(error).__name__}: {error}"
+    finally:
+        after = generators.states()
+        generators.rewind(before)
+        undo()
+
+    # Our random ops, where they are enabled, draw other numbers than PyTorch's.
+    own_code = own_code if has_effects else functools.partial(_run_apart, own_code, after == before)
+    try:
+        with _noting_variables(fused.variables):
+            results = own_code(*call)
+    except torch.OutOfMemoryError:
+        if has_effects or failure:
+            raise
+        difference = None  # Only the fused layer fits, so there is nothing for it to differ from.
+    else:
+        with _apart(keeps_activations=False), calls.set_aside():
+            is_rough = fused.traits.has_half_floats or uses_tf32()
+            difference = failure or _difference(got, tree_leaves(results), is_rough, not has_effects)
+        if not difference and generators.states() != after:
+            difference = "it draws other random numbers"
+        if difference or has_effects:
+            return Trial(difference, own_code, results)
+    generators.rewind(before)
+    undo()
+    return Trial()
+
+
+@contextlib.contextmanager
+def _apart(keeps_activations: bool) -> Iterator[None]:
+    """No checkpoint, dispatch mode or count sees what runs meanwhile."""
+    pack: Any = Tensor.detach if keeps_activations else lambda x: None
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with _disable_current_modes(), stats.uncounted(), saved_tensors_hooks(pack, lambda x: x):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+
+
+def _run_apart(own_code: Run, on_pytorch: bool, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    def plain(x: Any) -> Any:
+        return x.plain_for_now() if type(x) is LazyMask else x
+
+    with _apart(keeps_activations=True), calls.set_aside() if on_pytorch else contextlib.nullcontext():
+        return own_code(
+            forward, module, tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
+        )
+
+
+@contextlib.contextmanager
+def _noting_variables(variables: dict[str, str | None]) -> Iterator[None]:
+    """Those of the environment that this thread's model code reads. Dynamo takes them for constants."""
+    thread, read = threading.get_ident(), type(os.environ).__getitem__
+
+    def noting(environment: Any, name: str) -> Any:
+        homes = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        reader = next((x for x in homes if x not in ("os", "collections.abc", "_collections_abc")), "")
+        is_noted = threading.get_ident() == thread and not is_within(reader, ("torch", "triton", "flag_gems"))
+        noted = variables if is_noted and environment is os.environ else {}
+        noted[name] = None
+        noted[name] = read(environment, name)
+        return noted[name]
+
+    with mock.patch.object(type(os.environ), "__getitem__", noting):
+        yield
+
+
+def _outputs(fused: "Fused", call: Sequence[Any]) -> list[Any]:
+    """Of the bare graph, on copies of what it overwrites; and its inputs, which the layer may return."""
+    inputs = list(fused.captured.inputs_for(*call))
+    for place in fused.traits.written:
+        inputs[place] = inputs[place].clone()
+    with cache.using(cache.find(*call[2:])):
+        return tree_leaves([fused.captured.graph(*inputs), inputs, call[2:]])
+
+
+class _Generators:
+    def __init__(self, devices: set[torch.device]) -> None:
+        self._devices = list(devices)
+
+    def states(self) -> list[bytes]:
+        with _disable_current_modes(), calls.set_aside():
+            return [self._ask(x, "get_rng_state").numpy().tobytes() for x in self._devices]
+
+    def rewind(self, states: list[bytes]) -> None:
+        for device, state, now in zip(self._devices, states, self.states(), strict=True):
+            if state != now:
+                self._ask(device, "set_rng_state", torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    @staticmethod
+    def _ask(device: torch.device, name: str, *args: Any) -> Any:
+        if device.type == "cpu":
+            return getattr(torch, name)(*args)
+        return getattr(torch.get_device_module(device), name)(*args, device)
+
+
+def _difference(got: list[Any], wanted: list[Any], is_rough: bool, is_in_order: bool) -> str | None:
+    """Out of order, each tensor that is wanted must be among those that we got."""
+    if is_in_order and len(got) != len(wanted):
+        return f"it returns {len(got)} values, not {len(wanted)}"
+    for place, value in enumerate(wanted):
+        candidates = got[place : place + 1] if is_in_order else got
+        if (is_in_order or isinstance(value, Tensor)) and not any(
+            _agree(x, value, is_rough) for x in candidates
+        ):
+            return f"its result {place} differs"
+    return None
+
+
+def _agree(got: Any, wanted: Any, is_rough: bool) -> bool:
+    if not isinstance(wanted, Tensor) or not isinstance(got, Tensor):
+        return got == wanted if isinstance(wanted, int | float | str) else type(got) is type(wanted)
+    if any(getattr(got, x) != getattr(wanted, x) for x in ("shape", "dtype", "device", "requires_grad")):
+        return False
+    # Indices follow the order of values that a half type barely tells apart.
+    is_ranking = is_rough and not (wanted.is_floating_point() or wanted.is_complex())
+    if got is wanted or is_ranking or wanted.is_meta or wanted.layout != torch.strided or not wanted.numel():
+        return True
+    error, share = _ROUGH if is_rough else _FINE
+    step, wide = wanted.numel() // _MOST_COMPARED | 1, torch.promote_types(wanted.dtype, torch.float32)
+    got, wanted = (x.detach().flatten()[::step].to(wide) for x in (got, wanted))
+    sizes = wanted.abs().nan_to_num(0, 0)
+    is_near = (got - wanted).abs() <= error * (sizes + sizes.mean())
+    is_off = ~(is_near | (got == wanted) | (got.isnan() & wanted.isnan()))
+    return bool(is_off.sum() <= share * is_off.numel())
