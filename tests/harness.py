@@ -58,8 +58,9 @@ def _target(form):
         return live
     if form == "sm_90":
         pytest.skip("this device has no TMA")
+    tiles = "ampere" if live.tiles == "hopper" else live.tiles
     return dataclasses.replace(
-        live, descriptors=False, tiles="ampere" if live.tiles == "hopper" else live.tiles
+        live, descriptors=False, tiles=tiles, has_warpgroups=False, has_tensor_memory=False
     )
 
 

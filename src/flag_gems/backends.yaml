@@ -24,6 +24,7 @@ targets:
     dtypes: &with_fp8
       [bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2]
     tiles: interpreter
+    sizes_tiles_per_call: true
 
   # On a live device, processors, shared_memory and warp_size are read from the device.
   sm_80:  # A100
@@ -38,6 +39,7 @@ targets:
     dtypes: [bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64]
     dot_precisions: [ieee, tf32, tf32x3]
     tiles: ampere
+    has_async_copy: true
   sm_75:  # T4, and anything older
     extends: sm_80
     matches: sm_[1-7]\d$
@@ -69,11 +71,14 @@ targets:
     dtypes: *with_fp8
     descriptors: true
     tiles: hopper
+    has_async_copy: true
+    has_warpgroups: true
   sm_100:  # B200
     extends: sm_90
     matches: sm_1[01]\d$
     arch: 100
     processors: 148
+    has_tensor_memory: true
   sm_120:  # RTX 5090, and anything newer. It has TMA, but too little shared memory for Hopper's tiles.
     extends: sm_89
     arch: 120
@@ -101,6 +106,9 @@ targets:
     max_block: 4096
     dot_precisions: [ieee, hf32]
     tiles: cube
+    has_vector_buffer: true
+    broadcasts_addresses: false
+    compiles_edge_loops: false
     math_library: triton.language.extra.ascend.libdevice
 
   br2xx:  # only the math library is known; the rest is the cautious default

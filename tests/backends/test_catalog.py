@@ -60,6 +60,35 @@ def test_a_target_inherits_what_it_does_not_state():
     assert named_target("ascend910b").arch == "Ascend910B4"
 
 
+def capabilities(target):
+    return {name for name, value in vars(target).items() if value is True} - {"descriptors"}
+
+
+COMPILES_ALL = {"broadcasts_addresses", "compiles_edge_loops"}
+HOPPER = {"has_async_copy", "has_warpgroups", *COMPILES_ALL}
+
+
+@pytest.mark.parametrize(
+    ("entry", "wanted"),
+    [
+        ("extends: cautious, tiles: hopper", HOPPER),
+        ("extends: sm_90, tiles: compact", COMPILES_ALL),
+        ("extends: sm_100, tiles: ampere", {"has_async_copy", *COMPILES_ALL}),
+        ("extends: sm_90, arch: 103", {"has_tensor_memory", *HOPPER}),
+        ("extends: sm_100, arch: 90", HOPPER),
+        ("extends: sm_120", COMPILES_ALL),
+        ("extends: ascend910b", {"has_vector_buffer"}),
+        ("extends: ascend910b, tiles: interpreter", {"sizes_tiles_per_call", *COMPILES_ALL}),
+        ("extends: ascend910b, broadcasts_addresses: true", {"has_vector_buffer", "broadcasts_addresses"}),
+        ("extends: sm_86, has_async_copy: true", {"has_async_copy", *COMPILES_ALL}),
+        ("extends: sm_80, tiles: hopper, has_warpgroups: false", HOPPER - {"has_warpgroups"}),
+    ],
+)
+def test_capabilities_follow_the_tiles_unless_they_are_stated(entry, wanted, own_file):
+    own_file(f"format: 1\ntargets:\n  mine: {{{entry}}}\n  child: {{extends: mine}}\n")
+    assert capabilities(named_target("mine")) == capabilities(named_target("child")) == wanted
+
+
 def test_an_unknown_target_suggests_the_nearest():
     with pytest.raises(ValueError, match="did you mean 'sm_90'"):
         named_target("sm90")

@@ -126,6 +126,20 @@ class Target:
     """Whether host tensor descriptors map to TMA."""
     tiles: str
     """The tile tables to start from: hopper, ampere, compact, cube or interpreter."""
+    has_async_copy: bool
+    """Whether a loop can load its next tiles into shared memory while it computes."""
+    has_warpgroups: bool
+    """Whether matmuls take their operands straight from shared memory."""
+    has_tensor_memory: bool
+    """Whether a matmul's sums lie outside the registers, as on Blackwell."""
+    has_vector_buffer: bool
+    """Whether a core runs one program at a time, and stages its tiles in a buffer that bounds them."""
+    sizes_tiles_per_call: bool
+    """Whether a new tile costs no compiling, while programs and idle lanes are dear."""
+    broadcasts_addresses: bool
+    """Whether the compiler takes broadcast pointers, and an address from a tensor of one element."""
+    compiles_edge_loops: bool
+    """Whether it compiles attention's backward with a second loop for a window's edges."""
     math_library: str
     """The module that holds the chip's `libdevice` functions."""
     device_name: str | None = None
@@ -138,40 +152,10 @@ class Target:
         """Whether a program is warps of threads, whose registers bound its tile, and many run on one core."""
         return not (self.has_vector_buffer or self.sizes_tiles_per_call)
 
-    @property
-    def has_vector_buffer(self) -> bool:
-        """Whether a core runs one program at a time, and stages its tiles in a buffer that bounds them."""
-        return self.tiles == "cube"
 
-    @property
-    def sizes_tiles_per_call(self) -> bool:
-        """Whether a new tile costs no compiling, while programs and idle lanes are dear."""
-        return self.tiles == "interpreter"
-
-    @property
-    def has_async_copy(self) -> bool:
-        """Whether a loop can load its next tiles into shared memory while it computes."""
-        return self.tiles in ("hopper", "ampere")
-
-    @property
-    def has_warpgroups(self) -> bool:
-        """Whether products take their operands straight from shared memory."""
-        return self.tiles == "hopper"
-
-    @property
-    def has_tensor_memory(self) -> bool:
-        """Whether a matmul's sums lie outside the registers, as on Blackwell."""
-        return self.has_warpgroups and isinstance(self.arch, int) and self.arch >= 100
-
-    @property
-    def broadcasts_addresses(self) -> bool:
-        """Whether the compiler takes broadcast pointers, and an address from a tensor of one element."""
-        return not self.has_vector_buffer
-
-    @property
-    def compiles_edge_loops(self) -> bool:
-        """Whether it compiles attention's backward with a second loop for a window's edges."""
-        return not self.has_vector_buffer
+def is_blackwell(arch: int | str | None) -> bool:
+    """Or a later NVIDIA architecture."""
+    return isinstance(arch, int) and arch >= 100
 
 
 # A backend's summary, for `flaggems-setup --list` and the table in the docs.

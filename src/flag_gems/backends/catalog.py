@@ -10,12 +10,32 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from flag_gems.backends.backend import COMPILERS, DEFAULT_INDEX, VERIFICATION, Backend, Package, Signs, Target
+from flag_gems.backends.backend import (
+    COMPILERS,
+    DEFAULT_INDEX,
+    VERIFICATION,
+    Backend,
+    Package,
+    Signs,
+    Target,
+    is_blackwell,
+)
 from flag_gems.backends.files import Section, UnknownNameError, not_among, read_versioned
 
 # The keys of a backends file, checked and turned into records.
 
-_TILES = ("hopper", "ampere", "compact", "cube", "interpreter")
+_UPSTREAM_COMPILER = ("broadcasts_addresses", "compiles_edge_loops")
+_TILES = {
+    "hopper": ("has_async_copy", "has_warpgroups", *_UPSTREAM_COMPILER),
+    "ampere": ("has_async_copy", *_UPSTREAM_COMPILER),
+    "compact": _UPSTREAM_COMPILER,
+    "cube": ("has_vector_buffer",),
+    "interpreter": ("sizes_tiles_per_call", *_UPSTREAM_COMPILER),
+}
+"""Each tile table, with the capabilities that a target which names it has unless it says otherwise."""
+_CAPABILITIES = sorted({name for names in _TILES.values() for name in names})
+_RESET_BY = {"tiles": (*_CAPABILITIES, "has_tensor_memory"), "arch": ("has_tensor_memory",)}
+"""An entry that gives one of these keys does not inherit the capabilities whose defaults follow from it."""
 _DISPATCH_KEYS = ("CPU", "CUDA", "XPU", "MTIA", "HPU", "MUSA", "PrivateUse1", "PrivateUse2", "PrivateUse3")
 _DTYPES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -32,11 +52,13 @@ _BACKEND_KEYS = ("extends", "detect", *(f.name for f in fields(Backend) if f.nam
 
 def parse_target(name: str, entry: Section) -> Target:
     entry.allow_only(_TARGET_KEYS)
-    arch = _optional_name(entry, "arch")
+    written, tiles = _optional_name(entry, "arch"), entry.text("tiles", _TILES)
+    arch = int(written) if written and written.isdecimal() else written
+    capabilities = {key: entry.flag(key, key in _TILES[tiles]) for key in _CAPABILITIES}
     return Target(
         name=name,
         compiler=_optional_name(entry, "compiler"),
-        arch=int(arch) if arch and arch.isdecimal() else arch,
+        arch=arch,
         warp_size=_power_of_two(entry, "warp_size"),
         processors=entry.count("processors"),
         shared_memory=entry.count("shared_memory"),
@@ -45,8 +67,12 @@ def parse_target(name: str, entry: Section) -> Target:
         dtypes=frozenset(entry.texts("dtypes", _DTYPES, required=True)),
         dot_precisions=frozenset(_words(entry, "dot_precisions", r"\w+", "a name such as ieee", True)),
         descriptors=entry.flag("descriptors", False),
-        tiles=entry.text("tiles", _TILES),
+        tiles=tiles,
+        has_tensor_memory=entry.flag(
+            "has_tensor_memory", capabilities["has_warpgroups"] and is_blackwell(arch)
+        ),
         math_library=_name(entry, "math_library"),
+        **capabilities,  # type: ignore[arg-type]
     )
 
 
@@ -238,7 +264,8 @@ def _laid_over(earlier: dict[str, Section], entries: Section) -> dict[str, Secti
         known = earlier | added
         if parent := entry.optional_text("extends", known):
             # These describe one stack or one chip, not whatever builds on it.
-            own = ("verified",) if parent == name else ("verified", "matches")
+            own = ["verified"] if parent == name else ["verified", "matches"]
+            own += [key for given in entry for key in _RESET_BY.get(given, ())]
             inherited = {key: value for key, value in known[parent].values.items() if key not in own}
             entry = Section(inherited | entry.values, entry.file, entry.path)
         added[name] = entry

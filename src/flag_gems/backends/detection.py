@@ -12,7 +12,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from flag_gems.backends.backend import Backend, Target, closest_to_installed, installed_version, require_stack
+from flag_gems.backends.backend import (
+    Backend,
+    Target,
+    closest_to_installed,
+    installed_version,
+    is_blackwell,
+    require_stack,
+)
 from flag_gems.backends.catalog import FILE_VARIABLE, INTERPRETER, catalog, named_target
 from flag_gems.backends.files import DetectionError, not_among
 
@@ -158,10 +165,12 @@ def _live_target(backend: Backend, index: int) -> Target:
     labels = (getattr(properties, "name", ""), gfx, f"sm_{capability}")
     target = next((named_target(name) for name in backend.targets if _matches(name, labels)), last)
     live_arch: dict[str | None, int | str] = {"cuda": capability, "hip": gfx}
+    if (arch := live_arch.get(target.compiler) or target.arch) != target.arch:
+        has_tensor_memory = target.has_warpgroups and is_blackwell(arch)
+        target = dataclasses.replace(target, arch=arch, has_tensor_memory=has_tensor_memory)
     return dataclasses.replace(
         target,
         device_name=labels[0] or unnamed,
-        arch=live_arch.get(target.compiler) or target.arch,
         processors=_first(properties, "multi_processor_count", "vector_core_num") or target.processors,
         shared_memory=_first(properties, "shared_memory_per_block_optin", "shared_memory_per_block")
         or target.shared_memory,
