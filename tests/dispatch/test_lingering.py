@@ -1,5 +1,7 @@
 """After `use_gems`, kernels stay registered for the next block, and a script cannot tell."""
 
+import sys
+import traceback
 import warnings
 
 import pytest
@@ -51,6 +53,32 @@ def test_calls_outside_are_pytorchs_and_soon_cost_nothing():
     multiply_in_a_block()
     flag_gems.disable()
     assert table() == stock
+
+
+@pytest.mark.skipif(extension.is_asked_for(), reason="the C++ layer's kernels stay")
+def test_no_kernel_is_removed_while_it_runs(monkeypatch):
+    multiply_in_a_block()
+    stacks, remove = [], aten.Override.remove
+
+    def noted(override):
+        stacks.append([frame.name for frame in traceback.extract_stack()])
+        remove(override)
+
+    monkeypatch.setattr(aten.Override, "remove", noted)
+    for _ in range(20):
+        torch.mm(X, X)
+    assert stacks and not any("kernel" in stack for stack in stacks) and sys.getprofile() is None
+
+
+def test_a_profiler_keeps_its_place():
+    multiply_in_a_block()
+    sys.setprofile(profiler := lambda *event: None)
+    try:
+        for _ in range(20):
+            torch.mm(X, X)
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
 
 
 def counting_override(calls):

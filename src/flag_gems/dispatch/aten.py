@@ -1,8 +1,11 @@
 """Puts our kernels over ATen's, and keeps the kernel underneath for the calls that we decline."""
 
 import functools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +20,6 @@ from flag_gems.templates.forms import form
 
 _IDLE_CALLS = 16
 """Passing on this many costs about what it does to remove a kernel and register it again."""
-_outliving: dict[str, list[Any]] = {}
 lingering = False
 """Whether every kernel passes calls on, active or not."""
 
@@ -96,15 +98,10 @@ class Override:
             self._own.reset()
             self._aten._dispatch_cache.clear()
 
-    def outlive_removal(self) -> None:
-        """For a kernel that is about to be removed while it runs."""
-        keys = self._op.keys(self._key)
-        _outliving[self._overload] = [torch.library.get_kernel(self._aten, key) for key in keys]
-
     def _idle(self) -> None:
         self._idle_calls += 1
         if self._on_idle and self._idle_calls % _IDLE_CALLS == 0:
-            self._on_idle(self)
+            _call_after_kernels_return(functools.partial(self._on_idle, self))
 
     def _previous(self, key: str) -> Callable[..., Any]:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
@@ -152,6 +149,22 @@ class NumberGuard(Override):
 
     def _planned(self, op: Any, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         return hidden_from_dynamo(lambda *args, **kwargs: native(key_set(key), *args, **kwargs))
+
+
+def _call_after_kernels_return(callback: Callable[[], None]) -> None:
+    """Removing a kernel frees it, so that must wait until this thread has left it.
+
+    A profile function hears of the script's next call. While a profiler has that place, the kernel stays.
+    """
+
+    @hidden_from_dynamo
+    def on_event(frame: FrameType, event: str, argument: Any) -> None:
+        if all(caller.f_globals is not globals() for caller, _ in traceback.walk_stack(frame)):
+            sys.setprofile(None)
+            callback()
+
+    if sys.getprofile() is None:
+        sys.setprofile(on_event)
 
 
 def _register(library: Any, overload: str, kernel: Callable[..., Any], key: str, with_keyset: bool) -> None:

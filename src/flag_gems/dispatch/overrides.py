@@ -1,8 +1,8 @@
 """Which of ATen's overloads have a kernel of ours registered.
 
 Some callers put `use_gems` around single ops, and registering hundreds of kernels takes milliseconds. So when
-the last block ends they *linger*: they stay registered and pass calls on. One that is called meanwhile soon
-removes itself, so a script pays for each about what removing it at once would have cost.
+the last block ends they stay registered, idle, and pass calls on. One that is called meanwhile is soon
+removed, so a script pays for each about what removing it at once would have cost.
 """
 
 import functools
@@ -130,7 +130,6 @@ def _retire(route: Route, idle: Override) -> None:
         return
     try:
         if aten.lingering and _served and _registered.get(route) is idle and route not in _contested(_served):
-            idle.outlive_removal()
             withdraw([route])
     finally:
         lock.release()
