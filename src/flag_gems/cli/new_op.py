@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the op's, such as scaled_square")
     parser.add_argument("--kind", required=True, choices=("pointwise", "reduction", "gemm"))
     parser.add_argument("--aten", metavar="OVERLOAD", help="override this op, such as silu or add.Tensor")
+    parser.add_argument("--backward", action="store_true", help="also write a kernel for its gradients")
     parser.add_argument("--pack", metavar="NAME", help="the pack's name (default: the op's)")
     parser.add_argument("--vendor", default="", help="who publishes it")
     parser.add_argument("--folder", type=Path, help="where to write (default: the pack's name)")
@@ -23,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from flag_gems.toolkit.scaffold.project import op_project, sketch_of, write_project
 
     try:
-        sketch = sketch_of(arguments.kind, arguments.aten)
+        sketch = sketch_of(arguments.kind, arguments.aten, arguments.backward)
     except ValueError as error:
         raise RequestError(str(error)) from None
     pack = arguments.pack or arguments.name

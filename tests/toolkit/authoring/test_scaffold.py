@@ -44,7 +44,7 @@ def test_any_other_override_declines_until_it_is_written(bench, kind, overload):
 
 @pytest.mark.slow
 def test_the_generated_tests_pass_and_can_fail(bench):
-    projects = [(f"my_{kind}", kind) for kind in FORMULAS]
+    projects = [(f"my_{kind}", kind, "--backward") for kind in FORMULAS]
     projects += [
         ("add_2", "pointwise", "--aten", "add.Tensor"),
         ("mean_2", "reduction", "--aten", "mean.dim"),
@@ -58,7 +58,7 @@ def test_the_generated_tests_pass_and_can_fail(bench):
     lines = subprocess.run(
         [*words, "--rootdir=."], capture_output=True, text=True, env=plain
     ).stdout.splitlines()
-    assert lines[-1].startswith("12 failed, 60 passed"), "\n".join(lines)
+    assert lines[-1].startswith("12 failed, 69 passed"), "\n".join(lines)
     assert all("test_wrong" in line for line in lines if line.startswith("FAILED"))
 
 
@@ -93,6 +93,7 @@ def test_a_failure_half_way_leaves_nothing(bench):
         (["mine", "--aten", "t"], "writes or views"),
         (["mine", "--aten", "rms_norm"], "composes rms_norm"),
         (["mine", "--aten", "equal"], "other than tensors"),
+        (["mine", "--aten", "silu", "--backward"], "keeps PyTorch's gradient"),
         (["mine", "--aten", "mm"], "of the kind gemm"),
     ],
 )

@@ -42,13 +42,13 @@ def load(pack: Pack) -> None:
 
 
 def declarations(pack: Pack) -> list[Operator]:
-    """Those that the manifest lists. Raises ConfigError."""
+    """Those that the manifest lists, each followed by its backward. Raises ConfigError."""
     if not pack.ops:
         return []
     exported = {x.name: x for x in vars(_imported(pack.folder)).values() if isinstance(x, Operator)}
     if missing := [name for name in pack.ops if name not in exported]:
         raise ConfigError(f"{pack.folder}: its manifest lists {missing[0]}, but it exports no such Operator")
-    return [exported[name] for name in pack.ops]
+    return [each for name in pack.ops for each in exported[name].with_backward()]
 
 
 def _imported(folder: Path) -> ModuleType:

@@ -16,6 +16,7 @@ from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.packs.discovery import NAME_RULE, is_name
+from flag_gems.runtime.packs.gradients import backward_cases, backward_reference, run_with_backward
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Case, Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
@@ -85,7 +86,8 @@ def in_full(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> li
 class Operator:
     """An op of your own, from `planner(ctx, *arguments)`. See docs/authoring.md.
 
-    Called, it runs the plan. `reference` computes the calls that are declined, traced or differentiated.
+    Called, it runs the plan. `reference` computes the calls that are declined or traced, and with no
+    `backward` those that need a gradient.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Operator:
         cases: Callable[..., Iterable[Case]],
         aten: str | None = None,
         runtime_scalars: Sequence[str] = (),
+        backward: Planner | None = None,
     ) -> None:
         if not is_name(name):
             raise ValueError(f"{name!r} cannot be an op's name, which has {NAME_RULE}")
@@ -117,13 +120,50 @@ class Operator:
         """With no other provider before or after it."""
         self.called: Op = self.alone
         """What a direct call runs. Packs that declare one name share one op."""
+        self.backward = self._declare_backward(backward, runtime_scalars) if backward else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if reason := _needs_pytorch([*args, *kwargs.values()]):
+        if not args:  # The plan cache files a call under its first argument.
+            bound = self._signature.bind_partial(None, **kwargs)
+            args, kwargs = bound.args[1:], bound.kwargs
+        tensors = _tensors_among([*args, *kwargs.values()])
+        backward = self.backward if needs_grad(tensors) else None
+        if reason := _needs_pytorch(tensors, has_backward=backward is not None):
             leave_to_pytorch(self.alone, reason)
             return self.alone.reference(*args, **kwargs)
         _load_packs()
-        return calls.run(self.called, *args, **kwargs)
+        if backward is None:
+            return calls.run(self.called, *args, **kwargs)
+        if prepared := calls.prepare(self.called, args, kwargs):
+            bound = self._signature.bind(None, *args, **kwargs)  # Gradients come in the parameters' order.
+            bound.apply_defaults()
+            program, slots = prepared
+            return run_with_backward(lambda: program(slots), backward, bound.args[1:], bound.kwargs)
+        return self.called.reference(*args, **kwargs)
+
+    def _declare_backward(self, planner: Planner, runtime_scalars: Sequence[str]) -> "Operator":
+        if self._aten:
+            raise ValueError(
+                f"{self.name} overrides {self._aten}, so it keeps PyTorch's gradient and takes no backward=. "
+                "Override the ops that PyTorch's gradient calls instead"
+            )
+        taken = list(inspect.signature(planner).parameters)[1:]
+        grad_count = len(taken) - len(self.parameters)
+        if grad_count < 1 or taken[grad_count:] != self.parameters:
+            raise ValueError(
+                f"the backward of {self.name} must take ctx, a gradient for each floating-point result, and "
+                f"then ({', '.join(self.parameters)}); it takes ({', '.join(['ctx', *taken])})"
+            )
+        return Operator(
+            f"{self.name}_backward",
+            planner,
+            reference=backward_reference(self.alone.reference, grad_count),
+            cases=backward_cases(self.alone),
+            runtime_scalars=runtime_scalars,
+        )
+
+    def with_backward(self) -> list["Operator"]:
+        return [self, self.backward] if self.backward else [self]
 
     def _adapted(self) -> Planner:
         """The planner gets what it declared, whichever op it is attached to."""
@@ -168,9 +208,12 @@ def _load_packs() -> None:
     importlib.import_module("flag_gems.ops.catalog")
 
 
-def _needs_pytorch(values: list[Any]) -> str | None:
+def _tensors_among(values: list[Any]) -> list[Tensor]:
     leaves = (x for value in values for x in (value if isinstance(value, list | tuple) else (value,)))
-    tensors = [x for x in leaves if isinstance(x, Tensor)]
-    if needs_grad(tensors):
+    return [x for x in leaves if isinstance(x, Tensor)]
+
+
+def _needs_pytorch(tensors: list[Tensor], has_backward: bool) -> str | None:
+    if not has_backward and needs_grad(tensors):
         return "a gradient is needed"
     return obstacle(tensors) or ("it is being traced" if any(map(is_traced, tensors)) else None)

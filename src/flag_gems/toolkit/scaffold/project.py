@@ -4,7 +4,7 @@ import contextlib
 import json
 import keyword
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,7 @@ class Sketch:
     """None where the author has yet to write it."""
     reference: str
     aten: str | None = None
+    has_backward: bool = False
 
     @property
     def tensors(self) -> list[str]:
@@ -131,10 +132,12 @@ _STARTERS = {
 }
 
 
-def sketch_of(kind: str, aten: str | None) -> Sketch:
+def sketch_of(kind: str, aten: str | None, has_backward: bool = False) -> Sketch:
     """Raises ValueError for an overload that a pack of this kind cannot take over."""
     if aten is None:
-        return _STARTERS[kind]
+        return replace(_STARTERS[kind], has_backward=has_backward)
+    if has_backward:
+        raise ValueError("an override keeps PyTorch's gradient, so --backward does not go with --aten")
     overload = overridable(aten)
     if fits := [other for other, known in FORMULAS.items() if overload in known and other != kind]:
         raise ValueError(f"{overload} is of the kind {fits[0]}, not {kind}")
@@ -206,6 +209,8 @@ def op_project(name: str, sketch: Sketch, pack: str, vendor: str) -> dict[str, s
         f"{package}/cases.py": "cases.py",
         f"tests/test_{name}.py": "tests.py",
     }
+    if sketch.has_backward:
+        templates[f"{package}/backward.py"] = f"{sketch.kind}_backward.py"
     served_as = _served_as(name, sketch.aten)
     facts = {"name": name, "op": sketch, "pack": pack, "package": package, "served_as": served_as}
     return files | {path: _render(template, **facts) for path, template in templates.items()}

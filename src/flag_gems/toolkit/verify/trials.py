@@ -41,7 +41,7 @@ def subjects(name_or_folder: str) -> list[Subject]:
     from flag_gems.ops.catalog import OPS
 
     if declaration := loading.DECLARATIONS.get(name_or_folder):
-        return [_declared(declaration)]
+        return list(map(_declared, declaration.with_backward()))
     if name_or_folder not in BASELINES:
         hint = not_among(name_or_folder, [*BASELINES, *loading.DECLARATIONS]).partition(" Accepted")[0]
         advice = hint if hint.endswith("?") else "`flaggems ops` lists the ops"
