@@ -18,6 +18,7 @@ from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
 from flag_gems.fusion import choices
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime import torch_adapter
 from flag_gems.runtime.calls import Settings, turn_off
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.registry import Op, has_overload
@@ -176,6 +177,8 @@ def request(
     cpp = extension.should_dispatch()
     light = backend.light_ops or cpp or not routed
     routes = _open_routes(named, include is None, models, light, backend.dispatch_key, tuple(OPS.values()))
+    for feature, cause in torch_adapter.unavailable.items():
+        turn_off(feature, cause)
     routes, limit = _patchable(routes, aten.can_fall_back())
     if limit:
         turn_off(*limit, by_policy=True)
@@ -191,6 +194,9 @@ def _open_routes(
     """Equal requests get one set, so that nothing need compare them. Packs add to `ops`."""
 
     def is_open(route: Route) -> bool:
+        needed = torch_adapter.OVERRIDES if route.overload else torch_adapter.FUSION
+        if {torch_adapter.KERNELS, needed} & torch_adapter.unavailable.keys():
+            return False
         if route.overload is None:
             return route.op == choices.OPTIMIZER or (models and route.op in choices.OPS)
         return aten.has_keys(OPS[route.op], key) and (OPS[route.op].heavy or light)

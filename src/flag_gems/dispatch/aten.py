@@ -15,6 +15,15 @@ from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import prepare
 from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.runtime.torch_adapter import (
+    DispatchKey,
+    DispatchKeySet,
+    clear_dispatch_cache,
+    dispatch_library,
+    has_computed_kernel,
+    kernel_at,
+    parse_dispatch_key,
+)
 from flag_gems.runtime.tracing import hidden_from_dynamo
 from flag_gems.templates.forms import form
 
@@ -32,12 +41,12 @@ def can_fall_back() -> bool:
 def has_keys(op: Op, backend_key: str) -> bool:
     """Not every backend has a key for each sparse layout."""
     keys = op.keys(backend_key) if op.adapter and op.adapter.layout else ()
-    return all(torch._C._parse_dispatch_key(key) is not None for key in keys)
+    return all(parse_dispatch_key(key) is not None for key in keys)
 
 
 @functools.cache
 def key_set(key: str) -> Any:
-    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+    return DispatchKeySet(parse_dispatch_key(key))
 
 
 def no_kernel(*args: Any, **kwargs: Any) -> NoReturn:
@@ -81,7 +90,7 @@ class Override:
             for key in (op.keys(self._key) if op else [self._key])
         }
         # Not a `Library`, which would make PyTorch refuse other libraries' kernels while ours lingers.
-        self._own = None if self._lent else torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
+        self._own = None if self._lent else dispatch_library("IMPL", "aten", "", __file__, 0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a kernel is overridden.
             for key, kernel in self._kernels.items():
@@ -89,14 +98,14 @@ class Override:
                     _register(self._lent, overload, kernel, key, with_keyset=bool(adapter))
                 else:
                     self._own.impl(overload, key, kernel, bool(adapter))
-        self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+        clear_dispatch_cache(self._aten)
         self.is_registered = True
 
     def remove(self) -> None:
         self.is_registered = False
         if self._own is not None:
             self._own.reset()
-            self._aten._dispatch_cache.clear()
+            clear_dispatch_cache(self._aten)
 
     def _idle(self) -> None:
         self._idle_calls += 1
@@ -104,14 +113,14 @@ class Override:
             _call_after_kernels_return(functools.partial(self._on_idle, self))
 
     def _previous(self, key: str) -> Callable[..., Any]:
-        if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(self._aten.name(), key):
+        if not has_computed_kernel(self._aten.name(), key):
             return no_kernel
         if key != "CPU" and (unwrapped := numbers.unwrapping(self._aten)):
             return unwrapped
         if can_fall_back():
             return torch.library.get_kernel(self._aten, key).call_boxed
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        return lambda keys, *args, **kwargs: self._aten._op_dk(composite, *args, **kwargs)
+        composite = kernel_at(self._aten, DispatchKey.CompositeImplicitAutograd)
+        return lambda keys, *args, **kwargs: composite(*args, **kwargs)
 
     def _planned(self, op: Op, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
         op, routable = form(op, overload), native is not no_kernel

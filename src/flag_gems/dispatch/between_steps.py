@@ -7,9 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from flag_gems.backends import active_backend, device_module
+from flag_gems.runtime.torch_adapter import (
+    BETWEEN_STEPS,
+    current_graph_task,
+    optimizer_post_hooks,
+    unavailable,
+)
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _callback: Callable[[], None] | None = None
@@ -19,18 +25,20 @@ def call_after_steps(callback: Callable[[], None] | None) -> None:
     global _callback
     _callback = callback
     # The registry is asked, since an interrupt could lose a handle.
-    places = [place for place, hook in _global_optimizer_post_hooks.items() if hook is _hook]
-    if callback and not places:
+    places = [place for place, hook in optimizer_post_hooks.items() if hook is _hook]
+    if callback and not places and BETWEEN_STEPS not in unavailable:
         register_optimizer_step_post_hook(_hook)
     for place in () if callback else places:
-        del _global_optimizer_post_hooks[place]
+        del optimizer_post_hooks[place]
 
 
 def obstacle() -> str | None:
     """Why no call may change sides now."""
+    if BETWEEN_STEPS in unavailable:
+        return unavailable[BETWEEN_STEPS]
     if torch.are_deterministic_algorithms_enabled():
         return "under deterministic algorithms"
-    if torch._C._current_graph_task_id() != -1:
+    if current_graph_task() != -1:
         return "during a backward pass"
     is_capturing = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
     return "during graph capture" if is_capturing and is_capturing() else None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.runtime.registry import aten_overload
+from flag_gems.runtime.torch_adapter import DispatchKey, disable_torch_function, kernel_at, schema_of
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _NUMBERS = frozenset([bool, int, float, complex])
@@ -30,13 +31,12 @@ def _carrier() -> tuple[torch.library.Library, Callable[[], None]]:
     library = torch.library.Library("prims", "FRAGMENT")
     library.define("_flag_gems_with_numbers() -> ()")
     library.impl("_flag_gems_with_numbers", _run_pending, "CPU")
-    enter = torch.ops.prims._flag_gems_with_numbers.default._op_dk
-    return library, functools.partial(enter, torch._C.DispatchKey.CPU)
+    return library, kernel_at(torch.ops.prims._flag_gems_with_numbers.default, DispatchKey.CPU)
 
 
 @functools.cache
 def _tensor_positions(overload: Any) -> tuple[int, ...]:
-    arguments = enumerate(overload._schema.arguments)
+    arguments = enumerate(schema_of(overload).arguments)
     return tuple(i for i, argument in arguments if str(argument.type) == "Tensor" and not argument.kwarg_only)
 
 
@@ -52,7 +52,7 @@ def accepting_numbers(overload: Any, native: Callable[..., Any]) -> Callable[...
             return native(keys, *args, **kwargs)
         _pending.call = functools.partial(native, keys, *args, **kwargs)
         try:
-            with torch._C.DisableTorchFunction():
+            with disable_torch_function():
                 _carrier()[1]()
             return _pending.result
         finally:

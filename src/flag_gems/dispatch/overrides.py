@@ -17,6 +17,7 @@ from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.selection import Route
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.torch_adapter import has_computed_kernel, python_kernels
 
 lock = threading.RLock()
 """Held by whoever changes what is patched."""
@@ -41,8 +42,7 @@ def in_aten(routes: frozenset[Route], guarded_key: str | None) -> frozenset[Rout
     if guarded_key is None or all(OPS[route.op].heavy for route in overloads):
         return overloads
     unguarded = set(numbers.OVERLOADS) - {route.overload for route in overloads}
-    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    return overloads | {Route("", x) for x in unguarded if has_kernel(f"aten::{x}", guarded_key)}
+    return overloads | {Route("", x) for x in unguarded if has_computed_kernel(f"aten::{x}", guarded_key)}
 
 
 def override(route: Route, library: torch.library.Library | None = None) -> Override:
@@ -143,7 +143,7 @@ def _composites(routes: frozenset[Route]) -> list[Route]:
 def _contested(routes: frozenset[Route]) -> list[Route]:
     """Those for which another library has a Python kernel."""
     by_name, names = _names_in_torch(routes, active_backend().dispatch_key)
-    return [by_name[name] for name in torch.library._impls & names]
+    return [by_name[name] for name in python_kernels & names]
 
 
 @functools.lru_cache(maxsize=64)

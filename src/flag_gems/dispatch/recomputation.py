@@ -8,14 +8,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.utils import checkpoint
+from flag_gems.runtime.torch_adapter import CHECKPOINTED_FUNCTIONS
 
 Scope = Callable[[], AbstractContextManager[None]]
-
-_KEPT_IN = (
-    (checkpoint.CheckpointFunction._backward_cls, "run_function"),
-    (checkpoint._CheckpointFrame, "recompute_fn"),
-)  # type: ignore[attr-defined]
 
 
 class _Tied:
@@ -41,7 +36,7 @@ def _tying(name: str, capture: Callable[[bool], Scope]) -> property:
 
 def watch(capture: Callable[[bool], Scope] | None) -> None:
     """`capture(stock)` gives a scope with the present patches, or with none."""
-    for owner, name in _KEPT_IN:
+    for owner, name in CHECKPOINTED_FUNCTIONS:
         if capture and name not in vars(owner):
             setattr(owner, name, _tying(name, capture))
         elif not capture and name in vars(owner):

@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from flag_gems.backends import ConfigError, read_yaml
 from flag_gems.backends.files import Section, check_format
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.derived import flaggems_names
 from flag_gems.runtime.registry import Op
+from flag_gems.runtime.torch_adapter import all_op_names
 
 Selection = Iterable[str] | str | os.PathLike[str] | None
 FORMAT = 1
@@ -103,7 +102,7 @@ def _name_list(value: object, path: Path, key: str) -> list[str]:
 
 @functools.cache
 def _aten_names() -> frozenset[str]:
-    overloads = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    overloads = [name[6:] for name in all_op_names() if name.startswith("aten::")]
     return frozenset([*overloads, *(overload.partition(".")[0] for overload in overloads)])
 
 

@@ -10,15 +10,22 @@ from importlib import resources
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.registry import Op, aten_overload, has_overload
+from flag_gems.runtime.torch_adapter import (
+    DispatchKey,
+    TorchDispatchMode,
+    dispatch_mode_count,
+    kernel_at,
+    schema_of,
+    schemas_named,
+)
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
 from flag_gems.templates.forms import form
 
-_COMPOSITES = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd)
+_COMPOSITES = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
 
 
 @functools.cache
@@ -70,12 +77,12 @@ class _OnTriton(TorchDispatchMode):
             # `sum`, say, is written with `sum.dim_IntList`.
             for key in filter(overload.has_kernel_for_dispatch_key, _COMPOSITES):
                 with self:
-                    return overload._op_dk(key, *args, **kwargs)
+                    return kernel_at(overload, key)(*args, **kwargs)
             calls.fall_back(op, f"no kernel for {name}")
         else:
             return overload(*args, **kwargs)
         # A number that stands for a tensor needs the sibling overload that takes one.
-        pairs = zip(overload._schema.arguments, args, strict=False)
+        pairs = zip(schema_of(overload).arguments, args, strict=False)
         has_number = any(
             str(x.type) == "Tensor" and not isinstance(value, torch.Tensor) for x, value in pairs
         )
@@ -85,8 +92,8 @@ class _OnTriton(TorchDispatchMode):
 def _schema_of(name: str) -> Any:
     """The one that the function's arguments follow, or None if they choose among several."""
     if name in flaggems_names():
-        return aten_overload(names()[name])._schema
-    schemas = (x for x in torch._C._jit_get_schemas_for_operator(f"aten::{name}") if x.arguments)
+        return schema_of(aten_overload(names()[name]))
+    schemas = (x for x in schemas_named(f"aten::{name}") if x.arguments)
     plain = [x for x in schemas if "Tensor" in str(x.arguments[0].type) and not x.arguments[-1].is_out]
     return plain[0] if len(plain) == 1 else None
 
@@ -111,7 +118,7 @@ def function(name: str) -> Callable[..., Any]:
             args, kwargs = args[:by_position], kwargs | dict(zip(keywords, args[by_position:]))  # noqa: B905
         if torch.compiler.is_compiling():
             return packet(*args, **kwargs)
-        if reason := "under a dispatch mode" if torch._C._len_torch_dispatch_stack() else obstacle(args):
+        if reason := "under a dispatch mode" if dispatch_mode_count() else obstacle(args):
             calls.fall_back(op, reason)
             return packet(*args, **kwargs)
         with _OnTriton():

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.runtime.registry import Case, Op
+from flag_gems.runtime.torch_adapter import tree_leaves
 
 Implementation = Callable[..., Any]
 """Takes the op's arguments and returns its first results; raises NotImplementedError for a call it lacks."""

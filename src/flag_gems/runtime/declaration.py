@@ -16,6 +16,7 @@ from flag_gems.runtime.engine import Refusal, current_engine
 from flag_gems.runtime.registry import OPS, Adapter, Case, Growth, Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from flag_gems.runtime.stats import counter
+from flag_gems.runtime.torch_adapter import any_requires_grad, disable_autocast, schema_of
 from flag_gems.runtime.tracing import (
     example,
     hidden_from_dynamo,
@@ -37,7 +38,7 @@ PUBLIC: dict[str, Callable[..., Any]] = {}
 """What `flag_gems`, `flag_gems.ops` and `flag_gems.fused` export of the ops."""
 _is_grad_enabled = torch.is_grad_enabled
 # PyTorch's is the faster, where there is one.
-_any_requires_grad = getattr(torch._C, "_any_requires_grad", lambda *args: needs_grad(args))
+_any_requires_grad = any_requires_grad or (lambda *args: needs_grad(args))
 
 
 @dataclass(frozen=True)
@@ -176,13 +177,13 @@ class CallableOp(Op):
         return self._ordered_reference(*args)
 
     def _fake(self, *args: Any) -> Any:
-        return self._ordered_reference(*args) if self.custom_op._schema.returns else None
+        return self._ordered_reference(*args) if schema_of(self.custom_op).returns else None
 
     def _ordered_reference(self, *args: Any) -> Any:
         """The reference's results in the kernel's strides, which compiled code relies on."""
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             results = self.reference(*args)
-        if not self.custom_op._schema.returns:
+        if not schema_of(self.custom_op).returns:
             return None
         orders = dict(enumerate(self.orders([example(arg) for arg in args]) if self.orders else ()))
         if isinstance(results, Tensor):

@@ -17,6 +17,7 @@ from flag_gems.runtime.packs import precompiled
 from flag_gems.runtime.plan import Launch, Plan
 from flag_gems.runtime.program import Action, KernelFailure, build_program
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
+from flag_gems.runtime.torch_adapter import cuda_current_device, cuda_empty_strided
 from flag_gems.runtime.triton_adapter.compiler import compile_launch, load, looking_first
 from flag_gems.runtime.triton_adapter.launchers import direct_launch, public_launch
 
@@ -69,9 +70,7 @@ class DeviceExecutor:
     def program(self, plan: Plan, device: torch.device) -> Action:
         current_device, allocate = triton.runtime.driver.active.get_current_device, None
         if self.backend.stock_triton and device.type == "cuda":
-            # As in the code that torch.compile generates: these skip argument parsing and the dispatcher.
-            current_device = torch._C._cuda_getDevice
-            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            current_device, allocate = cuda_current_device or current_device, cuda_empty_strided
         with torch.get_device_module(device).device(device.index or 0):
             return build_program(
                 plan, device, functools.partial(self._bind, device), allocate, current_device

@@ -23,6 +23,7 @@ from flag_gems.runtime.recognition import Recogniser, recogniser
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.signature import call_device, call_key
+from flag_gems.runtime.torch_adapter import is_deterministic, uses_tf32
 from flag_gems.runtime.tracing import needs_grad
 from flag_gems.runtime.tuning import Evidence
 
@@ -71,15 +72,7 @@ def _pass_over(op: Op, pack: str, failure: KernelFailure) -> None:
 _FAILED = "a kernel did not compile or fit"
 _NO_STORAGE = Refusal("not a dense tensor")
 
-if hasattr(torch._C, "_get_fp32_precision_getter"):
-    # The older getter raises once a script has used the newer setter.
-    def uses_tf32() -> bool:
-        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
-else:
-    uses_tf32 = torch._C._get_cublas_allow_tf32
-
-
-_SETTINGS = (uses_tf32, torch._C._get_deterministic_algorithms, torch.get_default_dtype)
+_SETTINGS = (uses_tf32, is_deterministic, torch.get_default_dtype)
 
 
 def _torch_settings() -> tuple[bool, bool, torch.dtype]:

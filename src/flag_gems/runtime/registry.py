@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.runtime.stats import Counter
+from flag_gems.runtime.torch_adapter import has_kernel, tree_leaves
 
 Planner = Callable[..., Any]
 
@@ -114,7 +114,7 @@ OPS: dict[str, Op] = {}
 
 def has_overload(overload: str) -> bool:
     """An older torch lacks some of those that our ops declare."""
-    return torch._C._dispatch_has_kernel(f"aten::{overload}")
+    return has_kernel(f"aten::{overload}")
 
 
 def aten_overload(overload: str) -> Any:

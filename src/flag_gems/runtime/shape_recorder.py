@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import yaml
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.backends.files import MOST_BYTES
 from flag_gems.runtime.plan import Plan
@@ -17,6 +16,7 @@ from flag_gems.runtime.planning import case_of
 from flag_gems.runtime.registry import OPS, Op
 from flag_gems.runtime.shapes_file import HEADER, ExactCall, Workload, as_line, exact_line
 from flag_gems.runtime.signature import call_device
+from flag_gems.runtime.torch_adapter import tree_leaves
 from flag_gems.runtime.triton_adapter.compiler import compiled_form
 
 VARIABLE = "FLAGGEMS_RECORD_SHAPES"

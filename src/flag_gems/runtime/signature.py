@@ -14,6 +14,7 @@ from torch import Tensor
 from flag_gems.runtime.plan import Transfer, require
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import ALIGNMENT, EDGES, GeneratorSpec, ScalarSpec, TensorSpec, scalar_spec
+from flag_gems.runtime.torch_adapter import TENSOR_GUARDS, TensorGuards, unavailable
 from flag_gems.runtime.tracing import REAL_TYPES
 
 _NUMBERS = (bool, int, float)
@@ -100,8 +101,9 @@ def _layout_of_list(values: Sequence[Any], op: Op) -> object:
 
 def guard_of(tensors: Iterable[Tensor]) -> Callable[..., bool]:
     """Accepts distinct tensors with these classes, dtypes, devices, shapes, strides and dispatch keys."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if TENSOR_GUARDS in unavailable:
+        return lambda *others: False
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,12 +5,24 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import (
+    KERNELS,
+    FakeTensor,
+    FunctionalTensor,
+    dispatch_mode_count,
+    is_any_autocast_enabled,
+    is_exporting,
+    is_forward_grad_enabled,
+    is_legacy_batched,
+    is_transformed,
+    is_watched,
+    mark_constant,
+    skip_in_dynamo,
+    unavailable,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,8 +31,7 @@ REAL_TYPES = frozenset(_REAL)
 _ORDINARY = REAL_TYPES | {type(None)}
 _KNOWN = (*_REAL, FakeTensor, FunctionalTensor)
 _PLAIN_ARGUMENTS = _ORDINARY | {bool, int, float, str, list, tuple, torch.dtype}
-_dispatch_modes, _jit_trace = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_has_transforms = torch._C._are_functorch_transforms_active
+_TRANSFORMED = unavailable.get(KERNELS, "under torch.func or forward-mode autograd")
 
 
 def needs_grad(args: Sequence[Any]) -> bool:
@@ -33,7 +44,7 @@ def needs_grad(args: Sequence[Any]) -> bool:
 
 def will_be_recomputed() -> bool:
     """Reentrant checkpointing runs its first pass in an autograd function, where no mode has gradients."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def obstacle(args: Sequence[Any]) -> str | None:
@@ -44,8 +55,8 @@ def obstacle(args: Sequence[Any]) -> str | None:
                 return "not a dense tensor"
         elif isinstance(value, Tensor):
             return "a tensor subclass"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "under torch.func or forward-mode autograd"
+    if is_transformed():
+        return _TRANSFORMED
     if is_exporting():
         return "an exported graph must run without flag_gems"
     return None
@@ -53,19 +64,12 @@ def obstacle(args: Sequence[Any]) -> str | None:
 
 def is_plain_eager(args: Sequence[Any]) -> bool:
     """If so the call is not traced, and has no `obstacle` but one that the plan cache finds for itself."""
-    return not (
-        is_dynamo_compiling()
-        or not _PLAIN_ARGUMENTS.issuperset(map(type, args))
-        or _dispatch_modes()
-        or _has_transforms()
-        or _jit_trace()
-        or forward_ad._current_level >= 0
-    )
+    return not (is_dynamo_compiling() or not _PLAIN_ARGUMENTS.issuperset(map(type, args)) or is_watched())
 
 
 def is_batched(value: Any) -> bool:
     """By `is_grads_batched=True`. Such a gradient has the type of an ordinary tensor."""
-    return isinstance(value, Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
+    return isinstance(value, Tensor) and is_legacy_batched(value)
 
 
 def are_ordinary(values: Iterable[Any]) -> bool:
@@ -73,17 +77,9 @@ def are_ordinary(values: Iterable[Any]) -> bool:
     return _ORDINARY.issuperset(map(type, values))
 
 
-def is_exporting() -> bool:
-    # Older releases keep this flag, and their Dynamo takes the function to be true whenever it traces.
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return (torch.compiler.is_exporting() if flag is None else flag) or bool(torch._C._get_tracing_state())
-
-
 def is_traced(first: Tensor) -> bool:
     """Whether the call must be one dispatcher op, for a compiler or a dispatch mode to see."""
-    return (
-        torch.compiler.is_compiling() or type(first) not in _REAL or torch._C._len_torch_dispatch_stack() > 0
-    )
+    return torch.compiler.is_compiling() or type(first) not in _REAL or dispatch_mode_count() > 0
 
 
 def is_symbolic(x: Tensor) -> bool:
@@ -106,21 +102,18 @@ def hidden_from_dynamo(function: Function, recursively: bool = True) -> Function
 
     `torch.compiler.disable` does the same, but imports Dynamo and adds to every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    strategy = frames._FrameExecStrategy(skip, skip if recursively else frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    skip_in_dynamo(function.__code__, recursively)
     return function
 
 
 def constant_when_traced(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
+    mark_constant(function)
     return function
 
 
 def is_autocasting(x: Tensor) -> bool:
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return False
     return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 

@@ -16,6 +16,7 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import TensorSpec, overlap, same_elements
+from flag_gems.runtime.torch_adapter import schema_of
 from flag_gems.templates.mapping import copy
 
 
@@ -26,7 +27,7 @@ def is_in_place(overload: str) -> bool:
 @functools.cache
 def form(op: Op, overload: str) -> Op:
     """`op` as it is called with this overload's arguments. The two share a name and a count."""
-    arguments = aten_overload(overload)._schema.arguments
+    arguments = schema_of(aten_overload(overload)).arguments
     outs = tuple(argument.name for argument in arguments if argument.is_out)
     in_place = is_in_place(overload) and not is_in_place(op.aten[0])
     written = (

@@ -19,6 +19,7 @@ from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal, current_engine, using_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op, aten_overload
+from flag_gems.runtime.torch_adapter import disable_autocast
 from flag_gems.toolkit.comparer import Rounding, difference, layout_difference
 
 # Copies of a call's arguments, for PyTorch to compute on.
@@ -110,7 +111,7 @@ class CheckingEngine(Engine):
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """Meanwhile this thread's calls go to PyTorch, and are not counted."""
-        with calls.set_aside(), torch.no_grad(), torch._C._DisableAutocast():
+        with calls.set_aside(), torch.no_grad(), disable_autocast():
             yield
 
     def look_up(

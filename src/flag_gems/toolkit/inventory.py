@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.backends import Target
 from flag_gems.ops.catalog import OPS
@@ -16,6 +15,7 @@ from flag_gems.runtime.plan import Decline
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import tree_leaves
 from flag_gems.templates.sizes import ALL_DTYPES
 from flag_gems.toolkit.packs.installing import version_of
 

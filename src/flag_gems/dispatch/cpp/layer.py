@@ -19,6 +19,7 @@ from flag_gems.runtime.declaration import CallableOp
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import OPS, Op, aten_overload
+from flag_gems.runtime.torch_adapter import clear_dispatch_cache, has_computed_kernel, schema_of
 from flag_gems.runtime.tracing import hidden_from_dynamo
 from flag_gems.templates.forms import form
 
@@ -190,7 +191,7 @@ def override(op: Op, overload: str) -> "NativeOverride | None":
     if not is_active() or not hasattr(torch.library, "get_kernel") or (op.adapter and op.adapter.layout):
         return None
     aten, key = aten_overload(overload), active_backend().dispatch_key
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(aten.name(), key):
+    if not has_computed_kernel(aten.name(), key):
         return None
     return NativeOverride(aten, op.keys(key), _aten_entrance(op, overload, aten))
 
@@ -204,18 +205,18 @@ class NativeOverride:
         self._registration: Any = None
 
     def register(self) -> None:
-        schema = self._aten._schema
+        schema = schema_of(self._aten)
         self._registration = native().Registration(
             schema.name, schema.overload_name, self._keys, self._entrance
         )
-        self._aten._dispatch_cache.clear()  # The Python dispatcher's, which torch.compile uses.
+        clear_dispatch_cache(self._aten)
         self.is_registered = True
 
     def remove(self) -> None:
         self.is_registered = False
         if self._registration is not None:
             self._registration.remove()
-        self._aten._dispatch_cache.clear()
+        clear_dispatch_cache(self._aten)
 
 
 @functools.cache
@@ -266,7 +267,7 @@ def _custom_op_entrance(op: CallableOp) -> Any:
 
 def _entrance(op: Op | None, overload: Any, handle: Callable[..., Any]) -> Any:
     """With no `op`, for a composite, whose arguments are not its planner's."""
-    cpp, schema = native(), overload._schema
+    cpp, schema = native(), schema_of(overload)
     places = [argument.name if argument.kwarg_only else i for i, argument in enumerate(schema.arguments)]
     scalars, writes = (op.runtime_scalars, op.writes) if op else (frozenset(), frozenset())
     roles = [cpp.Role(place in scalars, place in writes) for place in places]

@@ -26,6 +26,7 @@ from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Adapter
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import is_efficient_sdp_enabled, is_flash_sdp_enabled
 from flag_gems.runtime.tracing import autocast, is_plain_eager, is_traced, obstacle
 
 # Scripts `view` the result, so it must lie in memory as that of the kernel that PyTorch would have run.
@@ -53,7 +54,7 @@ def attempt_attention(
     tensors = (query, key, value, attn_mask)
     is_plain = is_plain_eager(tensors) and not (query.is_nested or key.is_nested or value.is_nested)
     reason = None if is_plain else obstacle(tensors)
-    if not reason and not (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()):
+    if not reason and not (is_flash_sdp_enabled() or is_efficient_sdp_enabled()):
         reason = "sdpa_kernel asks for one of PyTorch's other backends"
     operands = None if reason else _in_four_dims(*tensors, enable_gqa)
     if operands is None:

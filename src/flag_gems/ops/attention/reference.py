@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from flag_gems.ops.attention.call import Options, named
+from flag_gems.runtime.torch_adapter import is_fake
 
 _LOW_BITS = 2**32 - 1
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from flag_gems.ops.gate import kernels, workloads
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import disable_dispatch_modes
 from flag_gems.templates.mapping import As, Constant, map_elements
 from flag_gems.templates.sizes import ALL_FLOATS, math_dtype
 
@@ -29,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _clamp_passes_gradient_at_bound() -> bool:
     """Older releases of torch do, and newer ones do not."""
-    with torch.inference_mode(False), torch.enable_grad(), _disable_current_modes():
+    with torch.inference_mode(False), torch.enable_grad(), disable_dispatch_modes():
         x = torch.zeros((), device="cpu", requires_grad=True)
         return bool(x.clamp(max=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 

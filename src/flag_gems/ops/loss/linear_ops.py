@@ -35,6 +35,7 @@ from flag_gems.ops.loss.reductions import MEAN, NONE, REDUCTIONS, SUM
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.declaration import LIBRARY, Gradient, Named, implement
+from flag_gems.runtime.torch_adapter import schema_of
 from flag_gems.runtime.tracing import (
     autocast,
     hidden_from_dynamo,
@@ -310,7 +311,9 @@ LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _overload = torch.ops.flag_gems.linear_cross_entropy.default
-_setup_context, _backward = Gradient(_save, _gradients).rules([x.name for x in _overload._schema.arguments])
+_setup_context, _backward = Gradient(_save, _gradients).rules(
+    [x.name for x in schema_of(_overload).arguments]
+)
 implement(_overload, sweep, _fake_sweep, (_setup_context, _backward))
 
 

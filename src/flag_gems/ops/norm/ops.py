@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from flag_gems.backends import active_backend
 from flag_gems.ops.norm import launches, reference, workloads
@@ -18,6 +17,7 @@ from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Adapter
 from flag_gems.runtime.specs import Scalar, ScalarSpec, TensorSpec
+from flag_gems.runtime.torch_adapter import suggest_memory_format
 from flag_gems.runtime.tracing import is_autocasting, is_symbolic, needs_grad
 from flag_gems.templates.sizes import (
     ALL_FLOATS,

@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch._prims_common.wrappers import _resize_output_check
 
 from flag_gems.ops.reduce import kernels, workloads
 from flag_gems.ops.reduce.ops import count_nonzero, total_dtype
@@ -13,6 +12,7 @@ from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import NeedsData, require
 from flag_gems.runtime.specs import TensorSpec, same_elements
+from flag_gems.runtime.torch_adapter import warn_if_resized
 from flag_gems.templates.conventions import wrap_dim
 from flag_gems.templates.forms import form
 from flag_gems.templates.mapping import Addresses, Inside, Position, copy, map_elements
@@ -115,6 +115,6 @@ def _count_then_place(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is None:
         return calls.run(nonzero, x, size)
     if out.shape != (size, x.ndim):
-        _resize_output_check(out, (size, x.ndim))  # For PyTorch's warning.
+        warn_if_resized(out, (size, x.ndim))  # For PyTorch's warning.
         out.resize_(0)
     return calls.run(form(nonzero, "nonzero.out"), x, size, out=out)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.sparse import csr_ops, ops
 from flag_gems.ops.sparse.workloads import csr_mm, linear_2_4
 from flag_gems.runtime.baseline import Baseline, Call, Implementation, declare_baseline, never, plain_baseline
+from flag_gems.runtime.torch_adapter import tree_map_only
 
 
 def _skewed_graph(

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from flag_gems.backends import named_target
 from flag_gems.runtime.context import Conditions
@@ -14,6 +13,7 @@ from flag_gems.runtime.plan import Decline
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import disable_autocast, tree_flatten, tree_leaves, tree_unflatten
 from flag_gems.runtime.tracing import hidden_from_dynamo, needs_grad
 
 
@@ -87,7 +87,7 @@ class _Differentiated(torch.autograd.Function):
             x if saved is None else saved for x, saved in zip(ctx.constants, ctx.saved_tensors, strict=True)
         ]
         args, kwargs = tree_unflatten(leaves, ctx.structure)
-        with torch._C._DisableAutocast():  # As the forward kernel ran.
+        with disable_autocast():  # As the forward kernel ran.
             found = tree_leaves(ctx.operator(*filter(_is_float, grads), *args, **kwargs))
         wanted = sum(map(_is_float, leaves))
         if len(found) != wanted or not all(map(_is_float, found)):

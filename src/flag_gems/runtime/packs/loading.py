@@ -8,8 +8,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from flag_gems.backends import ConfigError
 from flag_gems.runtime.baseline import declare_baseline, plain_baseline
 from flag_gems.runtime.context import Context
@@ -18,6 +16,7 @@ from flag_gems.runtime.packs.operator import Operator
 from flag_gems.runtime.plan import Decline, require
 from flag_gems.runtime.registry import OPS, Op, Provider
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.torch_adapter import tree_leaves
 
 DECLARATIONS: dict[str, Operator] = {}
 """By name, the best-ranked pack's."""

@@ -20,6 +20,7 @@ from flag_gems.runtime.packs.gradients import backward_cases, backward_reference
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Case, Op, Planner, Provider, aten_overload
 from flag_gems.runtime.specs import ScalarSpec, TensorSpec
+from flag_gems.runtime.torch_adapter import OpOverloadPacket, has_kernel, has_kernel_for_key, schema_of
 from flag_gems.runtime.tracing import is_traced, needs_grad, obstacle
 
 # Which ATen overloads a pack may take over, and the arguments that its planner gets for them.
@@ -27,14 +28,14 @@ from flag_gems.runtime.tracing import is_traced, needs_grad, obstacle
 
 def _variants(name: str) -> list[str]:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    variants = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    variants = packet.overloads() if isinstance(packet, OpOverloadPacket) else ()
     spelled = (name if variant == "default" else f"{name}.{variant}" for variant in variants)
     # The rest exist only in TorchScript.
-    return [overload for overload in spelled if torch._C._dispatch_has_kernel(f"aten::{overload}")]
+    return [overload for overload in spelled if has_kernel(f"aten::{overload}")]
 
 
 def _is_composed(overload: str) -> bool:
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
+    has = functools.partial(has_kernel_for_key, f"aten::{overload}")
     return has("CompositeImplicitAutograd") and not has("CPU")
 
 
@@ -45,7 +46,7 @@ def overridable(written: str) -> str:
     if overload not in (variants := _variants(overload.partition(".")[0])):
         others = f"; it has {', '.join(variants)}" if variants else ""
         raise UnknownNameError(f"ATen has no overload {written!r}{others}")
-    schema = aten_overload(overload)._schema
+    schema = schema_of(aten_overload(overload))
     if any(argument.alias_info for argument in schema.arguments):
         raise ValueError(
             f"{overload} writes or views an argument. Name an overload that returns new tensors; "
@@ -62,7 +63,7 @@ def forms_of(overload: str) -> tuple[str, ...]:
     """`overload`, then the `out=` and in-place overloads that take the same arguments."""
 
     def inputs(of: str) -> list[tuple[str, str]]:
-        return [(x.name, str(x.type)) for x in aten_overload(of)._schema.arguments if not x.is_out]
+        return [(x.name, str(x.type)) for x in schema_of(aten_overload(of)).arguments if not x.is_out]
 
     name = overload.partition(".")[0]
     others = (each for each in (*_variants(name), *_variants(f"{name}_")) if each != overload)
@@ -71,7 +72,7 @@ def forms_of(overload: str) -> tuple[str, ...]:
 
 def in_full(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     """Each of the schema's arguments with its value. The Python dispatcher omits those at their defaults."""
-    arguments = aten_overload(overload)._schema.arguments
+    arguments = schema_of(aten_overload(overload)).arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs)
     if unknown := [*args[len(arguments) :], *(given.keys() - {argument.name for argument in arguments})]:
         raise TypeError(f"{overload} takes no argument {unknown[0]!r}")

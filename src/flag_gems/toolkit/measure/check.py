@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.runtime.baseline import Call
-from flag_gems.runtime.engine import Engine, Refusal, uses_tf32
+from flag_gems.runtime.engine import Engine, Refusal
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.specs import ALIGNMENT, TensorSpec
+from flag_gems.runtime.torch_adapter import tree_leaves, uses_tf32
 from flag_gems.toolkit.comparer import TF32_STEP, Rounding, difference
 
 # Real tensors for a call that is known only by its shapes.

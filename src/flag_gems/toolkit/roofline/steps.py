@@ -9,9 +9,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
@@ -22,6 +19,7 @@ from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.plan import Decline, Plan
 from flag_gems.runtime.planning import make_plan
+from flag_gems.runtime.torch_adapter import FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map
 from flag_gems.runtime.tracing import example
 from flag_gems.templates.forms import form
 

@@ -23,6 +23,7 @@ from flag_gems.runtime.packs.discovery import (
 )
 from flag_gems.runtime.packs.operator import overridable
 from flag_gems.runtime.registry import aten_overload
+from flag_gems.runtime.torch_adapter import schema_of
 
 # What the templates need to know of an op: its parameters, and what it computes.
 
@@ -141,7 +142,7 @@ def sketch_of(kind: str, aten: str | None, has_backward: bool = False) -> Sketch
     overload = overridable(aten)
     if fits := [other for other, known in FORMULAS.items() if overload in known and other != kind]:
         raise ValueError(f"{overload} is of the kind {fits[0]}, not {kind}")
-    parameters = tuple(map(_parameter, aten_overload(overload)._schema.arguments))
+    parameters = tuple(map(_parameter, schema_of(aten_overload(overload)).arguments))
     draft = Sketch(kind, parameters, None, "")
     if len(draft.tensors) < _TENSORS_NEEDED[kind]:
         raise ValueError(f"{overload} takes too few tensors for the kind {kind}")

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 from rich.console import Console
-from torch.utils._python_dispatch import _disable_current_modes
 
 from flag_gems.dispatch import activation
 from flag_gems.runtime import policy, stats, tuning
 from flag_gems.runtime.engine import Engine, current_engine, using_engine
+from flag_gems.runtime.torch_adapter import disable_autocast, disable_dispatch_modes, disable_torch_function
 from flag_gems.runtime.tuning import ClassKey, Evidence
 from flag_gems.toolkit.measure import clocks
 from flag_gems.toolkit.measure.clocks import local_device
@@ -109,9 +109,9 @@ def _apart_from_the_script(device: torch.device) -> Iterator[None]:
         using_engine(Engine(engine.executor, engine.device_type, evidence=engine.evidence)),
         stats.uncounted(),
         torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type),
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        disable_dispatch_modes(),
+        disable_torch_function(),
+        disable_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flag_gems.backends.files import UnknownNameError, not_among
 from flag_gems.install.environment import RequestError
@@ -16,6 +15,7 @@ from flag_gems.runtime.packs import loading
 from flag_gems.runtime.packs.operator import Operator
 from flag_gems.runtime.registry import Case, Op
 from flag_gems.runtime.specs import TensorSpec, dense_strides
+from flag_gems.runtime.torch_adapter import tree_leaves, tree_map_only
 from flag_gems.toolkit.comparer import Rounding, allowed_error
 from flag_gems.toolkit.packs.installing import open_project
 

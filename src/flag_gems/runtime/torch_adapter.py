@@ -1,0 +1,205 @@
+"""Every private name of torch's that flag_gems uses. Dynamo's tracer has its own adapter, fusion/dynamo.py.
+
+Each is bound once, so using it costs no more than using torch's. Where a release lacks one, the feature that
+needs it is listed in `unavailable`, and `enable()` turns that off with one warning.
+"""
+
+import contextlib
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+# PyTorch documents these as the way to extend it, so they have no stand-ins.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+DispatchKey = torch._C.DispatchKey
+OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+
+# Features, as they complete the sentence "flag_gems turns off ...".
+KERNELS = "all of its kernels"
+OVERRIDES = "its ATen overrides"
+FUSION = "layer fusion"
+BETWEEN_STEPS = "tuning and unregistering between steps"
+TENSOR_GUARDS = "its fast path for repeated calls"
+
+needed_by: dict[str, str] = {}
+"""From each private name to its feature."""
+unavailable: dict[str, str] = {}
+"""From each feature that lacks a name to the cause."""
+
+
+def _optional(path: str, default: Any = None) -> Any:
+    """For a name that we can do without. A path is `module:attribute.attribute`."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return default
+
+
+def _needed(path: str, feature: str, stand_in: Any = None) -> Any:
+    """A `stand_in` is for a name that is used even while its feature is off. The default one raises."""
+    needed_by[path] = feature
+    if (found := _optional(path)) is not None:
+        return found
+    cause = f"torch {torch.__version__} has no {path.replace(':', '.')}"
+    unavailable.setdefault(feature, cause)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"flag_gems cannot do this, because {cause}")
+
+    return refuse if stand_in is None else stand_in
+
+
+def _false(*args: Any) -> bool:
+    return False
+
+
+class _NoInstances:
+    """Stands in for a class."""
+
+
+# Which of PyTorch's subsystems are watching a call.
+
+dispatch_mode_count = _needed("torch._C:_len_torch_dispatch_stack", KERNELS, _false)
+is_jit_tracing = _needed("torch._C:_is_tracing", KERNELS, _false)
+jit_tracing_state = _needed("torch._C:_get_tracing_state", KERNELS, _false)
+is_forward_grad_enabled = _needed("torch._C:_is_fwd_grad_enabled", KERNELS, _false)
+is_any_autocast_enabled = _optional("torch._C:_is_any_autocast_enabled", lambda: True)
+any_requires_grad = _optional("torch._C:_any_requires_grad")
+disable_autocast = _needed("torch._C:_DisableAutocast", KERNELS)
+FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor", KERNELS, _NoInstances)
+FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor", KERNELS, _NoInstances)
+is_fake = _needed("torch._subclasses.fake_tensor:is_fake", KERNELS, _false)
+is_legacy_batched = _needed("torch._C:_functorch.is_legacy_batchedtensor", KERNELS, _false)
+_has_func_transforms = _needed("torch._C:_are_functorch_transforms_active", KERNELS)
+_needed("torch.autograd.forward_ad:_current_level", KERNELS)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is active, or this torch does not let us tell."""
+    return _is_blind or _has_func_transforms() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """`is_transformed`, or under a dispatch mode or `torch.jit.trace`. One call, since every op asks."""
+    return (
+        _is_blind
+        or dispatch_mode_count()
+        or _has_func_transforms()
+        or is_jit_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_exporting() -> bool:
+    # Older releases keep this flag, and their Dynamo takes the function to be true whenever it traces.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return (torch.compiler.is_exporting() if flag is None else flag) or bool(jit_tracing_state())
+
+
+# Settings that a plan depends on. The public getters give the same, more slowly.
+
+is_deterministic = _optional(
+    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+is_flash_sdp_enabled = _optional("torch._C:_get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled)
+is_efficient_sdp_enabled = _optional(
+    "torch._C:_get_mem_efficient_sdp_enabled", torch.backends.cuda.mem_efficient_sdp_enabled
+)
+
+if _fp32_precision := _optional("torch._C:_get_fp32_precision_getter"):
+    # The older getter raises once a script has used the newer setter.
+    def uses_tf32() -> bool:
+        return _fp32_precision("cuda", "matmul") == "tf32"
+else:
+    uses_tf32 = _optional("torch._C:_get_cublas_allow_tf32", lambda: torch.backends.cuda.matmul.allow_tf32)
+
+# As in the code that torch.compile generates: these skip argument parsing and the dispatcher.
+
+cuda_current_device = _optional("torch._C:_cuda_getDevice")
+cuda_empty_strided = _optional("torch._C:_dynamo.guards._empty_strided_cuda")
+TensorGuards = _needed("torch._C:_dynamo.guards.TensorGuards", TENSOR_GUARDS)
+
+# ATen's conventions.
+
+suggest_memory_format = _needed("torch._prims_common:suggest_memory_format", KERNELS)
+warn_if_resized = _needed("torch._prims_common.wrappers:_resize_output_check", KERNELS)
+
+# The dispatcher. Ops are named "aten::mm.out" here, and keys "CUDA".
+
+all_op_names = _needed("torch._C:_dispatch_get_all_op_names", OVERRIDES, list)
+schemas_named = _needed("torch._C:_jit_get_schemas_for_operator", KERNELS, lambda name: [])
+has_kernel = _needed("torch._C:_dispatch_has_kernel", KERNELS, lambda name: True)
+has_kernel_for_key = _needed("torch._C:_dispatch_has_kernel_for_dispatch_key", OVERRIDES, _false)
+has_computed_kernel = _needed("torch._C:_dispatch_has_computed_kernel_for_dispatch_key", OVERRIDES)
+parse_dispatch_key = _needed("torch._C:_parse_dispatch_key", OVERRIDES, lambda key: None)
+DispatchKeySet = _needed("torch._C:DispatchKeySet", OVERRIDES)
+dispatch_library = _needed("torch._C:_dispatch_library", OVERRIDES)
+disable_torch_function = _needed("torch._C:DisableTorchFunction", OVERRIDES)
+python_kernels = _needed("torch.library:_impls", OVERRIDES, frozenset())
+"""What `torch.library` has registered, as "aten/mm/CUDA"."""
+_needed("torch:ops.aten.mm.default._op_dk", KERNELS)
+_needed("torch:ops.aten.mm.default._dispatch_cache", OVERRIDES)
+
+
+def kernel_at(overload: Any, key: Any) -> Callable[..., Any]:
+    """Calls the overload's kernel for one `DispatchKey`."""
+    return functools.partial(overload._op_dk, key)
+
+
+def clear_dispatch_cache(overload: Any) -> None:
+    """The Python dispatcher's, which torch.compile uses."""
+    overload._dispatch_cache.clear()
+
+
+# Autograd and optimizers.
+
+current_graph_task = _needed("torch._C:_current_graph_task_id", KERNELS)
+"""-1 outside a backward pass."""
+optimizer_post_hooks = _needed("torch.optim.optimizer:_global_optimizer_post_hooks", BETWEEN_STEPS, {})
+CHECKPOINTED_FUNCTIONS = (
+    (
+        _needed("torch.utils.checkpoint:CheckpointFunction._backward_cls", KERNELS, _NoInstances),
+        "run_function",
+    ),
+    (_needed("torch.utils.checkpoint:_CheckpointFrame", KERNELS, _NoInstances), "recompute_fn"),
+)
+"""For each kind of checkpoint, the class and the attribute that keep the function to run again."""
+
+# Modes.
+
+FakeTensorMode = _needed("torch._subclasses.fake_tensor:FakeTensorMode", FUSION)
+disable_dispatch_modes = _needed(
+    "torch.utils._python_dispatch:_disable_current_modes", KERNELS, contextlib.nullcontext
+)
+
+# Dynamo's frame evaluation, which can be reached without the seconds that importing Dynamo takes.
+
+_FrameAction = _needed("torch._C:_dynamo.eval_frame._FrameAction", KERNELS)
+_FrameStrategy = _needed("torch._C:_dynamo.eval_frame._FrameExecStrategy", KERNELS)
+_set_strategy = _needed("torch._C:_dynamo.eval_frame.set_code_exec_strategy", KERNELS)
+
+
+def skip_in_dynamo(code: Any, recursively: bool) -> None:
+    if not _is_blind:
+        callees = _FrameAction.SKIP if recursively else _FrameAction.DEFAULT
+        _set_strategy(code, _FrameStrategy(_FrameAction.SKIP, callees))
+
+
+def mark_constant(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.assume_constant_result`."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+_is_blind = KERNELS in unavailable
