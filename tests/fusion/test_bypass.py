@@ -1,6 +1,7 @@
 """A script's patches, hooks and modes run on the paths that fuse without a captured graph's guards."""
 
 import contextlib
+import copy
 import functools
 import gc
 import warnings
@@ -167,3 +168,23 @@ def test_experts_with_an_option_that_we_do_not_know_are_left_alone(monkeypatch):
     with running_as(ops=OPS, strict=False), pytest.warns(UserWarning, match="do not know: hidden_dim"):
         mixtral("hooked")(IDS)
     assert not flag_gems.stats()[EXPERTS].triton
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("way", "name"), [("hooked", "silu"), ("hooked", "scaled_dot_product_attention"), ("captured", "silu")]
+)
+def test_a_patch_that_comes_or_goes_does_not_upset_recomputation(way, name, when):
+    def watching(now):
+        return mock.patch.object(F, name, wraps=getattr(F, name)) if now == when else contextlib.nullcontext()
+
+    model = copy.deepcopy(mixtral(way))
+    wanted = step(model, IDS, **PADDED)[2:]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with running_as(ops=OPS, strict=False):
+        model(IDS, **PADDED)
+        with watching("forward"):
+            loss = model(IDS, labels=IDS, **PADDED).loss
+        with watching("backward"):
+            got = torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(got, wanted, rtol=2e-4, atol=2e-5)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import swaps
+from flag_gems.fusion import checkpoints, swaps
 from flag_gems.runtime.tracing import constant_when_traced
 
 Definition = Callable[..., Any] | str
@@ -28,7 +28,20 @@ _LIBRARIES = frozenset(["torch", "transformers", *sys.stdlib_module_names])
 
 
 def why_not(functions: Sequence[Definition] = (), modules: Sequence[nn.Module] = ()) -> str | None:
-    """Why these may not be skipped, with all that they call, and their work done elsewhere."""
+    """Why these may not be skipped, with all that they call, and their work done elsewhere.
+
+    A checkpoint's recomputation gets the answers of its forward pass, so that both save the same tensors.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _why_not_now(functions, modules)
+    question = None, (*functions, *map(id, modules))
+    if (answer := checkpoints.repeated(question)) is None:
+        answer = _why_not_now(functions, modules) or ""
+    checkpoints.note(question, answer)
+    return answer or None
+
+
+def _why_not_now(functions: Sequence[Definition], modules: Sequence[nn.Module]) -> str | None:
     if has_function_mode():
         return "a function mode is active"
     for module in modules:
@@ -39,7 +52,7 @@ def why_not(functions: Sequence[Definition] = (), modules: Sequence[nn.Module] =
 
 def why_not_anywhere() -> str | None:
     """Why no module's call may be skipped, whatever the module."""
-    return "there are global hooks" if has_global_hooks() else why_not((nn.Module,))
+    return "there are global hooks" if has_global_hooks() else _why_not_now((nn.Module,), ())
 
 
 def why_watched(module: nn.Module) -> str | None:

@@ -7,7 +7,7 @@ A reentrant checkpoint saves nothing in its first pass, so it needs none of this
 import collections
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch.utils import checkpoint
@@ -15,8 +15,8 @@ from torch.utils import checkpoint
 from flag_gems.fusion.swaps import Swap
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
-Key = tuple[Swap, int]
-"""A layer's method, and its module's id."""
+Key = tuple[Swap | None, Hashable]
+"""A layer's method and its module's id; or None and a question to `bypass`."""
 Record = dict[Key, list[Any]]
 """What each layer chose, call by call."""
 
@@ -44,7 +44,8 @@ def repeated(layer: Key) -> Any:
 @functools.partial(hidden_from_dynamo, recursively=False)
 def _repeat(record: Record, recompute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for swap, _ in record:  # A change of selection removes them, and no first call need follow.
-        swap.install()
+        if swap:
+            swap.install()
     # A backward pass may run inside another checkpoint's forward pass, of which this is no part.
     before = thread.open, thread.repeating
     thread.open, thread.repeating = [], {layer: iter(choices) for layer, choices in record.items()}
