@@ -222,6 +222,40 @@ def test_it_steps_aside_in_decoding_too():
     assert 0 < counts[0] < counts[1] and counts[-1] == counts[-2]
 
 
+class Gate(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Linear(256, 256, bias=False) for _ in "ab")
+
+    def forward(self, x):
+        return torch.nn.functional.silu(self.a(x)) * self.b(x)
+
+
+@pytest.mark.parametrize("rows", [16, 1024], ids=["too small to capture", "too small for so few calls"])
+def test_small_layers_train_as_pytorchs_own_until_a_large_batch_comes(rows):
+    def train(rows):
+        model(torch.empty(rows, 256, device="cuda", dtype=torch.bfloat16)).sum().backward()
+        step()
+
+    with torch.device("cuda"):
+        model, forward = torch.nn.Sequential(*(Gate() for _ in range(24))).bfloat16(), Gate.forward
+    flag_gems.enable()
+    for _ in range(6):
+        train(rows)
+    assert Gate.forward is forward and not flag_gems.stats()["gated"].triton
+    assert [x._compiled_call_impl is not None for x in model] == [True] + [False] * 23
+    train(2**17)
+    assert flag_gems.stats()["gated"].triton >= 24
+
+
+def test_a_module_that_is_built_for_each_call_is_not_looked_at():
+    flag_gems.enable()
+    torch.nn.ReLU()(torch.empty(4, device="cuda"))
+    assert torch.nn.ReLU()._compiled_call_impl is None
+    flag_gems.disable()
+    assert "_compiled_call_impl" not in vars(torch.nn.ReLU)
+
+
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_layers_and_attention_that_rested_through_decoding_come_back(interrupted):
     with torch.device("cuda"):

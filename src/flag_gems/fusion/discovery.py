@@ -86,7 +86,7 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
 def doze() -> None:
     """While layers are too small to fuse, they get their own methods back until `wake`.
 
-    The outermost ones still announce a call that may be large.
+    Of the outermost ones, the first of each stack still announces a call that may be large.
     """
     layers: dict[int, Layer] = {}
     for swap in swaps.unpinned():
@@ -94,7 +94,9 @@ def doze() -> None:
             _on_waking.append(swap.install)
             swap.remove()
             layers |= {key: x for key, x in swap.run.layers.items() if x and not x.is_idle}
-    for key in layers.keys() - {part for layer in layers.values() for part in layer.part_ids()}:
+    inner = {part for layer in layers.values() for part in layer.part_ids()}
+    firsts = {(x.parent, x.captures): key for key, x in reversed(layers.items()) if key not in inner}
+    for key in firsts.values():
         if (module := _seen.get(key)) is not None and vars(module).get(_FIRST_CALL, ...) is None:
             _lookouts[key], layers[key].quiet_calls = layers[key], QUIET_CALLS
             del vars(module)[_FIRST_CALL]
@@ -157,7 +159,7 @@ def _see(model: nn.Module) -> None:
     discover(model)
 
 
-def discover(model: nn.Module, pinned: bool = False) -> None:
+def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = None) -> None:
     """Down to the outermost layers. Their children are looked at only if they cannot be captured whole."""
     if loss_fusion.takes_labels(type(model)) and "cross_entropy" in choices.ops_for(model):
         _reach(model, loss_fusion.install(type(model)), pinned)
@@ -170,9 +172,9 @@ def discover(model: nn.Module, pinned: bool = False) -> None:
             captures = _captures.setdefault((swap.original, structure.signature(model)), Captures())
             if layer is None:
                 captures.admit_model()
-            swap.run.add(
-                model, Layer(model, swap, captures, functools.partial(_rest, name), _discover_children)
-            )
+            layer = Layer(model, swap, captures, functools.partial(_rest, name), _discover_children)
+            layer.parent = id(model if parent is None else parent)
+            swap.run.add(model, layer)
             _reach(model, swap, pinned)
     # A script may call any part of a patched model, and there is no first call to tell us.
     if pinned or not is_layer:
@@ -181,7 +183,7 @@ def discover(model: nn.Module, pinned: bool = False) -> None:
 
 def _discover_children(module: nn.Module, pinned: bool = False) -> None:
     for child in module.children():
-        discover(child, pinned)
+        discover(child, pinned, module)
 
 
 @functools.cache

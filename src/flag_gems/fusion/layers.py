@@ -57,6 +57,8 @@ class Layer:
         self.is_idle = self._has_fused = False
         self.least_elements = [payoff.LEAST_ELEMENTS] * 2
         """Of its input under `policy="auto"` on a device, without gradients and with them."""
+        self.parent = 0
+        """The id of the module that holds it."""
         self.quiet_calls = 0
         """While it is unhooked, how many more small calls it need not announce."""
         self._device = active_backend().device
