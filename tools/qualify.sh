@@ -40,7 +40,7 @@ Stages, most valuable first. With none named, all run, in 25 minutes. Any other 
   --commit ID      the commit to name in results, for a copy with no .git
   --gather FOLDER  only download the wheels, for x86-64 Linux and that --python
 
-PYTHON names the interpreter (default: python3). With no accelerator, every stage is rehearsed in Triton's
+PYTHON names the interpreter (default: python3). With no accelerator, every stage gets a dry run in Triton's
 interpreter on tiny shapes, and no timing is kept.
 Exit status: 0 if no stage failed, 1 if one failed or ran out of time, 2 for a bad request.
 END
@@ -112,8 +112,8 @@ fi
 # The table lands beside the other results, where the later stages read it.
 export FLAGGEMS_CACHE_DIR=$out
 backend=$("$python" -c 'from flag_gems.backends import active_backend; print(active_backend().name)') || exit 1
-rehearsal=false
-[[ $backend == cpu-interpreter ]] && rehearsal=true
+dry_run=false
+[[ $backend == cpu-interpreter ]] && dry_run=true
 
 # Runs a command in what is left of the stage's time. An interrupt lets pytest and the tuner sum up.
 timed() {
@@ -147,7 +147,7 @@ run_tests() {
     local options=() cores
     cores=$(getconf _NPROCESSORS_ONLN)
     # Most of a test's time on a device goes to compiling.
-    if ! $rehearsal && "$python" -c 'import xdist' 2>/dev/null; then
+    if ! $dry_run && "$python" -c 'import xdist' 2>/dev/null; then
         options+=(-n "$((cores < 15 ? cores : 15))" --maxschedchunk 2 --max-worker-restart 100)
     fi
     run_pytest "$stage" "${options[@]}" "$@"
@@ -156,7 +156,7 @@ run_tests() {
 # run_benchmark NAME ARGUMENT...
 run_benchmark() {
     local options=(--benchmark-quiet)
-    $rehearsal || options+=("--results=$out/results")
+    $dry_run || options+=("--results=$out/results")
     [[ -z $commit ]] || options+=("--commit=$commit")
     mkdir -p -- "$out/results"
     run_pytest "$stage-$1" "${options[@]}" "${@:2}"
@@ -184,13 +184,13 @@ stage_repeats() {
 
 stage_kernels() {
     local slice=()
-    $rehearsal && slice=(-k 'hopper and bfloat16 and with_gradients and not attention')
+    $dry_run && slice=(-k 'hopper and bfloat16 and with_gradients and not attention')
     run_tests tests/ops --ignore=tests/ops/test_machine_code.py "${slice[@]}"
 }
 
 stage_tune() {
     local status=0 slice=() left
-    $rehearsal && slice=(--op={bmm,rope,add})
+    $dry_run && slice=(--op={bmm,rope,add})
     timed "$python" -m benchmark.tune_step "$(((deadline - SECONDS) / 4 + 1))" || status=$?
     # A class that kills the device is recorded, and the next process passes over it.
     while left=$((deadline - SECONDS - 15)) && ((left > 0)); do
@@ -209,16 +209,16 @@ stage_cpp() {
         timed "$python" "${PIP_INSTALL[@]}" --target "$scratch/site" --no-build-isolation ./cpp \
             -C cmake.define.FLAGGEMS_BUILD_C_EXTENSIONS=ON -C "cmake.define.FLAGGEMS_BACKEND=$backend_name" || return
     fi
-    $rehearsal && slice=(-k 'light_ops or versions_change')
+    $dry_run && slice=(-k 'light_ops or versions_change')
     export USE_C_EXTENSION=1
-    $rehearsal || timed "$python" examples/train_llama.py --dtype bfloat16 || status=$?
+    $dry_run || timed "$python" examples/train_llama.py --dtype bfloat16 || status=$?
     run_tests tests/cpp/test_dispatch.py tests/ops/test_{gemm,norm,optim,pointwise,rope}.py "${slice[@]}" || status=$?
     return "$status"
 }
 
 stage_benchmark() {
     local status=0 slice=()
-    $rehearsal && slice=(--op mm)
+    $dry_run && slice=(--op mm)
     timed "$python" -m benchmark.compile_ahead benchmark || status=$?
     # The headline's journal leaves out the cases that it has timed.
     [[ -e $out/journals/benchmark-ops.txt ]] || cp -- "$out/journals/headline-ops.txt" "$out/journals/benchmark-ops.txt" 2>/dev/null
@@ -229,7 +229,7 @@ stage_benchmark() {
 }
 
 stage_sanitizer() {
-    if $rehearsal; then
+    if $dry_run; then
         timed "$python" -m benchmark.launch_kernels full
         return
     fi
@@ -246,18 +246,18 @@ stage_sanitizer() {
 
 stage_rivals() {
     local slice=()
-    $rehearsal && slice=(--op fused_add_rms_norm)
+    $dry_run && slice=(--op fused_add_rms_norm)
     run_benchmark ops benchmark/test_ops.py --size quick --compile yes "${slice[@]}"
 }
 
 stage_tests() {
     local slice=()
-    $rehearsal && slice=(-k test_tuning_table)
+    $dry_run && slice=(-k test_tuning_table)
     run_tests tests --ignore=tests/{ops,device,backends,install,cli,cpp,launch,tools,toolkit/audit} "${slice[@]}"
 }
 
 trap 'exit 130' INT TERM
-$rehearsal && ((seconds *= 4))
+$dry_run && ((seconds *= 4))
 failed=0 shares=0 spent=0
 for stage in "${chosen[@]}"; do ((shares += SHARES[$stage])); done
 for stage in "${chosen[@]}"; do
@@ -270,7 +270,7 @@ for stage in "${chosen[@]}"; do
         124 | 137) verdict='ran out of time or was killed' failed=1 ;;
         *) verdict=failed failed=1 ;;
     esac
-    $rehearsal && verdict+=' (rehearsal)'
+    $dry_run && verdict+=' (dry_run)'
     printf '%-10s %s in %d s on %s\n' "$stage" "$verdict" "$((SECONDS - start))" "$backend" >>"$out/summary.txt"
 done
 echo "==== $out/summary.txt"

@@ -1,4 +1,4 @@
-"""The script's own logic, around a Python that only notes its arguments. CI rehearses the real stages."""
+"""The script's own logic, around a Python that only notes its arguments. CI runs the real stages."""
 
 import os
 import re

@@ -17,7 +17,7 @@
 namespace flag_gems {
 
 struct Settings {
-  bool enabled = false;  // Kernels that linger after `use_gems` pass every call on.
+  bool enabled = false;  // Kernels left registered after `use_gems` pass every call on.
   bool routed = false;
   bool strict = false;
   bool record = false;

@@ -73,30 +73,30 @@ def run(arguments: argparse.Namespace) -> int:
     from flag_gems.toolkit.tune.store import Store
     from flag_gems.toolkit.tune.tuner import showing_progress, tune
 
-    device, executor, rehearsal = local_device(), current_engine().executor, active_backend().interpreted
+    device, executor, dry_run = local_device(), current_engine().executor, active_backend().interpreted
     target = executor.target(device)
-    tasks = _tasks(arguments, target, rehearsal)
+    tasks = _tasks(arguments, target, dry_run)
     chip = target.device_name or target.name
     with tempfile.TemporaryDirectory() as discarded, showing_progress(console(stderr=True)) as show:
-        store = Store(Path(discarded, "table.json") if rehearsal else user_table_path(chip), chip)
+        store = Store(Path(discarded, "table.json") if dry_run else user_table_path(chip), chip)
         summary = tune(
             tasks,
-            Contest(executor, device, device_clock(device), rehearsal),
+            Contest(executor, device, device_clock(device), dry_run),
             store,
             budget=arguments.budget,
             jobs=arguments.jobs,
             again=arguments.again,
             on_progress=show,
         )
-    table = store.path if store.writable and not rehearsal and store.path.exists() else None
+    table = store.path if store.writable and not dry_run and store.path.exists() else None
     if arguments.json:
-        print_json(_as_json(summary, chip, table, rehearsal))
+        print_json(_as_json(summary, chip, table, dry_run))
     else:
-        _print(summary, table, rehearsal)
+        _print(summary, table, dry_run)
     return 0 if store.writable and not any(outcome.faults for outcome in summary.outcomes) else FAILED
 
 
-def _tasks(arguments: argparse.Namespace, target: Target, rehearsal: bool) -> list["Task"]:
+def _tasks(arguments: argparse.Namespace, target: Target, dry_run: bool) -> list["Task"]:
     import torch
 
     from flag_gems.runtime.shapes_file import read_shapes
@@ -109,7 +109,7 @@ def _tasks(arguments: argparse.Namespace, target: Target, rehearsal: bool) -> li
         workloads = [workload for workload in read_shapes(arguments.shapes) if workload.op in ops]
     else:
         dtypes = [getattr(torch, name) for name in arguments.dtype or ()] or [training_dtype(target)]
-        workloads = list(declared_workloads(ops, dtypes, "tiny" if rehearsal else "full"))
+        workloads = list(declared_workloads(ops, dtypes, "tiny" if dry_run else "full"))
     tasks, declined = make_tasks(workloads, target)
     for workload, reason in declined:
         console(stderr=True).print(f"Leaving out {workload.op.name}, {workload.case.label}: {reason}")
@@ -118,12 +118,12 @@ def _tasks(arguments: argparse.Namespace, target: Target, rehearsal: bool) -> li
     return tasks
 
 
-def _as_json(summary: "Summary", chip: str, table: Path | None, rehearsal: bool) -> dict[str, Any]:
-    unmeasured = {"entry": None, "heuristic_microseconds": None} if rehearsal else {}
+def _as_json(summary: "Summary", chip: str, table: Path | None, dry_run: bool) -> dict[str, Any]:
+    unmeasured = {"entry": None, "heuristic_microseconds": None} if dry_run else {}
     return {
         "format": 1,
         "chip": chip,
-        "rehearsal": rehearsal,
+        "rehearsal": dry_run,
         "table": table and str(table),
         "already_tuned": summary.already_tuned,
         "remaining": summary.remaining,
@@ -133,10 +133,10 @@ def _as_json(summary: "Summary", chip: str, table: Path | None, rehearsal: bool)
     }
 
 
-def _figures(outcome: "Outcome", rehearsal: bool) -> tuple[str, ...]:
+def _figures(outcome: "Outcome", dry_run: bool) -> tuple[str, ...]:
     from flag_gems.runtime.policy import is_ahead
 
-    if outcome.entry is None or rehearsal:
+    if outcome.entry is None or dry_run:
         return "", "", "", outcome.skipped or ("not measured" if outcome.entry else "failed")
     ours, native = outcome.entry.microseconds, outcome.entry.native_microseconds
     gain = f"{outcome.heuristic_microseconds / ours:.2f}x" if outcome.heuristic_microseconds else ""
@@ -148,13 +148,13 @@ def _figures(outcome: "Outcome", rehearsal: bool) -> tuple[str, ...]:
     )
 
 
-def _print(summary: "Summary", table: Path | None, rehearsal: bool) -> None:
+def _print(summary: "Summary", table: Path | None, dry_run: bool) -> None:
     out = console()
     headings = ("Op", "Case", "Variants", "us", "vs heuristic", "vs PyTorch", "Faster")
     rows = Table(*headings, box=None, pad_edge=False)
     for outcome in summary.outcomes:
         variants = f"{outcome.timed} of {outcome.timed + len(outcome.dropped) + len(outcome.faults)}"
-        rows.add_row(outcome.op, outcome.case, variants, *_figures(outcome, rehearsal))
+        rows.add_row(outcome.op, outcome.case, variants, *_figures(outcome, dry_run))
     if rows.rows:
         out.print(rows, soft_wrap=False)
     for outcome in summary.outcomes:
@@ -164,10 +164,8 @@ def _print(summary: "Summary", table: Path | None, rehearsal: bool) -> None:
         op, label = task.workload.op.name, task.workload.case.label
         out.print(f"Passed over {op}, {label}: it killed an earlier run. --again tries it.")
     tuned = sum(outcome.entry is not None for outcome in summary.outcomes)
-    if rehearsal:
-        out.print(
-            f"Shape classes rehearsed: {tuned}. The interpreter's timings are not speed, so none is kept."
-        )
+    if dry_run:
+        out.print(f"Shape classes tried: {tuned}. The interpreter's timings are not speed, so none is kept.")
     else:
         out.print(f"Shape classes tuned now: {tuned}. Earlier: {summary.already_tuned}.")
     if table:

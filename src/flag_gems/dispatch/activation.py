@@ -21,9 +21,9 @@ from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import torch_adapter
 from flag_gems.runtime.calls import Settings, turn_off
 from flag_gems.runtime.engine import current_engine
+from flag_gems.runtime.policy import registers_light_ops, requested
 from flag_gems.runtime.registry import Op, has_overload
 
-POLICIES = ("auto", "triton")
 LogPath = str | os.PathLike[str] | None
 
 
@@ -88,7 +88,7 @@ class use_gems(contextlib.ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         with overrides.lock, _restored_on_error():
             _scopes.remove(self._open.pop())
-            patch_set.apply(_scopes[-1].patches, may_linger=True)
+            patch_set.apply(_scopes[-1].patches, may_keep_idle=True)
 
 
 def disable() -> None:
@@ -165,17 +165,12 @@ def request(
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
     choices.check_fused_loss(fused_loss)
-    source = "policy" if policy else "FLAGGEMS_POLICY"
-    policy = policy or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
-    if policy not in POLICIES:
-        raise ValueError(f"{source} is {policy!r}; it must be 'auto' or 'triton'")
+    backend, names_ops = active_backend(), include is not None and not is_default(include)
+    chosen = requested(policy, strict, names_ops, backend)
     named = select(exclude, "exclude") if include is None else select(include, "include")
-    backend = active_backend()
     current_engine()  # Says so, once, if it is the interpreter.
-    auto = policy == "auto" and (include is None or is_default(include))
-    routed = auto and not backend.interpreted
     cpp = extension.should_dispatch()
-    light = backend.light_ops or cpp or not routed
+    light = registers_light_ops(chosen, cpp, backend)
     routes = _open_routes(named, include is None, models, light, backend.dispatch_key, tuple(OPS.values()))
     for feature, cause in torch_adapter.unavailable.items():
         turn_off(feature, cause)
@@ -183,7 +178,7 @@ def request(
     if limit:
         turn_off(*limit, by_policy=True)
     patched = _patched_ops(routes)
-    settings = Settings(routed=routed, auto=auto, strict=strict, record=record, once=once, patched=patched)
+    settings = Settings(**vars(chosen), strict=strict, record=record, once=once, patched=patched)
     return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
 
 

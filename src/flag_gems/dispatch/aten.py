@@ -14,6 +14,7 @@ from flag_gems.dispatch import numbers
 from flag_gems.dispatch.numbers import accepting_numbers
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import prepare
+from flag_gems.runtime.policy import IDLE_CALLS_BEFORE_REMOVAL
 from flag_gems.runtime.registry import Op, aten_overload
 from flag_gems.runtime.torch_adapter import (
     DispatchKey,
@@ -27,9 +28,7 @@ from flag_gems.runtime.torch_adapter import (
 from flag_gems.runtime.tracing import hidden_from_dynamo
 from flag_gems.templates.forms import form
 
-_IDLE_CALLS = 16
-"""Passing on this many costs about what it does to remove a kernel and register it again."""
-lingering = False
+all_idle = False
 """Whether every kernel passes calls on, active or not."""
 
 
@@ -89,7 +88,7 @@ class Override:
             else self._planned(op, overload, self._previous(key), key)
             for key in (op.keys(self._key) if op else [self._key])
         }
-        # Not a `Library`, which would make PyTorch refuse other libraries' kernels while ours lingers.
+        # Not a `Library`, which would make PyTorch refuse other libraries' kernels while ours is idle.
         self._own = None if self._lent else dispatch_library("IMPL", "aten", "", __file__, 0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a kernel is overridden.
@@ -109,7 +108,7 @@ class Override:
 
     def _idle(self) -> None:
         self._idle_calls += 1
-        if self._on_idle and self._idle_calls % _IDLE_CALLS == 0:
+        if self._on_idle and self._idle_calls % IDLE_CALLS_BEFORE_REMOVAL == 0:
             _call_after_kernels_return(functools.partial(self._on_idle, self))
 
     def _previous(self, key: str) -> Callable[..., Any]:
@@ -131,7 +130,7 @@ class Override:
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:
             routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
-            if lingering or not self.active:
+            if all_idle or not self.active:
                 self._idle()
             elif prepared := prepare(op, args, kwargs, routed):
                 return prepared[0](prepared[1])
@@ -144,7 +143,7 @@ class Override:
 
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if lingering or not self.active:
+            if all_idle or not self.active:
                 self._idle()
             elif (result := attempt(*args, **kwargs, routed=routable and calls.settings.routed)) is not None:
                 return result

@@ -31,7 +31,7 @@ _served: frozenset[Route] | None = None
 _withdrawn: dict[Route, AnyOverride | None] = {}
 """With the override, if it can be registered again as it is."""
 _covered: dict[Route, list[AnyOverride]] = {}
-"""Those that lingered under another library's kernel. They stay, idle, for as long as that does."""
+"""Those that were idle under another library's kernel. They stay for as long as that does."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,7 +47,7 @@ def in_aten(routes: frozenset[Route], guarded_key: str | None) -> frozenset[Rout
 
 def override(route: Route, library: torch.library.Library | None = None) -> Override:
     key, overload = active_backend().dispatch_key, route.overload or ""
-    # Other kernels that linger rely on the guards.
+    # Other idle kernels rely on the guards.
     on_idle = None if library or overload in numbers.OVERLOADS else functools.partial(_retire, route)
     return (Override if route.op else NumberGuard)(OPS.get(route.op), overload, key, library, on_idle)
 
@@ -56,7 +56,7 @@ def serve(routes: frozenset[Route], cpp: bool) -> None:
     """Registers these and no others. Each change is noted before it is made, in case of an interrupt."""
     global _served, _in_cpp
     _set_contested_apart()
-    is_same, _served, aten.lingering = _served is routes and _in_cpp == cpp, None, False
+    is_same, _served, aten.all_idle = _served is routes and _in_cpp == cpp, None, False
     if is_same:
         withdraw(_withdrawn.keys() & _registered.keys())  # An interrupt left them halfway.
     else:
@@ -71,7 +71,7 @@ def serve(routes: frozenset[Route], cpp: bool) -> None:
 
 
 def _set_contested_apart() -> None:
-    for route in _contested(_served) if aten.lingering and _served else ():
+    for route in _contested(_served) if aten.all_idle and _served else ():
         _withdrawn[route] = None
         if route in _registered:
             _registered[route].active = False
@@ -82,15 +82,15 @@ def _set_contested_apart() -> None:
             covered.remove()
 
 
-def linger() -> None:
+def keep_idle() -> None:
     if _served is None:
         return serve(frozenset(), cpp=False)
     # Compilers can tell that a composite has a kernel. Another library may remove the one underneath ours.
-    contested = [] if aten.lingering else _contested(_served)
+    contested = [] if aten.all_idle else _contested(_served)
     reusable = {x: _registered[x] for x in _composites(_served) if x in _registered and x not in contested}
     withdraw([*reusable, *contested])
     _withdrawn.update(reusable)
-    aten.lingering = True
+    aten.all_idle = True
 
 
 def withdraw(routes: Iterable[Route]) -> None:
@@ -129,7 +129,7 @@ def _retire(route: Route, idle: Override) -> None:
     if between_steps.other_threads_use_torch() or not lock.acquire(blocking=False):
         return
     try:
-        if aten.lingering and _served and _registered.get(route) is idle and route not in _contested(_served):
+        if aten.all_idle and _served and _registered.get(route) is idle and route not in _contested(_served):
             withdraw([route])
     finally:
         lock.release()

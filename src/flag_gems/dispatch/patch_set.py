@@ -19,7 +19,7 @@ from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route
 from flag_gems.fusion import discovery
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.tuning import Evidence
 
@@ -51,19 +51,19 @@ def in_aten(patches: PatchSet) -> frozenset[Route]:
     return overrides.in_aten(patches.routes, backend.dispatch_key if is_guarded else None)
 
 
-def apply(wanted: PatchSet, may_linger: bool = False) -> None:
+def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
     """Each change is noted before it is made, so after an interrupt at any point the next call finishes."""
     global current
     current, calls.settings = wanted, wanted.settings
 
     own = in_aten(wanted) if wanted.lent is None else frozenset()
-    lingers = may_linger and not wanted.routes
+    keeps_idle = may_keep_idle and not wanted.routes
     if wanted.cpp:
         layer.activate(wanted.settings)
     else:
-        layer.deactivate(lingers)
-    if lingers:
-        overrides.linger()
+        layer.deactivate(keeps_idle)
+    if keeps_idle:
+        overrides.keep_idle()
     else:
         overrides.serve(own, wanted.cpp)
     lent = set((wanted.lent or {}).values())
@@ -74,7 +74,7 @@ def apply(wanted: PatchSet, may_linger: bool = False) -> None:
 
     discovery.select(_model_ops(wanted.routes), wanted.fused_loss)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
-    steps_aside = own and wanted.settings.routed and active_backend().needs_evidence and not wanted.after_step
+    steps_aside = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
     watch = stepping_aside.start(wanted.settings.patched if steps_aside else frozenset())
     between_steps.call_after_steps(watch.after_step if watch else wanted.after_step)
     recording.record_to(wanted.recording)

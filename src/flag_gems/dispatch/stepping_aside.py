@@ -10,9 +10,6 @@ from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.stats import OpStats, stats
 
-_STEPS_SEEN_FIRST, _SMALL_LAYERS_SEEN_FIRST = 2, 64
-"""So that the tuner and the report know the script's calls."""
-
 
 class Watch:
     """Over the ops that one enabling call patched. It lasts until the patches or the verdicts change."""
@@ -35,7 +32,7 @@ class Watch:
         self._steps += 1
         if self._has_tried and not self._is_training:
             self.come_back()
-        if self._steps == _STEPS_SEEN_FIRST:
+        if self._steps == policy.STEPS_BEFORE_UNREGISTERING:
             self._step_aside(is_small=False)
 
     def before_layer(self, layer: nn.Module, is_small: bool) -> None:
@@ -49,7 +46,7 @@ class Watch:
             self._is_training = not payoff.is_inference()
             if self._passes == 1:
                 self._before = stats()
-            elif self._small_layers >= _SMALL_LAYERS_SEEN_FIRST and not self._has_tried:
+            elif self._small_layers >= policy.SMALL_LAYERS_BEFORE_UNREGISTERING and not self._has_tried:
                 self._has_tried = True
                 self._step_aside(is_small=True)
         self._ran.add(id(layer))

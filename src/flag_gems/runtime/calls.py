@@ -13,6 +13,7 @@ import torch
 
 from flag_gems.runtime import engine, stats
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
+from flag_gems.runtime.policy import Policy
 from flag_gems.runtime.program import Action
 from flag_gems.runtime.registry import Op
 
@@ -34,11 +35,7 @@ class CompileError(Unsupported):
 
 
 @dataclass(frozen=True)
-class Settings:
-    routed: bool = False
-    """Whether `policy="auto"` weighs the speed of calls that arrive through ATen."""
-    auto: bool = False
-    """Whether it holds at all. In the interpreter it does, but only to leave random draws to PyTorch."""
+class Settings(Policy):
     strict: bool = False
     record: bool = False
     once: bool = False

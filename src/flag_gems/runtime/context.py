@@ -73,7 +73,7 @@ class Context:
         self.class_suffix = ""
         """Parts calls that can share tiles, but for which PyTorch runs different kernels."""
 
-    def rehearsal(self) -> "Context":
+    def dry_run(self) -> "Context":
         """A context in which to plan the same call and throw the plan away."""
         return Context(self.conditions, self._first_buffer, self._op)
 

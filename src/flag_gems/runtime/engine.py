@@ -30,8 +30,6 @@ from flag_gems.runtime.tuning import Evidence
 CAPACITY = 8192
 _RECOGNISERS_AN_ENTRY, _RECOGNISERS_A_SHAPE = 4, 8
 """An entry may need several, since guards also tell apart threads' modes and `requires_grad`."""
-_MOST_PLANS_IN_VAIN = 64
-"""An op that the shipped table has given none of this many calls is planned no more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +111,7 @@ class Engine:
         self._warned: set[str] = set()
         self.taken: set[str] = set()
         """The ops of which the policy has given us a call."""
-        self._plans_in_vain = collections.Counter[str]()
+        self._unused_plans = collections.Counter[str]()
 
     def adopt(self, evidence: Evidence) -> None:
         """Every call is planned and routed afresh."""
@@ -230,7 +228,7 @@ class Engine:
         if not routed:
             return plan
         if reason := policy.reason_for_native(op, args, kwargs, plan, conditions, differentiated):
-            self._plans_in_vain[op.name] += 1
+            self._unused_plans[op.name] += 1
             return _by_policy(reason)
         self.taken.add(op.name)
         return plan
@@ -311,7 +309,7 @@ class Engine:
             return policy.TOO_SMALL
         if op.name in self.taken or not policy.rests_on_shipped_table(op, target, self.evidence):
             return None
-        has_hope = self._plans_in_vain[op.name] < _MOST_PLANS_IN_VAIN
+        has_hope = self._unused_plans[op.name] < policy.MOST_UNUSED_PLANS
         return None if has_hope and self.evidence.shipped_covers(target, op.name) else policy.NOT_MEASURED
 
 

@@ -1,10 +1,12 @@
-"""`policy="auto"`: which of the calls that we can compute are better left to PyTorch."""
+"""Which of the calls that we can compute are better left to PyTorch: the policies, their limits and rules."""
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flag_gems.backends import Target
+from flag_gems.backends import Backend, Target
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.plan import Decline, Plan
 from flag_gems.runtime.planning import backward_of, case_of, make_plan
@@ -20,10 +22,53 @@ _HOST_SECONDS_PER_STEP = 20e-6
 WIDE_MARGIN = 1.25
 """A shipped speedup this large also holds for neighbouring sizes, like chips, and later torch and Triton."""
 
+MOST_UNUSED_PLANS = 64
+"""Once the shipped table has given us none of this many calls of an op, its calls are not planned."""
+
+IDLE_CALLS_BEFORE_REMOVAL = 16
+"""After `use_gems`, passing on this many costs about what removing a kernel and registering it again does."""
+
+STEPS_BEFORE_UNREGISTERING, SMALL_LAYERS_BEFORE_UNREGISTERING = 2, 64
+"""An op that keeps falling back stays this long, so that the tuner and the report know the script's calls."""
+
 TOO_SMALL = "too small to hide the launch"
 NOT_MEASURED = "not measured"
 NOT_AHEAD = "measured no faster than PyTorch's kernel"
 RANDOM = "a seed must give PyTorch's numbers"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The default is `policy="triton"`: we take every call that we can compute."""
+
+    auto: bool = False
+    """Whether `policy="auto"` holds. Random draws are then PyTorch's, and decoding is not fused."""
+    routed: bool = False
+    """Whether it also leaves us only the calls that should be faster. Not so in the interpreter."""
+
+
+def default(backend: Backend) -> Policy:
+    """`policy="auto"` on this backend. It also holds for `patch(model)` while nothing is enabled."""
+    return Policy(auto=True, routed=not backend.interpreted)
+
+
+def requested(name: str | None, strict: bool, names_ops: bool, backend: Backend) -> Policy:
+    """From an enabling call's `policy=` and `strict=`. Ops that it names run on Triton at every size."""
+    source = "policy" if name else "FLAGGEMS_POLICY"
+    name = name or os.environ.get("FLAGGEMS_POLICY") or ("triton" if strict else "auto")
+    if name not in ("auto", "triton"):
+        raise ValueError(f"{source} is {name!r}; it must be 'auto' or 'triton'")
+    return default(backend) if name == "auto" and not names_ops else Policy()
+
+
+def registers_light_ops(policy: Policy, cpp: bool, backend: Backend) -> bool:
+    """Those that cost less than a call through Python."""
+    return cpp or backend.light_ops or not policy.routed
+
+
+def needs_evidence(policy: Policy, backend: Backend) -> bool:
+    """Whether a kernel of ours replaces one of PyTorch's only once it is measured faster."""
+    return policy.routed and backend.needs_evidence
 
 
 def is_ahead(ours: float, native: float) -> bool:

@@ -106,17 +106,17 @@ def _redirected(
     in_place: bool,
 ) -> Any:
     inputs = [x for x in _leaves(args, kwargs) if isinstance(x, TensorSpec)]
-    rehearsal = ctx.rehearsal()
+    dry_run = ctx.dry_run()
     targets: list[TensorSpec] = []
-    for given, result in zip(outs, _as_tuple(planner(rehearsal, *args, **kwargs)), strict=True):
+    for given, result in zip(outs, _as_tuple(planner(dry_run, *args, **kwargs)), strict=True):
         out = ctx.output(given, result.shape, result.dtype, result.strides)
         others = [x for x in inputs if not (in_place and (x.slot == out.slot or same_elements(x, out)))]
         ctx.require_writable(out, *others, *targets)
         targets.append(out)
         same_layout = out.expand(out.shape).strides == result.expand(out.shape).strides
         is_read = in_place or any(overlap(out, x) for x in inputs)
-        if same_layout and out.aligned and not is_read and result in rehearsal.requested:
-            ctx.redirected[rehearsal.requested.index(result)] = out.view(result.shape, result.strides)
+        if same_layout and out.aligned and not is_read and result in dry_run.requested:
+            ctx.redirected[dry_run.requested.index(result)] = out.view(result.shape, result.strides)
     for out, result in zip(targets, _as_tuple(planner(ctx, *args, **kwargs)), strict=True):
         if result.slot != out.slot:
             copy(ctx, result, out)

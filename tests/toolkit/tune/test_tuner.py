@@ -301,7 +301,7 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(on_a_device, path, capsy
     assert sum("will not be saved" in message for message in caplog.messages) == 1
 
 
-def test_the_interpreter_rehearses_and_keeps_no_timing(capsys):
+def test_the_interpreter_makes_a_dry_run_and_keeps_no_timing(capsys):
     assert main(["tune", "--op", "bmm", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     (one,) = found["classes"]

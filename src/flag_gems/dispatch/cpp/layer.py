@@ -169,12 +169,12 @@ def activate(settings: calls.Settings) -> None:
     calls.replaying = _replay_engine()
 
 
-def deactivate(linger: bool) -> None:
+def deactivate(keep_idle: bool) -> None:
     """Verdicts are kept, so that entering `use_gems` again costs no planning."""
     calls.replaying = None
     if _registered_for:
         native().configure(False, False, False, False)
-    if not linger:
+    if not keep_idle:
         _remove_registrations()
 
 

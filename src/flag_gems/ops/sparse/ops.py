@@ -94,7 +94,7 @@ def linear_2_4_op(
     epilogue = (
         Epilogue() if bias is None else Epilogue(gemm_kernels.scale_and_add, extra=bias.expand(c.shape))
     )
-    # Past a few rows, each band of them would unpack the weight again. A vector buffer cannot feed a product.
+    # Past a few rows, each tile of them would unpack the weight again. A vector buffer cannot feed a product.
     if a.shape[1] > FEW_ROWS or ctx.target.has_vector_buffer:
         multiply(ctx, a, _unpack(ctx, values, positions).transpose(0, 1).unsqueeze(0), c, epilogue)
     else:

@@ -110,7 +110,7 @@ class HostClock:
 
 
 class _NoDevice:
-    """Events for the interpreter, so that a rehearsal takes the same path. Nothing keeps their readings."""
+    """Events for the interpreter, so that a dry run takes the same path. Nothing keeps their readings."""
 
     class Event:
         def __init__(self, enable_timing: bool) -> None:

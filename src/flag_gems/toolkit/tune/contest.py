@@ -54,7 +54,7 @@ class Contest:
     executor: Executor
     device: torch.device
     clock: Clock
-    rehearsal: bool = False
+    dry_run: bool = False
     """Takes one sample of each call, to exercise the code."""
     now: Callable[[], float] = time.perf_counter
 
@@ -114,13 +114,13 @@ class Contest:
         calls = {place: bind(*args, **kwargs) for place, bind in entrants.items()}
         outcome.timed = len(calls)
         if len(calls) > _FINALISTS:
-            heat = medians(interleaved(self.clock, calls, 0 if self.rehearsal else _HEAT_SECONDS))
+            heat = medians(interleaved(self.clock, calls, 0 if self.dry_run else _HEAT_SECONDS))
             # The best of many noisy figures flatters its variant, so the table gets fresh ones.
             finalists = {*sorted(heat, key=heat.__getitem__)[:_FINALISTS], _HEURISTIC}
             calls = {place: call for place, call in calls.items() if place in finalists}
         baseline = BASELINES[task.workload.op.name]
         calls[_NATIVE] = baseline.bind(baseline.stock, *args, **kwargs)
-        final = medians(interleaved(self.clock, calls, 0 if self.rehearsal else _FINAL_SECONDS))
+        final = medians(interleaved(self.clock, calls, 0 if self.dry_run else _FINAL_SECONDS))
         native = final.pop(_NATIVE)
         best = min(final, key=lambda place: final[place] * (1 if place == _HEURISTIC else 1 + _NOISE))
         del calls, args, kwargs
@@ -133,7 +133,7 @@ class Contest:
     def _planning(self, task: Task) -> float:
         """Warm timing hides the plan that cuDNN makes for each new length. It shows on the host."""
         baseline = BASELINES[task.workload.op.name]
-        if baseline.at_new_length is None or self.rehearsal:
+        if baseline.at_new_length is None or self.dry_run:
             return 0
         workload = replace(task.workload, case=baseline.at_new_length(task.workload.case))
         args, kwargs = random_arguments(workload, self.device)

@@ -30,7 +30,7 @@ def multiply_in_a_block():
 
 
 @pytest.fixture(autouse=True)
-def nothing_lingers():
+def nothing_is_registered():
     flag_gems.disable()
 
 
@@ -38,10 +38,10 @@ def test_a_second_block_registers_only_the_composites(monkeypatch):
     composite = table("rms_norm")
     multiply_in_a_block()
     assert table("rms_norm") == composite
-    lingering, registered, register = table(), [], aten.Override.register
+    idle, registered, register = table(), [], aten.Override.register
     monkeypatch.setattr(aten.Override, "register", lambda x: (registered.append(x._overload), register(x)))
     multiply_in_a_block()
-    assert set(registered) <= {"rms_norm", "scaled_dot_product_attention"} and table() == lingering
+    assert set(registered) <= {"rms_norm", "scaled_dot_product_attention"} and table() == idle
 
 
 def test_calls_outside_are_pytorchs_and_soon_cost_nothing():
