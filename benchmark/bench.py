@@ -37,7 +37,7 @@ class Bench:
         return interleaved(self.clock, calls, self.seconds)
 
     def least_seconds(self, flops: int, moved_bytes: int, dtype: torch.dtype, tf32: bool) -> float:
-        """The time of the vendor's best matrix product, or of a plain copy, for this much work."""
+        """The time of the vendor's best matmul, or of a plain copy, for this much work."""
         if "copy" not in self.ceilings:
             source = torch.randn(2**8 if self.interpreted else 2**27, device=self.device)
             copy = functools.partial(torch.empty_like(source).copy_, source)
@@ -50,7 +50,7 @@ class Bench:
         name = "tf32" if tf32 and dtype == torch.float32 else str(dtype).removeprefix("torch.")
         if name not in self.ceilings:
             side = 16 if self.interpreted else 8192
-            self.ceilings[name] = 2 * side**3 / self._median(_vendor_product(side, dtype, self.device))
+            self.ceilings[name] = 2 * side**3 / self._median(_vendor_matmul(side, dtype, self.device))
         return max(flops / self.ceilings[name], moved_bytes / self.ceilings["copy"])
 
     def peak_bytes(self, calls: Mapping[str, Call], beyond_inputs: bool) -> dict[str, int]:
@@ -83,7 +83,7 @@ def why_absent(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
 
 
-def _vendor_product(side: int, dtype: torch.dtype, device: torch.device) -> Call:
+def _vendor_matmul(side: int, dtype: torch.dtype, device: torch.device) -> Call:
     a, b = torch.randn(2, side, side, device=device).to(dtype)
     if dtype == torch.int8:
         return lambda: torch._int_mm(a, b.T)

@@ -107,7 +107,7 @@ def _host_ratio(job: Job) -> dict[str, float]:
 
 if __name__ == "__main__":
     _, name, side = sys.argv
-    # In recent torch each product allocates a workspace, which would count as 32 MiB written.
+    # In recent torch each matmul allocates a workspace, which would count as 32 MiB written.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":0:0"
     torch.backends.cuda.enable_cudnn_sdp(False)  # It does not start on the stand-in.
     print(json.dumps(_host_ratio(COUNTED[name]) if side == "host" else _counts(COUNTED[name], side)))

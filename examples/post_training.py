@@ -15,7 +15,7 @@ LogProbs = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 def fused_log_probs(model: Any, ids: Tensor, in_answer: Tensor) -> Tensor:
-    """Of each token after the first. The prompt's are 0, and cost no product."""
+    """Of each token after the first. The prompt's are 0, and cost no matmul."""
     hidden = model.model(ids, use_cache=False).last_hidden_state[:, :-1]
     labels = ids.masked_fill(~in_answer, -100)[:, 1:]
     return -flag_gems.linear_cross_entropy(hidden, model.lm_head.weight, labels, reduction="none")

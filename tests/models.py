@@ -96,7 +96,7 @@ def errors(model, ids, context=torch.enable_grad, ours=None, **inputs):
     """Our relative error against fp64 in each of `step`'s results, and stock PyTorch's."""
     twin = copy.deepcopy(model).double()
     if hasattr(twin.config, "num_experts") or hasattr(twin.config, "num_local_experts"):
-        twin.set_experts_implementation("eager")  # The grouped product has no fp64.
+        twin.set_experts_implementation("eager")  # The grouped matmul has no fp64.
     # transformers casts logits to fp32, which would put stock's rounding of the loss into the truth.
     wide_loss = mock.patch.object(torch.Tensor, "float", torch.Tensor.double)(LOSS_MAPPING["ForCausalLM"])
     with mock.patch.dict(LOSS_MAPPING, ForCausalLM=wide_loss):

@@ -28,7 +28,7 @@ from tests.harness import (
 sdpa = F.scaled_dot_product_attention
 ALL_THREE = ["attention", "attention_grad_q", "attention_grad_kv"]
 SMALL_TILE = {"owned": 32, "walked": 16, "warps": 4}
-# The weights are rounded once before each second product, and so is the result.
+# The weights are rounded once before each second matmul, and so is the result.
 ROUNDINGS = 2.0
 
 
@@ -67,7 +67,7 @@ def test_default_tiles_are_accurate_with_gradients(dtype, form, is_causal):
 
 @pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (72, 40), (64, 128)])
-def test_products_over_chunks_of_the_head_are_accurate(is_causal, dim, v_dim):
+def test_matmuls_over_chunks_of_the_head_are_accurate(is_causal, dim, v_dim):
     inputs = qkv(Tensors(), 37, 50, dim, v_dim=v_dim, kv_heads=1, batch=2)
     forced = {**SMALL_TILE, "chunk": 32, "wide": is_causal}
     ran = check_attention(*inputs, form="sm_80", forced=forced, is_causal=is_causal, enable_gqa=True)

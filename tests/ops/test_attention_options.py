@@ -164,7 +164,7 @@ def test_a_window_makes_every_kernels_work_linear_in_length(monkeypatch):
             with_gradients(functools.partial(attend, window=(16, 16)), *inputs)
         return len(products)
 
-    # Nine products for each of the three tiles in a row, less two corners.
+    # Nine matmuls for each of the three tiles in a row, less two corners.
     assert [count(64), count(128)] == [9 * (3 * 4 - 2), 9 * (3 * 8 - 2)]
 
 

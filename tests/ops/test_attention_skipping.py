@@ -101,7 +101,7 @@ def test_the_work_is_that_of_the_tiles_that_a_mask_leaves():
     tiles = torch.tensor([[1, 0, 0, 1], [1, 1, 0, 0], [0, 0, 1, 0], [0, 1, 1, 0]]).bool()
     mask = tiles.repeat_interleave(16, 0).repeat_interleave(16, 1)
     inputs = qkv(64, 64, batch=1, heads=1, kv_heads=1)
-    # Two products forward, three for q's gradient and four for those of k and v.
+    # Two matmuls forward, three for q's gradient and four for those of k and v.
     assert multiply_adds(masked, *inputs, mask, **SMALL) == 7 * 9 * 16**3
 
 

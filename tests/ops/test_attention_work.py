@@ -1,4 +1,4 @@
-"""Attention wastes no products and leaves no multiprocessor idle, by counts. None of this is a timing."""
+"""Attention wastes no matmuls and leaves no multiprocessor idle, by counts. None of this is a timing."""
 
 import heapq
 from dataclasses import replace
@@ -44,14 +44,14 @@ def backward_plan(batch, length=2048, heads=32, kv_heads=8, dim=128, conditions=
     ("dim", "forced", "products"),
     [(80, {}, 7), (96, {}, 7), (192, {}, 8), (256, {}, 8), (64, {"atomics": True}, 5)],
 )
-def test_products_cover_only_the_features_that_are_there(dim, forced, products):
+def test_matmuls_cover_only_the_features_that_are_there(dim, forced, products):
     inputs = qkv(Tensors(torch.bfloat16), 128, 128, dim, heads=1)
     with running_as("sm_90", **forced) as ran, counting_multiply_adds() as counts:
         out = F.scaled_dot_product_attention(*inputs)
         assert sum(counts) == 2 * 128 * 128 * dim
         counts.clear()
         out.backward(torch.ones_like(out))
-    # A product whose result no store needs is not compiled, but the interpreter runs it.
+    # A matmul whose result no store needs is not compiled, but the interpreter runs it.
     unused = sum(launch.arguments.get("grad_k", 0) is None for launch in ran.launches)
     assert sum(counts) == (products + unused) * 128 * 128 * dim
 

@@ -102,7 +102,7 @@ def test_nan_reaches_only_the_windows_that_hold_it(groups):
     torch.testing.assert_close(got, F.conv2d(x, weight, padding=1, groups=groups), equal_nan=True)
 
 
-def test_the_tf32_setting_of_matrix_products_does_not_round_a_convolution(request):
+def test_the_tf32_setting_of_matmuls_does_not_round_a_convolution(request):
     x, eye = torch.full((1, 16, 4), 1 + 2**-13, device=DEVICE), torch.eye(16, device=DEVICE)[..., None]
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high")

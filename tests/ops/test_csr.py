@@ -165,7 +165,7 @@ def test_the_overloads_follow_selections_and_disable_restores_them():
     assert tables() == before
 
 
-def test_auto_leaves_an_unmeasured_product_to_pytorch():
+def test_auto_leaves_an_unmeasured_matmul_to_pytorch():
     op, target = ALL_OPS["csr_mm"], named_target("sm_90")
     args, conditions = list(op.cases(torch.float32))[-1].args, Conditions(target)
     plan = make_plan(op, args, {}, conditions)

@@ -143,7 +143,7 @@ def test_cross_entropy_of_few_labels(every, reduction):
 
 
 @interpreter_only
-def test_a_quarter_of_the_labels_takes_a_quarter_of_the_products():
+def test_a_quarter_of_the_labels_takes_a_quarter_of_the_matmuls():
     def multiply_adds(every):
         with running_as("sm_90"), counting_multiply_adds() as counts:
             with_gradients(flag_gems.linear_cross_entropy, *labelled(every))

@@ -58,7 +58,7 @@ def tf32():
 
 
 @every_form
-def test_tf32_products_do_not_shrink(form, tf32):
+def test_tf32_matmuls_do_not_shrink(form, tf32):
     """Truncated operands lose 0.07% of every product."""
     draw = Tensors()
     a, b = draw(96, 256).abs(), draw(256, 96).abs()

@@ -245,7 +245,7 @@ def hopper_variant(m, n, k):
     return make_plan(ops.mm_op, (a, b), {}, Conditions(named_target("sm_90"))).choice.variant
 
 
-def test_a_large_product_takes_the_persistent_tma_loop():
+def test_a_large_matmul_takes_the_persistent_tma_loop():
     variant = hopper_variant(8192, 8192, 8192)
     assert (variant.block_m, variant.block_n, variant.tma, variant.persistent) == (128, 256, True, True)
 
@@ -324,7 +324,7 @@ def test_gpt2s_odd_vocabulary_keeps_the_large_tile():
 
 @every_dtype
 @pytest.mark.parametrize(("m", "k", "n"), [(4, 4, 4), (3, 3, 1), (1, 8, 5)])
-def test_a_program_takes_many_tiny_products(dtype, m, k, n):
+def test_a_program_takes_many_tiny_matmuls(dtype, m, k, n):
     r = Tensors(dtype)
     inputs = r(m, n), matrix(r, m, k, "t", 1100, grad=True), r(1100, k, n, grad=True)
     ran = check(lambda *operands: torch.baddbmm(*operands, alpha=0.5, beta=2), *inputs, form="sm_90")

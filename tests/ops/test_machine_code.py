@@ -49,7 +49,7 @@ def assert_asynchronous(code):
         ("bmm", "experts"),
     ],
 )
-def test_large_products_use_warpgroups_and_the_copy_engine_both_ways(op, label):
+def test_large_matmuls_use_warpgroups_and_the_copy_engine_both_ways(op, label):
     (code,) = sound_code(op, label)
     assert_asynchronous(code)
     assert code.tma_stores
@@ -57,11 +57,11 @@ def test_large_products_use_warpgroups_and_the_copy_engine_both_ways(op, label):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_taking_the_log_sums_leaves_the_products_overlapped(dtype):
+def test_taking_the_log_sums_leaves_the_matmuls_overlapped(dtype):
     assert_asynchronous(sound_code("project_logits", "vocabulary 128256", dtype)[0])
 
 
-def test_a_long_product_is_split_and_summed_with_wide_accesses():
+def test_a_long_matmul_is_split_and_summed_with_wide_accesses():
     product, total = sound_code("mm", "long k")
     assert_asynchronous(product)
     assert list(total.loads) == list(total.stores) == [128]

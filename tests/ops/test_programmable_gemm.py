@@ -92,7 +92,7 @@ def test_any_shape_layout_and_dtype():
         check_named(name, a, b, bias, form=rng.choice([None, "sm_90"]), wide=seed % 2, roundings=2)
 
 
-def test_the_activation_follows_the_sum_of_a_split_product():
+def test_the_activation_follows_the_sum_of_a_split_matmul():
     r = Tensors()
     config = {"block_m": 16, "block_n": 32, "block_k": 16, "stages": 2, "splits": 3}
     witness = check_named("gelu", r(20, 100, grad=True), r(100, 40, scale=0.1), r(40), config)

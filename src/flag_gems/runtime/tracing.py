@@ -119,7 +119,7 @@ def is_autocasting(x: Tensor) -> bool:
 
 
 def autocast(*tensors: Any) -> Sequence[Any]:
-    """Casts as autocast does for a matrix product."""
+    """Casts as autocast does for a matmul."""
     if not is_autocasting(tensors[0]):
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)

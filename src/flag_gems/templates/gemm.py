@@ -42,7 +42,7 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Variation:
-    """How a product departs from the plain one, beyond its epilogue."""
+    """How a matmul departs from the plain one, beyond its epilogue."""
 
     name: str = ""
     """Keeps its shape classes apart."""
@@ -97,7 +97,7 @@ def multiply(
         copied = [not (describable(_stored(x)) if variant.tma else _vectorised(x)) for x in (a, b)]
         a, b = (_repacked(ctx, x) if is_copied else x for x, is_copied in zip((a, b), copied, strict=True))
         problem = gemm_tiles.repacked(problem, ctx.target)
-    require(variant.splits == 1 or not problem.unsplit, "this product cannot split k")
+    require(variant.splits == 1 or not problem.unsplit, "this matmul cannot split k")
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
     ctx.why_slower = gemm_tiles.why_slower(problem, ctx.target) or ctx.why_slower
     if variant.splits == 1:

@@ -14,7 +14,7 @@ from flag_gems.templates.tile_kernels import (
     tile_pointers,
 )
 
-# One step of a matrix product.
+# One step of a matmul.
 #
 # PRECISION is `tl.dot`'s; "fp8", "fp8_fast" or "int8" for those operands; or "fp64" or "int64" for sums made
 # without `tl.dot`.
@@ -163,7 +163,7 @@ def _store_halves(c, tile, row, col, m, n, c_row, c_col, ADDS: tl.constexpr, IND
     for side in tl.static_range(2):
         pointers = tile_pointers(c, row, col + side * COLS, c_row, c_col, ROWS, COLS, INDEX)
         inside = tile_mask(row, col + side * COLS, m, n, ROWS, COLS)
-        if ADDS:  # Nothing waits for the sum, so the next tile's products overlap it.
+        if ADDS:  # Nothing waits for the sum, so the next tile's matmuls overlap it.
             tl.atomic_add(pointers, right if side else left, inside, sem="relaxed")
         else:
             tl.store(pointers, right if side else left, inside)

@@ -210,7 +210,7 @@ def _tiles(problem: Problem, target: Target) -> dict[GemmVariant, float]:
     narrow = problem.two_sums or (target.has_vector_buffer and bool(problem.variation))
 
     def adapted(tile: GemmVariant) -> GemmVariant:
-        """To take as many registers, and as many bytes of a step, as it does in a plain 16-bit product."""
+        """To take as many registers, and as many bytes of a step, as it does in a plain 16-bit matmul."""
         block_k = min(2 * tile.block_k, _BYTE_DEPTH) if problem.itemsize == 1 else tile.block_k
         return replace(tile, block_n=tile.block_n // (1 + narrow), block_k=block_k)
 
@@ -246,7 +246,7 @@ def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     if problem.vectorised and not tma and _transposes_tf32(problem, target):
         stages = 1  # A pipeline would transpose as it copies, four bytes at a time.
     has_room = not (problem.widens and (problem.loads_tile or problem.itemsize == 1))
-    # In a flattened loop with two products, ptxas waits after every matrix instruction.
+    # In a flattened loop with two matmuls, ptxas waits after every matrix instruction.
     persistent = (tma and has_room and not problem.gated) or target.has_vector_buffer
     return replace(
         tile, stages=stages, tma=tma, persistent=persistent, halve_store=tma and problem.loads_tile

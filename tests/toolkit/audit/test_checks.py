@@ -51,7 +51,7 @@ def test_a_loop_that_carries_more_than_the_registers_hold_spills(target):
 @pytest.mark.parametrize(
     ("target", "mnemonic"), [(SM_80, "HMMA"), (SM_90, "HGMMA"), (SM_100, "UTCHMMA"), (GFX942, "v_mfma")]
 )
-def test_a_plain_product_uses_the_chips_matrix_instruction(target, mnemonic):
+def test_a_plain_matmul_uses_the_chips_matrix_instruction(target, mnemonic):
     inspection = inspect_launch(multiplying(target), target)
     assert inspection.findings == ()
     assert list(inspection.code.matrix) == [mnemonic]
@@ -73,12 +73,12 @@ def test_half_precision_multiplied_as_fp32_is_found(target):
     assert failed(multiplying(target, "widened", m=32), target) == {"matrix"}
 
 
-def test_a_call_among_warpgroup_products_serialises_them():
+def test_a_call_among_warpgroup_matmuls_serialises_them():
     assert failed(multiplying(SM_90, stages=3), SM_90) == set()
     assert "serialised" in failed(multiplying(SM_90, "prints", stages=3), SM_90)
 
 
-def test_one_instruction_a_product_is_not_taken_for_serialisation():
+def test_one_instruction_a_matmul_is_not_taken_for_serialisation():
     assert failed(multiplying(SM_90, k=16), SM_90) == set()
 
 

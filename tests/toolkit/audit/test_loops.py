@@ -21,7 +21,7 @@ def test_a_loop_that_only_repeats_the_main_loop_is_not_hot():
     assert hot(*listing) == ["HGMMA"]
 
 
-def test_an_outer_loop_with_products_of_its_own_is_hot_too():
+def test_an_outer_loop_with_matmuls_of_its_own_is_hot_too():
     listing = (".L_0:", "LDL", ".L_1:", "LDG", "@P0 BRA `(.L_1)", "HGMMA", "@P1 BRA `(.L_0)", "STL", "EXIT")
     assert hot(*listing) == ["LDL", "LDG", "HGMMA"]
 
@@ -41,7 +41,7 @@ def test_a_loop_is_found_behind_one_that_is_left_by_a_call():
     assert found == ["LDG", "CALL.REL.NOINC", "LDL", "HGMMA"]
 
 
-def test_nothing_is_excused_if_a_product_seems_out_of_reach():
+def test_nothing_is_excused_if_a_matmul_seems_out_of_reach():
     assert "STL" in hot("STL", ".L_0:", "LDG", "@P0 BRA `(.L_0)", "EXIT", "HGMMA")
 
 

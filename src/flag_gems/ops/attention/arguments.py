@@ -112,7 +112,7 @@ def shared_by_all(
         "queries": q.shape[2],
         "keys": call.keys,
         "CHUNK": variant.chunk or None,
-        # Three TF32 products are as exact as one in fp32, and are what PyTorch's own fused kernel uses.
+        # Three TF32 matmuls are as exact as one in fp32, and are what PyTorch's own fused kernel uses.
         "PRECISION": ctx.dot_precision(q.dtype, exact="tf32x3"),
         "INDEX": index,
     }

@@ -5,7 +5,7 @@
     grad_q = scale * ds @ k    grad_k = scale * ds^T @ q
 
 Each kernel recomputes p and owns all that it writes, so every run gives the same bits. The exception is the
-variant in which `attention_grad_kv` adds into grad_q, and so spares two of the seven products.
+variant in which `attention_grad_kv` adds into grad_q, and so spares two of the seven matmuls.
 """
 
 from typing import Any
@@ -227,7 +227,7 @@ def attention_grad_kv(
     """A program owns BLOCK_K keys, and sums over the queries of the heads that read them, or of one of
     `shares` of those heads. The results have a head for each share. Either of them may be left out.
 
-    Its tiles are transposed, keys by queries, so that they feed the next product straight from registers.
+    Its tiles are transposed, keys by queries, so that they feed the next matmul straight from registers.
     Rows past the last key hold garbage that reaches no other row and is not stored.
     """
     tiles = count_tiles(keys, packing.sequences, BLOCK_K)
@@ -292,7 +292,7 @@ def attention_grad_kv(
             scores = row_products(key, key_tail, query, query_tail, k.TAIL, PRECISION)
             dp = row_products(value, value_tail, upstream, upstream_tail, v.TAIL, PRECISION)
         else:
-            # In the forward pass's order: three TF32 products round otherwise when their operands swap.
+            # In the forward pass's order: three TF32 matmuls round otherwise when their operands swap.
             scores = tl.trans(
                 chunked_product(
                     batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, read,
@@ -324,7 +324,7 @@ def attention_grad_kv(
             peak = _load_stat(stats, stats_row, plane + 2, stats_first + row, BLOCK_Q, INDEX)
         p = weights(scores, peak, log_sum, scoring)
         # Branches, where the other kernels have a second loop: that would not fit in the registers.
-        # They act on p because Ascend's compiler cannot pass a product's own result through a branch.
+        # They act on p because Ascend's compiler cannot pass a matmul's own result through a branch.
         if window.CAUSAL:
             if row + reach < col + BLOCK_K - 1:
                 p = tl.where(cols <= rows + reach, p, 0.0)

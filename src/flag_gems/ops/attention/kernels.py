@@ -236,7 +236,7 @@ def key_range(
     if MASKED:
         start = begin
         whole = begin
-        # A masked call has keys. Unless ptxas can tell that the loop runs, it serialises the products.
+        # A masked call has keys. Unless ptxas can tell that the loop runs, it serialises the matmuls.
         end = begin + tl.maximum(end - begin, 1)
     return begin, start, whole, end
 

@@ -65,7 +65,7 @@ def forward(
     splits = tiles.key_splits(busy, queries, min(keys, _width(call, keys) + queries), ctx.target)
     if not call.options and variant.chunk:
         ctx.why_slower = "fp32 without TF32 needs small tiles"
-    ctx.flops += _products(call) * (q.shape[3] + v.shape[3])
+    ctx.flops += _matmul_flops(call) * (q.shape[3] + v.shape[3])
 
     parts, part_rows = out, rows
     if splits > 1:
@@ -133,7 +133,7 @@ def backward(
     call, out = _prepared(ctx, call), with_contiguous_rows(ctx, out)
     q, k, v = call.q, call.k, call.v
     variant = _choose(ctx, call, grad=grad, needs_scores=bool(grads.mask or grads.slopes))
-    ctx.flops += _products(call) * (3 * q.shape[3] + 2 * v.shape[3])
+    ctx.flops += _matmul_flops(call) * (3 * q.shape[3] + 2 * v.shape[3])
     if call.sequences:  # A longer step would read the next sequence's statistics.
         variant = replace(variant, walked=min(variant.walked, variant.owned))
     side = max(variant.owned, variant.walked)
@@ -294,8 +294,8 @@ def _width(call: Call, keys: int) -> int:
     return keys if call.left is None or call.right is None else call.left + call.right + 1
 
 
-def _products(call: Call) -> int:
-    """Operations for each feature of one product with the scores. Packed sequences count as equally long."""
+def _matmul_flops(call: Call) -> int:
+    """Operations for each feature of one matmul with the scores. Packed sequences count as equally long."""
     batch, heads, queries, _ = call.q.shape
     keys, offset = call.keys, call.offset
     if call.sequences:
@@ -316,7 +316,7 @@ def _products(call: Call) -> int:
 def skips_many_tiles(call: Call) -> bool:
     """Enough to outweigh a vendor's better kernel. Each query may meet a tile's worth of hidden keys."""
     batch, heads, queries, _ = call.q.shape
-    seen = _products(call) // 2 + batch * heads * queries * _EDGE_KEYS
+    seen = _matmul_flops(call) // 2 + batch * heads * queries * _EDGE_KEYS
     return seen <= _MOST_TILES_KEPT * batch * heads * queries * call.keys
 
 

@@ -40,7 +40,7 @@ def fp8_attention_op(
     v_descale: TensorSpec,
     out: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec]:
-    """As `varlen_attention`. The cache is widened on the chip, so the products have q's precision."""
+    """As `varlen_attention`. The cache is widened on the chip, so the matmuls have q's precision."""
     sequences = packing.sequences_of(ctx, q_starts, k_lengths, table, most_queries, most_keys)
     options = {"slopes": slopes, "sinks": sinks, "left": left, "right": right, "softcap": softcap}
     call = packing.call_of(

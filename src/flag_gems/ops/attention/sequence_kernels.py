@@ -60,7 +60,7 @@ def check_sequences(
     q_starts, k_starts, k_lengths, table, sequences, queries, keys, pages, left, width, table_row,
     first_program, PAGE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Reports what the attention kernels clamp. An assertion there would serialise their products.
+    """Reports what the attention kernels clamp. An assertion there would serialise their matmuls.
 
     A program owns ROWS sequences and, if there is a table, COLS of its columns.
     """

@@ -18,13 +18,13 @@ class AttentionVariant:
     warps: int
     tma: bool = False
     chunk: int = 0
-    """Features that a product over the head size reads at a time; with 0 the owned rows stay on the chip."""
+    """Features that a matmul over the head size reads at a time; with 0 the owned rows stay on the chip."""
     apart: bool = False
     """Whether the gradients of k and v get a launch each. One program has no registers for both."""
     shares: int = 0
     """How many programs share the heads that read a tile of keys; with 0 as many as fill the chip."""
     atomics: bool = False
-    """Whether grad_q is added up by the programs that own keys: five products, in no fixed order."""
+    """Whether grad_q is added up by the programs that own keys: five matmuls, in no fixed order."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Problem:
     queries: int
     keys: int
     dim: int
-    """The larger of the two head sizes, as the products pad it."""
+    """The larger of the two head sizes, as the matmuls pad it."""
     least_dim: int
     itemsize: int
     exact: bool
@@ -109,7 +109,7 @@ _SMALL_TILES = {
     128: (_V(32, 32, 2, 4), _V(32, 16, 2, 8)),
     256: (_V(32, 16, 1, 8), _V(16, 16, 1, 8)),
 }
-# Exact fp32 products hold each operand twice, as a rounded part and a remainder.
+# Exact fp32 matmuls hold each operand twice, as a rounded part and a remainder.
 _CHUNKED_TILES = {
     64: (_V(64, 32, 2, 4, chunk=32), _V(32, 32, 2, 8, chunk=32)),
     128: (_V(32, 32, 2, 8, chunk=32), _V(32, 16, 2, 8, chunk=32)),

@@ -1,4 +1,4 @@
-"""Convolutions and their gradients, as implicit matrix products."""
+"""Convolutions and their gradients, as implicit matmuls."""
 
 from flag_gems.runtime.on_demand import submodules
 

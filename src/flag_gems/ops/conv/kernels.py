@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""A `launches.Correlation` and its weight's gradient, as products with an implicit matrix of patches.
+"""A `launches.Correlation` and its weight's gradient, as matmuls with an implicit matrix of patches.
 
 The matrix has a row for each position (n, d, h, w) of the result y, and a column for each tap and channel of
 the source x. A block of columns holds CHANNELS channels of as many taps as fill it.

@@ -102,7 +102,7 @@ def _every(x: TensorSpec, dim: int, first: int, step: int) -> TensorSpec:
     return x.view(shape, strides, first * x.strides[dim])
 
 
-# Chooses the tile of a convolution's matrix product. The sizes are cautious guesses, not measurements.
+# Chooses the tile of a convolution's matmul. The sizes are cautious guesses, not measurements.
 
 VECTOR = 16
 """Triton widens an access only when it knows that sizes and strides are multiples of this."""
@@ -119,7 +119,7 @@ class Tile:
     stages: int = 1
 
 
-def product_tile(m: int, n: int, k: int, dtype: torch.dtype, vectorised: bool, target: Target) -> Tile:
+def matmul_tile(m: int, n: int, k: int, dtype: torch.dtype, vectorised: bool, target: Target) -> Tile:
     if dtype not in FLOATS:
         return Tile(*plain_tile(m, n, k, target))
     if target.sizes_tiles_per_call:
@@ -188,12 +188,12 @@ def correlate_back(ctx: Context, job: Correlation, bias: TensorSpec | None) -> N
 
 def weight_gradient(ctx: Context, job: Correlation) -> None:
     """Writes `job.weight`, for a `job.result` that holds a gradient. Parts are added in a fixed order."""
-    plan_parts = _depthwise_parts if job.inputs == 1 and _is_narrow(job.weight) else _product_parts
+    plan_parts = _depthwise_parts if job.inputs == 1 and _is_narrow(job.weight) else _matmul_parts
     sum_into(ctx, plan_parts(ctx, job), (0,), job.weight.unsqueeze(0))
 
 
 def _is_narrow(weight: TensorSpec) -> bool:
-    """Depthwise, or nearly: a tile of a product would be almost all padding."""
+    """Depthwise, or nearly: a tile of a matmul would be almost all padding."""
     groups, outputs, inputs = weight.shape[:3]
     return groups > 1 and min(outputs, inputs) == 1 and max(outputs, inputs) <= _NARROW
 
@@ -204,7 +204,7 @@ def _is_vectorised(x: TensorSpec, dim: int = 2) -> bool:
 
 
 def _vectorised(ctx: Context, x: TensorSpec, order: tuple[int, ...], dim: int = 2) -> TensorSpec:
-    """Copied into `order` if that allows wide loads along `dim`, which a product repeats many times."""
+    """Copied into `order` if that allows wide loads along `dim`, which a matmul repeats many times."""
     if _is_vectorised(x, dim) or x.shape[dim] % VECTOR:
         return x
     return copy(ctx, x, ctx.empty(x.shape, x.dtype, order))
@@ -226,7 +226,7 @@ def _launch(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
         return
     vectorised = _is_vectorised(job.source) and _is_vectorised(job.weight)
     depth = job.inputs * job.taps
-    tile = product_tile(job.positions, job.outputs, depth, job.source.dtype, vectorised, ctx.target)
+    tile = matmul_tile(job.positions, job.outputs, depth, job.source.dtype, vectorised, ctx.target)
     ctx.launch(
         kernels.correlate,
         job.groups * ceil_div(job.positions, tile.m) * ceil_div(job.outputs, tile.n),
@@ -265,11 +265,11 @@ def _launch_directly(ctx: Context, job: Correlation, bias: TensorSpec | None) ->
     )
 
 
-def _product_parts(ctx: Context, job: Correlation) -> TensorSpec:
+def _matmul_parts(ctx: Context, job: Correlation) -> TensorSpec:
     source, grad = (_vectorised(ctx, x, _CHANNELS_LAST) for x in (job.source, job.result))
     vectorised = _is_vectorised(source) and _is_vectorised(grad)
     width = job.inputs * job.taps
-    tile = product_tile(job.outputs, width, job.positions, source.dtype, vectorised, ctx.target)
+    tile = matmul_tile(job.outputs, width, job.positions, source.dtype, vectorised, ctx.target)
     tiles_n = column_blocks(job.inputs, job.taps, tile.n)
     count = job.groups * ceil_div(job.outputs, tile.m) * tiles_n
     job = replace(job, source=source, result=grad)
@@ -338,6 +338,6 @@ def _arguments(ctx: Context, job: Correlation, tile: Tile) -> dict[str, Any]:
 
 
 def _precision(ctx: Context, dtype: torch.dtype) -> str:
-    """Never plain TF32: the setting that plans are keyed by is for matrix products, not for convolutions."""
+    """Never plain TF32: the setting that plans are keyed by is for matmuls, not for convolutions."""
     split = dtype == torch.float32 and "tf32x3" in ctx.target.dot_precisions
     return PLAIN_PRECISIONS.get(sum_dtype(dtype), "tf32x3" if split else "ieee")

@@ -1,4 +1,4 @@
-"""Matrix products: plain, grouped, and with an epilogue."""
+"""Matmuls: plain, grouped, and with an epilogue."""
 
 from flag_gems.runtime.on_demand import submodules
 

@@ -1,4 +1,4 @@
-"""Matrix products are timed beside the vendor's BLAS."""
+"""Matmuls are timed beside the vendor's BLAS."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def _nonempty_groups(work: Work, a: TensorSpec, b: TensorSpec, offsets: Any = No
 
 
 def _separate_gate(x: torch.Tensor, gate: Any, up: Any, gate_bias: Any, up_bias: Any, activation: str) -> Any:
-    """What an MLP runs when it is not fused, and so what a table must have the fused product ahead of."""
+    """What an MLP runs when it is not fused, and so what a table must have the fused matmul ahead of."""
     return calls.run(OPS["gated"], F.linear(x, gate, gate_bias), F.linear(x, up, up_bias), activation)
 
 

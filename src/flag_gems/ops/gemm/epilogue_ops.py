@@ -1,4 +1,4 @@
-"""Products with an epilogue: one of ours by name, a gate, or the caller's own."""
+"""Matmuls with an epilogue: one of ours by name, a gate, or the caller's own."""
 
 import inspect
 import math
@@ -67,7 +67,7 @@ def from_text(text: str | None) -> dict[str, int] | None:
     return {name: int(value) for name, value in (field.split("=") for field in text.split())}
 
 
-# Products with a named epilogue, in PyTorch.
+# Matmuls with a named epilogue, in PyTorch.
 
 
 def gemm_reference(
@@ -116,7 +116,7 @@ def gated_gemm_reference(
     )
 
 
-# Products with a named epilogue, and the gated product of two weights.
+# Matmuls with a named epilogue, and the gated matmul of two weights.
 
 _ACTIVATIONS = {"relu": relu, "gelu": gelu, "silu": silu}
 _GATES = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
@@ -160,7 +160,7 @@ def gemm_op(
     config: str | None,
 ) -> tuple[TensorSpec, TensorSpec | None]:
     """The result and, with `keep`, a @ b + bias. "swiglu" takes the gate from b's first half of columns."""
-    m, n = require_product(ctx, a, b, bias, out_dtype)
+    m, n = require_matmul(ctx, a, b, bias, out_dtype)
     ctx.require_dtypes(FLOATS, residual)
     kept = ctx.empty((m, n), a.dtype) if keep else None
     if activation == "swiglu":
@@ -245,7 +245,7 @@ def gated_gemm(
     return out
 
 
-def require_product(
+def require_matmul(
     ctx: Context, a: TensorSpec, b: TensorSpec, bias: TensorSpec | None, out_dtype: torch.dtype
 ) -> tuple[int, int]:
     """The shape of a @ b."""
@@ -341,7 +341,7 @@ def _declared(function: Any, floats: tuple[bool, ...]) -> Op:
         config: str | None,
         *values: Any,
     ) -> TensorSpec:
-        out = ctx.empty(require_product(ctx, a, b, bias, out_dtype), out_dtype)
+        out = ctx.empty(require_matmul(ctx, a, b, bias, out_dtype), out_dtype)
         tensors = [value for value in values if isinstance(value, TensorSpec)]
         variation = Variation(
             name="custom",
@@ -357,7 +357,7 @@ def _declared(function: Any, floats: tuple[bool, ...]) -> Op:
     return replace(gemm_op, providers=[Provider("flag_gems", plan)], runtime_scalars=scalars)
 
 
-# A matrix product with an epilogue: one of ours by name, or the caller's own.
+# A matmul with an epilogue: one of ours by name, or the caller's own.
 
 _NAMES = ("relu", "gelu", "silu", "swiglu", "residual")
 

@@ -1,4 +1,4 @@
-"""`_grouped_mm`: a product for each group, whose sizes only the device knows."""
+"""`_grouped_mm`: a matmul for each group, whose sizes only the device knows."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""ATen's matrix products."""
+"""ATen's matmuls."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def mm_op(
     *,
     out: TensorSpec | None = None,
 ) -> TensorSpec:
-    return _product(ctx, 2, a, b, out, out_dtype)
+    return _plan_matmul(ctx, 2, a, b, out, out_dtype)
 
 
 @declare(
@@ -55,7 +55,7 @@ def bmm_op(
     *,
     out: TensorSpec | None = None,
 ) -> TensorSpec:
-    return _product(ctx, 3, a, b, out, out_dtype)
+    return _plan_matmul(ctx, 3, a, b, out, out_dtype)
 
 
 @declare(
@@ -77,7 +77,7 @@ def addmm_op(
     alpha: Factor = 1,
     out: TensorSpec | None = None,
 ) -> TensorSpec:
-    return _product(ctx, 2, a, b, out, out_dtype, bias, beta, alpha)
+    return _plan_matmul(ctx, 2, a, b, out, out_dtype, bias, beta, alpha)
 
 
 @declare(
@@ -98,10 +98,10 @@ def baddbmm_op(
     alpha: Factor = 1,
     out: TensorSpec | None = None,
 ) -> TensorSpec:
-    return _product(ctx, 3, a, b, out, None, bias, beta, alpha)
+    return _plan_matmul(ctx, 3, a, b, out, None, bias, beta, alpha)
 
 
-def _product(
+def _plan_matmul(
     ctx: Context,
     rank: int,
     a: TensorSpec,
@@ -149,30 +149,30 @@ def _product(
     return out
 
 
-# Matrix products that run on Triton whether or not `enable()` was called.
+# Matmuls that run on Triton whether or not `enable()` was called.
 
 
 @mm_op.public
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    return _direct_product(mm_op, (a, b), {})
+    return _direct_matmul(mm_op, (a, b), {})
 
 
 @bmm_op.public
 def bmm(A: Tensor, B: Tensor) -> Tensor:
-    return _direct_product(bmm_op, (A, B), {})
+    return _direct_matmul(bmm_op, (A, B), {})
 
 
 @addmm_op.public
 def addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _direct_product(addmm_op, (bias, mat1, mat2), {"beta": beta, "alpha": alpha})
+    return _direct_matmul(addmm_op, (bias, mat1, mat2), {"beta": beta, "alpha": alpha})
 
 
 @baddbmm_op.public
 def baddbmm(bias: Tensor, A: Tensor, B: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _direct_product(baddbmm_op, (bias, A, B), {"beta": beta, "alpha": alpha})
+    return _direct_matmul(baddbmm_op, (bias, A, B), {"beta": beta, "alpha": alpha})
 
 
-def _direct_product(op: Op, tensors: Any, factors: dict[str, float]) -> Tensor:
+def _direct_matmul(op: Op, tensors: Any, factors: dict[str, float]) -> Tensor:
     tensors = autocast(*tensors)
     reason = obstacle(tensors) or ("it is being traced" if is_traced(tensors[0]) else None)
     # While the op is patched, the fallback comes back through ATen and is counted there.
@@ -183,12 +183,12 @@ def _direct_product(op: Op, tensors: Any, factors: dict[str, float]) -> Tensor:
     if prepared is None:
         return op.reference(*tensors, **factors)
     if needs_grad(tensors):
-        return _Product.apply(prepared, factors, *tensors)
+        return _Matmul.apply(prepared, factors, *tensors)
     program, slots = prepared
     return program(slots)
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prepared: Any, factors: dict[str, float], *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors[-2:])

@@ -1,4 +1,4 @@
-"""Plans a batch of tiny products, such as a point cloud's transforms, with many to a program."""
+"""Plans a batch of tiny matmuls, such as a point cloud's transforms, with many to a program."""
 
 from typing import Any
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Batches of products so small that one would leave nearly all of a matrix unit's tile empty."""
+"""Batches of matmuls so small that one would leave nearly all of a matrix unit's tile empty."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Matrix products at real models' shapes."""
+"""Matmuls at real models' shapes."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import torch
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
-# Matrix products at real models' shapes.
+# Matmuls at real models' shapes.
 
 dense = TensorSpec.dense
 
@@ -76,7 +76,7 @@ def baddbmm(dtype: torch.dtype) -> Iterator[Case]:
     yield Case("alibi scores", (dense((64, 1, 1024), dtype), q, k), {"alpha": 128**-0.5})
 
 
-# Products with an epilogue, in Llama-3-8B's MLP and BERT's.
+# Matmuls with an epilogue, in Llama-3-8B's MLP and BERT's.
 
 
 def _sizes(tiny: bool) -> tuple[int, int, int]:

@@ -125,7 +125,7 @@ def spread_tokens(
     x, rows, places, slots, k, width, x_row, first_program,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Copies each slot's token to its place, for a chip whose products cannot gather."""
+    """Copies each slot's token to its place, for a chip whose matmuls cannot gather."""
     slot, col = lanes(first_program, width, ROWS, COLS, INDEX)
     place = tl.load(places + slot, slot < slots, other=-1).to(INDEX)[:, None]
     moved = (place >= 0) & (col < width)

@@ -1,4 +1,4 @@
-"""Products of a CSR matrix, and of weights that keep two elements of every four."""
+"""Matmuls of a CSR matrix, and of weights that keep two elements of every four."""
 
 from flag_gems.runtime.on_demand import submodules
 

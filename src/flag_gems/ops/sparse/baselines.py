@@ -1,4 +1,4 @@
-"""CSR products are timed beside PyTorch's own, and a 2:4 product beside the dense one."""
+"""CSR matmuls are timed beside PyTorch's own, and a 2:4 matmul beside the dense one."""
 
 import functools
 import warnings
@@ -32,14 +32,14 @@ def _skewed_graph(
     columns.copy_(rank * gap + torch.randint_like(gap, depth) % gap)
 
 
-def _sparse_product(matrix: Tensor, dense: Tensor, bias: Tensor | None, beta: float, alpha: float) -> Tensor:
+def _sparse_matmul(matrix: Tensor, dense: Tensor, bias: Tensor | None, beta: float, alpha: float) -> Tensor:
     if bias is None:
         return matrix @ dense
     return (torch.addmv if dense.ndim == 1 else torch.addmm)(bias, matrix, dense, beta=beta, alpha=alpha)
 
 
 def _bind_matrix(
-    product: Implementation,
+    matmul: Implementation,
     values: Tensor,
     starts: Tensor,
     columns: Tensor,
@@ -58,13 +58,13 @@ def _bind_matrix(
         matrix = torch.sparse_csr_tensor(
             starts, columns, values, (len(starts) - 1, depth), check_invariants=True
         )
-    return functools.partial(product, matrix, dense, bias, beta, alpha)
+    return functools.partial(matmul, matrix, dense, bias, beta, alpha)
 
 
-def _exact_product(*args: Any, **kwargs: Any) -> Tensor:
+def _exact_matmul(*args: Any, **kwargs: Any) -> Tensor:
     """In a half type, cuSPARSE's sum of a long row is several roundings off."""
     args, kwargs = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
-    return _bind_matrix(_sparse_product, *args, **kwargs)()
+    return _bind_matrix(_sparse_matmul, *args, **kwargs)()
 
 
 def _random_positions(values: Tensor, positions: Tensor) -> None:
@@ -80,11 +80,11 @@ def _bind_dense(
 declare_baseline(
     OPS["csr_mm"],
     Baseline(
-        _sparse_product,
+        _sparse_matmul,
         functools.partial(csr_mm, tiny=True),
         make_valid=_skewed_graph,
         bind=_bind_matrix,
-        exact=_exact_product,
+        exact=_exact_matmul,
     ),
 )
 declare_baseline(OPS["pack_2_4"], plain_baseline(OPS["pack_2_4"], times_stock=never))

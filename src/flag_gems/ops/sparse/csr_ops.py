@@ -27,7 +27,7 @@ from flag_gems.templates.sizes import (
     triton_dtype,
 )
 
-# Tiles for a CSR product. They are reasoned from register counts, not measured.
+# Tiles for a CSR matmul. They are reasoned from register counts, not measured.
 
 
 @dataclass(frozen=True)

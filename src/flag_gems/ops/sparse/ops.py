@@ -18,7 +18,7 @@ from flag_gems.templates.gemm_tiles import FEW_ROWS
 from flag_gems.templates.mapping import as_matrix, contiguous, map_elements, with_contiguous_rows
 from flag_gems.templates.sizes import FLOATS, ceil_div, gather_cost, power_of_two
 
-# The sparse products in dense PyTorch ops, which every device and dtype has.
+# The sparse matmuls in dense PyTorch ops, which every device and dtype has.
 
 
 def pack_2_4_reference(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +94,7 @@ def linear_2_4_op(
     epilogue = (
         Epilogue() if bias is None else Epilogue(gemm_kernels.scale_and_add, extra=bias.expand(c.shape))
     )
-    # Past a few rows, each tile of them would unpack the weight again. A vector buffer cannot feed a product.
+    # Past a few rows, each tile of them would unpack the weight again. A vector buffer cannot feed a matmul.
     if a.shape[1] > FEW_ROWS or ctx.target.has_vector_buffer:
         multiply(ctx, a, _unpack(ctx, values, positions).transpose(0, 1).unsqueeze(0), c, epilogue)
     else:

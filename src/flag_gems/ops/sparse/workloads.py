@@ -1,4 +1,4 @@
-"""Sparse products at real models' shapes."""
+"""Sparse matmuls at real models' shapes."""
 
 from collections.abc import Iterator
 

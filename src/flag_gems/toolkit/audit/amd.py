@@ -33,7 +33,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
     listing = list(parse(text[text.index(f"\n{metadata.name}:") :].partition(".Lfunc_end")[0]))
     hot = hot_instructions(listing, _multiplies, _moves)
     resident = min(waves * _SIMDS // metadata.num_warps, target.shared_memory // max(metadata.shared, 1))
-    products = sum(map(_multiplies, listing))
+    matmuls = sum(map(_multiplies, listing))
     return MachineCode(
         registers=registers,
         stack_bytes=stack,
@@ -43,7 +43,7 @@ def read(compiled: Any, target: Target) -> MachineCode:
         tensor_memory_columns=0,
         resident_programs=resident,
         occupancy=resident * metadata.num_warps / (_SIMDS * _WAVES_PER_SIMD),
-        matrix={_MATRIX: products} if products else {},
+        matrix={_MATRIX: matmuls} if matmuls else {},
         serialised=False,
         tma_loads=0,
         tma_stores=0,

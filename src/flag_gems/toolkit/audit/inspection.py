@@ -91,7 +91,7 @@ def check_matrix_units(
             yield Finding("matrix", "16-bit tensors are multiplied as IEEE fp32")
         elif wanted and not code.matrix.keys() & wanted:
             yield Finding(
-                "matrix", f"a {dot.operand} product of {dot.rows} rows needs {wanted[0]}; found {found}"
+                "matrix", f"a {dot.operand} matmul of {dot.rows} rows needs {wanted[0]}; found {found}"
             )
     if code.serialised:
         yield Finding("serialised", f"ptxas waits after every {found}, so none overlaps another")

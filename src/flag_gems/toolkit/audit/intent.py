@@ -95,7 +95,7 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
     )
     tensors = tensor_arguments(launch)
     main = main_tensors(tensors)
-    # A product's tiles follow either dimension; other kernels walk the last.
+    # A matmul's tiles follow either dimension; other kernels walk the last.
     vectorisable = all(_vectorisable(tensor, any_order=bool(dots)) for tensor in main)
     wide = {
         direction

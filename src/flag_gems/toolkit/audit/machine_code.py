@@ -78,7 +78,7 @@ def hot_instructions(listing: Sequence[Instruction], multiplies: Test, moves: Te
     """Those that every step of a hot loop runs; all, if the grid is the only loop that does work.
 
     Work is what `multiplies` matrices or `moves` global memory: waiting on a barrier is a loop too. A working
-    loop is hot unless it leaves all its products to the working loops inside it. What a branch skips is left
+    loop is hot unless it leaves all its matmuls to the working loops inside it. What a branch skips is left
     out, because a persistent GEMM keeps its once-a-tile epilogue inside its main loop.
     """
     blocks = _blocks(listing)

@@ -28,7 +28,7 @@ _RESIDENT = {75: (1024, 16), 86: (1536, 16), 89: (1536, 24), 120: (1536, 24)}
 
 
 def matrix_mnemonics(dot: Dot, target: Target) -> tuple[str, ...]:
-    """The instructions of which this product should use one; none for IEEE fp32."""
+    """The instructions of which this matmul should use one; none for IEEE fp32."""
     arch = int(target.arch or 0)
     if dot.ieee or arch < 80:  # Triton uses no matrix instruction before Ampere.
         return ()
