@@ -182,6 +182,7 @@ def clamped_gated_backward_op(
 def _numbers(
     x: TensorSpec, slope: float, gate_max: float, up_min: float, up_max: float, shift: float
 ) -> list[As]:
+    require(x.dtype.is_floating_point, f"no kernel for {str(x.dtype).removeprefix('torch.')}")
     require(slope != 0 and up_min <= up_max, "the slope is zero or the range is empty")
     # PyTorch compares in x's dtype, so a value can lie on a bound that only rounds to it.
     bounds = (_rounded(bound, x.dtype) for bound in (gate_max, up_min, up_max))
