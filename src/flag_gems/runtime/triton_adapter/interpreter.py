@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, mangle_type
 
 from flag_gems.runtime.triton_adapter import language_lock
 from flag_gems.runtime.triton_adapter.interpreter_repairs import Patch, RepairedBuilder, repairs
@@ -69,6 +69,7 @@ def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _patches() -> list[Patch]:
     """Triton works its patches out again at every helper call, and leaks some. This is them, noted once."""
+    mangle_type(0)  # Its first call imports Gluon, which must not copy the patched language.
     before = {owner: dict(vars(owner)) for owner in _PATCHED_BY_TRITON}
     interpreter._patch_lang(types.SimpleNamespace(__globals__={"core": tl.core, "tl": tl}))
     patches = [
