@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
 from torch.utils import checkpoint
 
 from flag_gems.fusion.swaps import Swap
@@ -29,6 +30,14 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def saves_activations() -> bool:
+    """Under checkpointing or offloading, what is saved soon leaves, so recomputing would gain nothing."""
+    # torch 2.7 cannot say, but a checkpoint's two passes must agree.
+    is_hooked = _top_hooks(False) is not None if _top_hooks else bool(thread.open)
+    return not is_hooked and thread.repeating is None and torch._C._current_graph_task_id() == -1
 
 
 def note(layer: Key, choice: Any) -> None:

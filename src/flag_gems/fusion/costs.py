@@ -62,7 +62,8 @@ def of(graph: fx.Graph) -> Costs:
 def least_elements(x: Tensor | None, stock: Costs, left: Costs, sites: Sequence[Site]) -> int:
     """`x` is the input that was traced, and `left` is what the rewriting left to PyTorch."""
     trains = torch.is_grad_enabled()
-    fused = sum(not site.reason and not _FUSED_ANYWAY.issuperset(dict(site.credits)) for site in sites)
+    calls = (site for site in sites if not (site.reason or site.shares_a_call))
+    fused = sum(not _FUSED_ANYWAY.issuperset(dict(site.credits)) for site in calls)
     added = _CALLS_PER_LAYER[trains] + _CALLS_PER_SITE[trains] * fused
     if x is None or left.other_calls + added <= stock.other_calls:
         return 0

@@ -164,7 +164,7 @@ def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = 
     if loss_fusion.takes_labels(type(model)) and "cross_entropy" in choices.ops_for(model):
         _reach(model, loss_fusion.install(type(model)), pinned)
     is_layer = structure.has_own_code(model) and not structure.holds_layers(model)
-    if is_layer and not structure.mentions(model, _hints()):
+    if is_layer and not _may_have_a_pattern(model):
         return
     for name in _METHODS if is_layer else ():
         swap, layer = method_of(model, name)
@@ -186,11 +186,11 @@ def _discover_children(module: nn.Module, pinned: bool = False) -> None:
         discover(child, pinned, module)
 
 
-@functools.cache
-def _hints() -> frozenset[str]:
+def _may_have_a_pattern(layer: nn.Module) -> bool:
     from flag_gems.fusion.patterns import PATTERNS
 
-    return frozenset().union(*(pattern.hints for pattern in PATTERNS))
+    hints = frozenset().union(*(pattern.hints for pattern in PATTERNS))
+    return structure.mentions(layer, hints) or any(pattern.may_be_in(layer) for pattern in PATTERNS)
 
 
 def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:

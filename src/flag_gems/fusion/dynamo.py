@@ -33,6 +33,7 @@ from torch._subclasses import fake_impls
 
 from flag_gems.fusion import vetting
 from flag_gems.fusion.transformers.experts import stock_experts
+from flag_gems.ops.quantized.linear_ops import fp8_linear, int8_linear
 
 Arguments = dict[str, Any]
 """`forward`, `module`, `args` and `kwargs`."""
@@ -294,7 +295,9 @@ def _as_eager_code_runs() -> Iterator[None]:
     def stays_one_call(value: Any) -> bool:
         """Tracing an autograd function fixes its backward pass. transformers' are safe on fake tensors."""
         is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
-        is_kept = value is stock_experts or (is_function and value.__module__.startswith("transformers."))
+        is_kept = any(value is x for x in (stock_experts, fp8_linear, int8_linear)) or (
+            is_function and value.__module__.startswith("transformers.")
+        )
         return is_kept or is_allowed(value)
 
     settings = {key: x for key, x in _SETTINGS.items() if hasattr(config, key)}

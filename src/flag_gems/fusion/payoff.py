@@ -10,6 +10,8 @@ from flag_gems.runtime.tracing import will_be_recomputed
 
 LEAST_ELEMENTS = 2**18
 """Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
+_LEAST_PROJECTED = 2**35
+"""Multiply-adds. Smaller matmuls would not hide what an autograd function in Python costs the host."""
 
 
 def input_of(args: Any, kwargs: Any) -> Tensor | None:
@@ -32,3 +34,9 @@ def why_not(x: Tensor, least_elements: int) -> str | None:
     if choices.is_routed() and x.is_floating_point() and x.numel() < least_elements:
         return "too small to repay capturing"
     return None
+
+
+def why_not_projections(multiply_adds: int) -> str | None:
+    """Of dense layers on one input, with no adapter."""
+    is_small = multiply_adds < _LEAST_PROJECTED and choices.is_routed()
+    return "too small to gain, so they run one by one" if is_small else None

@@ -15,9 +15,16 @@ from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Layout, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, value_of
 from flag_gems.fusion.transformers.masks import band_of
+from flag_gems.runtime.registry import OPS
 from flag_gems.runtime.tracing import example
 
 _MAY_BE_IDLE = ("to", "type_as", "float", "dropout")
+_IN_ATEN = {
+    "truediv": "div",
+    "dropout": "native_dropout",
+    "softmax": "_softmax",
+    "layer_norm": "native_layer_norm",
+}
 _SIZES = (int, torch.Size, torch.SymInt)
 
 
@@ -77,7 +84,7 @@ class _Rewriter:
         self._outside = effects.outside_storages(graph)
         self._results = set(map(id, effects.results_of(graph)))
         self._draws = [x for x in graph.nodes if effects.may_draw(x) and not self._is_plain_sdpa(x)]
-        self._accepted: list[tuple[Match, list[fx.Node], Site]] = []
+        self._accepted: list[tuple[Match, list[fx.Node], list[Site]]] = []
         self.taken: set[fx.Node] = set()
         self.sites: list[Site] = []
 
@@ -90,19 +97,20 @@ class _Rewriter:
             inside = self._inside(match)
             if self.taken.intersection(inside) - self._kept(match, inside):
                 continue
-            credits = [(name, _path(x.node)) for name, x in ((match.description, term), *match.also)]
-            site = Site(credits, match.obstacle or self._obstacle(match, inside))
-            if site.reason is None:
-                self._accepted.append((match, inside, site))
-                self._note(site, set(inside) - self._kept(match, inside))
+            reason = match.obstacle or self._obstacle(match, inside)
+            sites = [Site(_credits([(match.description, term), *match.also]), reason)]
+            sites += [Site(_credits(match.follows), reason, shares_a_call=True)] if match.follows else []
+            if reason is None:
+                self._accepted.append((match, inside, sites))
+                self._note(sites, set(inside) - self._kept(match, inside))
                 return
-            refused = (site, inside) if match.description else refused
+            refused = (sites, inside) if match.description else refused
         if refused:
             # Its shorter chains would be refused, or counted, once more.
-            self._note(refused[0], refused[1])
+            self._note(*refused)
 
-    def _note(self, site: Site, nodes: Iterable[fx.Node]) -> None:
-        self.sites.append(site)
+    def _note(self, sites: Sequence[Site], nodes: Iterable[fx.Node]) -> None:
+        self.sites += sites
         self.taken.update(nodes)
 
     def _inside(self, match: Match) -> list[fx.Node]:
@@ -182,7 +190,7 @@ class _Rewriter:
 
     def replace(self) -> None:
         graph, renamed = self._graph, dict[fx.Node, fx.Node]()
-        for match, inside, site in self._accepted:
+        for match, inside, sites in self._accepted:
             inputs: list[Any] = [x and renamed.get(x.node, x.node) for x in match.inputs]
             outputs = [x.node for x in match.outputs]
             arguments = [*inputs, *(x for x in _read_by(inside) if x not in inputs)]
@@ -190,14 +198,15 @@ class _Rewriter:
                 Layout(x.dtype, _order(x.value) if x.node in self._exposed else None, x.value.requires_grad)
                 for x in match.outputs
             ]
-            fused = call_at(site, match, _extracted(inside, arguments, outputs), layouts)
+            kept = self._kept(match, inside)
+            packs = _packs_among([x for x in inside if x not in kept], match.op)
+            fused = call_at(sites, match, _extracted(inside, arguments, outputs), layouts, packs)
             copied = self._to_copy(match)
             with graph.inserting_before(max(inside[0], max(filter(None, arguments)).next)):
                 arguments[: len(inputs)] = _with_copies(graph, inputs, match.inputs, copied)
                 call = graph.call_function(fused, tuple(arguments))
                 results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
                 results = _with_copies(graph, results, match.outputs, copied)
-            kept = self._kept(match, inside)
             for old, new in zip(outputs, results, strict=True):
                 for user in [x for x in old.users if x not in inside or x in kept]:
                     user.replace_input_with(old, new)
@@ -205,6 +214,19 @@ class _Rewriter:
             for node in reversed(inside):
                 if node not in kept:
                     graph.erase_node(node)
+
+
+def _packs_among(nodes: Sequence[fx.Node], fused_op: str) -> dict[str, str]:
+    """The ops of these calls that a pack provides, each with its pack. A fused `linear` still calls `mm`."""
+    names = {_IN_ATEN.get(name, name) for name in map(name_of, nodes)}
+    return {
+        op.name: provider.name
+        for op in OPS.values()
+        for provider in op.providers[::-1]
+        if provider.from_pack
+        and op.name != fused_op
+        and any(x.partition(".")[0] in names for x in provider.overloads)
+    }
 
 
 def _is_matrix_of_weights(x: Term) -> bool:
@@ -250,6 +272,10 @@ def _order(value: Tensor) -> list[int]:
     spec = example(value)
     sized = [dim for dim in spec.order if spec.shape[dim] > 1]
     return [] if sized == sorted(sized) else list(spec.order)
+
+
+def _credits(fusions: Sequence[tuple[str, Term]]) -> list[tuple[str, str]]:
+    return [(name, _path(x.node)) for name, x in fusions]
 
 
 def _path(node: fx.Node) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from flag_gems.fusion.effects import is_switch, results_of, storage_of, written_by
 from flag_gems.fusion.terms import Term, fixed, is_number, name_of, narrowest, same_shape, value_of
+from flag_gems.ops.quantized.linear_ops import Fp8, Int8, fp8_linear, int8_linear
 
 Rule = Callable[..., Any]
 """Gives an op and its operands, or a term that the call merely passes on, or None."""
@@ -104,7 +105,21 @@ _RULES["complex"] = lambda out, real, imag: ("complex", real, imag)
 _RULES["mT"] = lambda out, x: ("transpose", x)
 _RULES["view_as_real"] = lambda out, x: ("real", x)
 _RULES["expand"] = _RULES["expand_as"] = lambda out, x, *sizes: ("expand", x)
+_RULES["clone"] = lambda out, x: ("clone", x)
 _RULES["contiguous"] = lambda out, x: x
+
+
+@_spelled(f"{fp8_linear.__module__}.fp8_linear")
+def _fp8_linear(
+    out: Tensor, x: Term, weight: Term, bias: Any = None, scaling: str = "row", use_fast_accum: bool = False
+) -> Any:
+    return "quantized_linear", x, weight, bias, Fp8, scaling, use_fast_accum
+
+
+@_spelled(f"{int8_linear.__module__}.int8_linear")
+def _int8_linear(out: Tensor, x: Term, weight: Term, scale: Term, bias: Any = None) -> Any:
+    is_bits = scale.op == "bits" and scale.dtype == torch.float32
+    return "quantized_linear", x, weight, bias, *((Int8.from_bits, *scale.args) if is_bits else (Int8, scale))
 
 
 @_spelled("mul", "multiply")
@@ -241,7 +256,7 @@ def _permute(out: Tensor, x: Term, *dims: Any) -> Any:
 @_spelled("view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "view_as", "reshape_as")
 def _reshape(out: Tensor, x: Term, *args: Any, **kwargs: Any) -> Any:
     if out.dtype != x.dtype:
-        return None
+        return "bits", x
     if same_shape(out.shape, x.shape):
         return x
     if x.op == "stack" and same_shape(out.shape[:-1], x.shape[:-2]):

@@ -10,7 +10,8 @@ The graph is not changed. A node's `Term` is one of these, or else has the op "o
     part (x, start, stop, step)   cat (*xs), weave (a, b)     along the last dimension; weave alternates
     transpose (x)                 of the last two dimensions
     matmul (a, b), linear (x, weight, bias), sdpa (...), rms_norm (...), layer_norm (...)
-    reshape, expand, complex, real (x)
+    quantized_linear (x, weight, bias, what makes its format, *that function's arguments)
+    reshape, expand, clone, complex, real (x)     bits (x), a view as another dtype
 
 A cast to the same dtype, `contiguous` and dropout that drops nothing are their input.
 """

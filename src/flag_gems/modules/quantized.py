@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from flag_gems.ops.quantized.ops import RECIPES, fp8_linear, int8_linear, quantize
+from flag_gems.ops.quantized.linear_ops import RECIPES, fp8_linear, int8_linear
+from flag_gems.ops.quantized.ops import quantize
 
 
 class GemsFP8Linear(nn.Linear):

@@ -6,10 +6,11 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, NoReturn, TypeVar, Union, cast, get_args, get_origin
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Refusal, current_engine
@@ -47,6 +48,8 @@ class Gradient:
     """`save(call, *results)` gives what backward needs besides the arguments that are not tensors."""
     backward: Callable[..., Named]
     """`backward(saved, needs, *grads)` gives the arguments' gradients. Results past `grads` have none."""
+    is_differentiable: bool = True
+    """If not, a second derivative is an error."""
 
     def rules(self, names: Sequence[str]) -> tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]:
         """`setup_context` and `backward`, as autograd calls them, for an op with these parameters."""
@@ -75,7 +78,7 @@ class Gradient:
                     raise TypeError(f"a gradient is given for {found.keys() - known}, which is no argument")
             return tuple(map(found.get, names))
 
-        return setup_context, backward
+        return setup_context, backward if self.is_differentiable else once_differentiable(backward)
 
 
 def no_gradient(function: str, instead: str) -> Gradient:
@@ -274,7 +277,7 @@ def declare(
             falls_back=falls_back,
         )
         if overload:
-            implement(overload, op.kernel, op._fake, rules)
+            _implement(overload, op.kernel, op._fake, rules)
         if listed:
             OPS[name] = op
         return op
@@ -282,7 +285,37 @@ def declare(
     return register
 
 
-def implement(overload: Any, kernel: Callable[..., Any], fake: Callable[..., Any], rules: Any) -> None:
+def declare_composed(
+    name: str, *, fake: Callable[..., Any], gradient: Gradient
+) -> Callable[[Function], Function]:
+    """Gives a gradient to host code over other ops, which are planned, tuned and counted each by itself.
+
+    A compiler sees one op, `torch.ops.flag_gems.<name>`, whose schema comes from the annotations. A dispatch
+    mode sees every step, and so the scratch memory too. `fake` gives empty results for the same arguments.
+    """
+
+    def register(compute: Function) -> Function:
+        signature = inspect.signature(compute)
+        schema = _schema(list(signature.parameters.values()), signature.return_annotation, ())
+        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        overload, rules = getattr(torch.ops.flag_gems, name).default, gradient.rules([*signature.parameters])
+        _implement(overload, hidden_from_dynamo(compute), fake, rules)
+        differentiate = _under_autograd(name, *rules)
+
+        def op(*args: Any) -> Any:
+            if torch.compiler.is_compiling() or torch.compiler.is_dynamo_compiling():
+                return overload(*args)
+            if needs_grad(args):
+                return differentiate(*args, (lambda given: compute(*given), args))
+            return compute(*args)
+
+        op.__name__, op.__doc__ = compute.__name__, compute.__doc__
+        return cast(Function, op)
+
+    return register
+
+
+def _implement(overload: Any, kernel: Callable[..., Any], fake: Callable[..., Any], rules: Any) -> None:
     """`rules` are a `Gradient`'s, or None."""
     LIBRARY.impl(overload, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, fake, lib=LIBRARY)

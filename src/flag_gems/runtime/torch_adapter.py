@@ -179,6 +179,7 @@ CHECKPOINTED_FUNCTIONS = (
 
 # Modes.
 
+dispatch_modes = _needed("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", FUSION, list)
 FakeTensorMode = _needed("torch._subclasses.fake_tensor:FakeTensorMode", FUSION)
 disable_dispatch_modes = _needed(
     "torch.utils._python_dispatch:_disable_current_modes", KERNELS, contextlib.nullcontext

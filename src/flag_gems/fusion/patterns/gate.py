@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.fusion import choices
-from flag_gems.fusion.projections import Recipe
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import (
     Term,
@@ -26,6 +25,7 @@ from flag_gems.fusion.terms import (
 )
 from flag_gems.ops.gate.ops import clamped_gated_op, gated_backward_and_product, gated_op
 from flag_gems.ops.gemm.epilogue_ops import gated_gemm
+from flag_gems.ops.linear.projections import Producer
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.tracing import (
@@ -139,12 +139,12 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
                     yield Match(_GATE, "gated", (x, of_gate[0], of_up[0], of_gate[1], of_up[1]), (term,), run)
         run = functools.partial(_run, gated_op, (activation.name,))
         yield Match(
-            _GATE, "gated", (gate, up), (term,), run, saves=(gate, up), recipe=_recipe(activation.name)
+            _GATE, "gated", (gate, up), (term,), run, saves=(gate, up), producer=_producer(activation.name)
         )
 
 
-def _recipe(activation: str) -> Recipe:
-    return Recipe(
+def _producer(activation: str) -> Producer:
+    return Producer(
         lambda gate, up: gated_op(gate, up, activation),
         lambda grad, gate, up: (*gated_backward_and_product(grad, gate, up, activation), grad),
     )

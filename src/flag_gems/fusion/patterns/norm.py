@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.fusion.projections import Recipe
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, factorings, is_number, narrowest, plus_number, same_shape
+from flag_gems.ops.linear.projections import Producer
 from flag_gems.ops.norm.ops import default_eps, rms_norm_op, skip_layer_norm_op
 
 _RESIDUAL = "residual add with its norm"
@@ -104,14 +104,14 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         widened = term.dtype if term.dtype.itemsize > promoted.itemsize else None
         run = functools.partial(_rms_norm, float(norm.eps), rounds_first, widened)
         again = None if widened else functools.partial(_rms_norm_again, float(norm.eps), rounds_first)
-    recipe, saves = again and Recipe(again), (x, *parameters)
+    producer, saves = again and Producer(again), (x, *parameters)
     match x:
         case Term("add", (Term() as a, Term() as b)) if same_shape(a.shape, b.shape):
             if norm.centred or (a.dtype == b.dtype and not widened):
                 inputs, also = (a, b, *parameters), [(_RESIDUAL, x)]
-                yield Match(name, fused_op, inputs, (term, x), run, also=also, saves=saves, recipe=recipe)
+                yield Match(name, fused_op, inputs, (term, x), run, also=also, saves=saves, producer=producer)
     if not norm.is_one_call:
-        yield Match(name, op, (x, None, *parameters), (term,), run, saves=saves, recipe=recipe)
+        yield Match(name, op, (x, None, *parameters), (term,), run, saves=saves, producer=producer)
 
 
 def _rms_norm(

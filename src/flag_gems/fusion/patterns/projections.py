@@ -1,27 +1,24 @@
 """Linear layers that share an input, their LoRA adapters, and the norm or the gate that makes that input."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from flag_gems.fusion import choices
+from flag_gems.fusion import checkpoints, payoff
 from flag_gems.fusion.patterns import gate, norm
-from flag_gems.fusion.projections import Linear, Recipe, add_adapter, project, saves_activations
-from flag_gems.fusion.shared_input import project_shared
-from flag_gems.fusion.sites import Graph, Match, Pattern
+from flag_gems.fusion.sites import Graph, Match, Pattern, Unfused
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, same_shape, scaled
-from flag_gems.runtime.tracing import are_ordinary, example
+from flag_gems.ops.linear.adapters import Adapter, add_adapter
+from flag_gems.ops.linear.formats import DENSE, Format
+from flag_gems.ops.linear.projections import Layers, Producer, one_by_one, project
+from flag_gems.runtime.tracing import example
 
 OP = "gemm"
 """The name that selects this."""
 _LORA, _SHARED = "LoRA adapter", "projections of one input"
-_LEAST_ROUTED_WORK = 2**35
-"""Multiply-adds. Smaller products would not hide what an autograd function in Python costs the host."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +39,27 @@ class _Projection:
 
     @property
     def x(self) -> Term | None:
-        """None unless the base is a plain linear layer, on the adapter's input."""
+        """None unless the base is a linear layer of a format that we know, on the adapter's input."""
         match self.base:
-            case Term("linear", (x, Term() as weight, bias)) if weight.ndim == 2 and x.ndim > 1:
-                is_plain = weight.dtype.is_floating_point and (bias is None or bias.ndim == 1)
-                return x if is_plain and (self.adapter is None or self.adapter.x == x) else None
-        return None
+            case Term("linear", (x, Term() as weight, bias)):
+                is_known = weight.ndim == 2 and weight.dtype.is_floating_point
+            case Term("quantized_linear", (x, _, bias, *_)):
+                is_known = True
+            case _:
+                return None
+        if not (is_known and x.ndim > 1 and (bias is None or bias.ndim == 1)):
+            return None
+        # A mask is drawn in its input's memory order.
+        if self.adapter and (
+            self.adapter.x != x or (self.adapter.dropout and not example(x.value).contiguous)
+        ):
+            return None
+        return x
+
+    @property
+    def format(self) -> Sequence[Any]:
+        """What makes its weight's format, and that function's arguments. Empty if it is dense."""
+        return self.base.args[3:]
 
 
 def _adapter(term: Any) -> _Adapter | None:
@@ -58,7 +70,8 @@ def _adapter(term: Any) -> _Adapter | None:
             is_low_rank = (
                 down.ndim == up.ndim == 2 and x.ndim > 1 and fixed(down.shape[0]) and down.dtype == up.dtype
             )
-            if is_low_rank and (not dropout or (is_number(dropout.args[1]) and x.dtype == down.dtype)):
+            p = dropout.args[1] if dropout else 0
+            if is_low_rank and (not dropout or (is_number(p) and p < 1 and x.dtype == down.dtype)):
                 # PEFT casts the input to the adapter's dtype. Any other cast is the script's own.
                 x = x.args[0] if is_cast and x.dtype == down.dtype else x
                 return _Adapter(x, down, up, float(scale), dropout, hidden)
@@ -66,13 +79,17 @@ def _adapter(term: Any) -> _Adapter | None:
 
 
 def _projection(term: Term) -> _Projection | None:
-    if term.op == "linear":
+    if term.op in ("linear", "quantized_linear"):
         return _Projection(term, term)
     for base, addend in either_way(term.args[0] if term.op == "round" else term, "add"):
-        if isinstance(base, Term) and base.dtype == term.dtype and (adapter := _adapter(addend)):
+        if not isinstance(base, Term) or base.dtype != term.dtype:
+            continue
+        # On a quantised layer, PEFT copies the base's result and rounds the adapter's before it adds them.
+        is_rounded = isinstance(addend, Term) and addend.op == "round" and addend.dtype == base.dtype
+        if adapter := _adapter(addend.args[0] if is_rounded else addend):
             shape = (*adapter.x.shape[:-1], adapter.up.shape[0])
             if same_shape(base.shape, shape):
-                return _Projection(term, base, adapter)
+                return _Projection(term, base.args[0] if base.op == "clone" else base, adapter)
     return None
 
 
@@ -85,8 +102,9 @@ def _siblings(graph: Graph, x: Term) -> list[_Projection]:
 
 
 def _can_join(members: Sequence[_Projection]) -> bool:
-    adapters = [each.adapter for each in members if each.adapter]
-    return len({(each.down.dtype, each.dropout is None) for each in adapters}) <= 1
+    adapters = {(y.adapter.down.dtype, y.adapter.dropout is None) for y in members if y.adapter}
+    formats = {(*y.format[:1], *(x for x in y.format if isinstance(x, str | bool))) for y in members}
+    return len(adapters) <= 1 and len(formats) == 1
 
 
 def _sources(graph: Graph, x: Term) -> Iterator[Match]:
@@ -94,7 +112,7 @@ def _sources(graph: Graph, x: Term) -> Iterator[Match]:
     if x.value.requires_grad:
         for match in (*norm.NORM.find(graph, x), *gate.GATE.find(graph, x)):
             # An adapter's sum is no residual.
-            if match.recipe and match.op in graph.ops and not any(map(_projection, match.outputs[1:])):
+            if match.producer and match.op in graph.ops and not any(map(_projection, match.outputs[1:])):
                 yield match
 
 
@@ -120,94 +138,114 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
 
 
 def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[Match]:
-    adapters, results = [each.adapter for each in members], [each.result for each in members]
-    if not any(adapters) and not any(result.value.requires_grad for result in results):
+    adapters, results = [each.adapter for each in members if each.adapter], [each.result for each in members]
+    is_plain = not adapters and not members[0].format
+    if is_plain and not any(result.value.requires_grad for result in results):
         return
-    weights: list[Any] = [term for each in members for term in each.base.args[1:]]
-    scales = [adapter.scale if adapter else 0.0 for adapter in adapters]
-    drops = [each.dropout.args[1] if each and each.dropout else 0 for each in adapters]
-    draws = [each.dropout.node for each in adapters if each and each.dropout]
-    is_plain = not any(adapters) and x.value.requires_grad and _have_dtype(x.dtype, *weights, *results)
-    if is_plain:
-        apply = _project_plain
-    else:
-        apply = functools.partial(_project, scales, drops)
-        weights = [
-            term
-            for each, adapter in zip(members, adapters, strict=True)
-            for term in (*each.base.args[1:], adapter and adapter.down, adapter and adapter.up)
-        ]
+    group = _Group(members)
+    draws = [each.dropout.node for each in adapters if each.dropout]
     description = _SHARED if len(members) > 1 else ""
     credits = [(_LORA, each.result) for each in members if each.adapter]
-    keeps_x = any(
-        y.base.args[1].value.requires_grad or (y.adapter and not y.adapter.dropout) for y in members
-    )
-    # A mask is drawn in its input's memory order, which a source need not keep.
-    for source in _sources(graph, x) if keeps_x and (not draws or example(x.value).contiguous) else ():
-        is_inside = source.recipe.backward is not None
-        if not (is_inside and (any(drops) or (is_plain and not _have_dtype(x.dtype, *source.inputs)))):
-            run = functools.partial(_run_after, apply, source, x.dtype)
-            outputs = (*results, *(() if is_inside else source.outputs))
-            also = [*credits, (source.description, x), *source.also]
-            inputs, saves = (*source.inputs, *weights), (*source.saves, x)
-            yield Match(description, OP, inputs, outputs, run, also=also, saves=saves, draws=draws)
-    if len(members) > 1 or any(adapters):
-        run, also = functools.partial(_run, apply), credits if description else []
-        saves = (x,) if keeps_x else ()
+    keeps_x = adapters or any(y.base.args[1] and y.base.args[1].value.requires_grad for y in members)
+    for source in _sources(graph, x) if keeps_x else ():
+        is_inside = source.producer.backward is not None
+        if not is_inside or all(each is None or each.dtype == x.dtype for each in source.inputs):
+            yield Match(
+                description,
+                OP,
+                (*source.inputs, *group.inputs),
+                (*results, *(() if is_inside else source.outputs)),
+                _After(source, x.dtype, group).run,
+                also=credits,
+                follows=[(source.description, x), *source.also],
+                saves=(*source.saves, x),
+                draws=draws,
+            )
+    if len(members) > 1 or adapters:
         yield Match(
-            description or _LORA, OP, (x, *weights), results, run, also=also, saves=saves, draws=draws
+            description or _LORA,
+            OP,
+            (x, *group.inputs),
+            results,
+            lambda x, *tensors: group.run(x, tensors),
+            also=credits if description else [],
+            saves=(x,) if keeps_x else (),
+            draws=draws,
         )
 
 
-def _have_dtype(dtype: Any, *terms: Term | None) -> bool:
-    return all(term is None or term.dtype == dtype for term in terms)
+class _Group:
+    """Layers on one input. All that every call has in common is worked out here, once."""
 
-
-def _linears(x: Any, drops: Sequence[float], weights: Sequence[Any]) -> list[Linear]:
-    linears = list(map(Linear, *[iter(weights)] * 4))
-    if any(drops):
-        # In the adapter's dtype, on which PyTorch's mask depends.
-        x = x.to(next(each.down.dtype for each in linears if each.down is not None))
-        return [
-            each._replace(dropped=F.dropout(x, p)) if p else each
-            for each, p in zip(linears, drops, strict=True)
+    def __init__(self, members: Sequence[_Projection]) -> None:
+        adapted = [(layer, each.adapter) for layer, each in enumerate(members) if each.adapter]
+        weights = [term for each in members for term in each.base.args[1:3]]
+        weights += [term for _, each in adapted for term in (each.down, each.up)]
+        self.inputs = [*weights, *(x for each in members for x in each.format if isinstance(x, Term))]
+        self._weights = len(weights)
+        # Terms stay out of what runs: their fake tensors would keep the whole trace alive.
+        self._formats: list[Any] = [
+            [... if isinstance(x, Term) else x for x in each.format] for each in members
         ]
-    return linears
+        self._dense = () if members[0].format else (DENSE,) * len(members)
+        ends = list(itertools.accumulate(fixed(each.down.shape[0]) for _, each in adapted))
+        self._adapters = [
+            Adapter(layer, slice(start, end), each.scale, each.dropout.args[1] if each.dropout else 0.0)
+            for (layer, each), start, end in zip(adapted, [0, *ends], ends, strict=False)
+        ]
+        # With a cast or an adapter, the shared work repays the host at any size.
+        dtypes = {x.dtype for each in members for x in (each.result, *each.base.args[:3]) if x}
+        is_plain = self._dense and not adapted and len(dtypes) == 1
+        self._outputs = sum(example(each.result.shape[-1]) for each in members) if is_plain else 0
+
+    def run(
+        self, x: Any, tensors: Sequence[Any], producer: Producer | None = None, origins: Sequence[Any] = ()
+    ) -> Sequence[Tensor] | Unfused:
+        weights = tensors[: self._weights]
+        layers = Layers(self._dense or self._made(iter(tensors[self._weights :])), self._adapters, producer)
+        first = origins[0] if x is None else x
+        if self._outputs and (reason := payoff.why_not_projections(first.numel() * self._outputs)):
+            return Unfused(reason, one_by_one(layers, x, weights, origins))
+        results, reason = project(layers, x, weights, origins)
+        return Unfused(reason, results) if reason else results
+
+    def _made(self, tensors: Iterator[Tensor]) -> list[Format]:
+        return [make(*(next(tensors) if x is ... else x for x in given)) for make, *given in self._formats]
 
 
-def _project(
-    scales: Sequence[float], drops: Sequence[float], x: Any, weights: Any, recipe: Any, origins: Any
-) -> Any:
-    return project(x, _linears(x, drops, weights), scales, recipe, origins)
+class _After:
+    """The norm or the gate, and then the layers on its result."""
+
+    def __init__(self, source: Match, dtype: Any, group: _Group) -> None:
+        self._count, self._make, self._producer = len(source.inputs), source.run, source.producer
+        self._dtype, self._group = dtype, group
+
+    def run(self, *tensors: Any) -> Any:
+        inputs, weights = tensors[: self._count], tensors[self._count :]
+        producer = self._producer if checkpoints.saves_activations() else None
+        if producer and producer.backward:
+            return self._group.run(None, weights, producer, inputs)
+        if (made := self._make(*inputs)) is None:
+            return None
+        x = made[0] if made[0].dtype == self._dtype else made[0].to(self._dtype)
+        origins: Any = ()
+        if producer:
+            row, residual, *parameters = inputs
+            origins = (row if residual is None else made[1], *parameters)
+        found = self._group.run(x, weights, producer, origins)
+        return Unfused(found.reason, [*found.results, *made]) if type(found) is Unfused else [*found, *made]
 
 
-def _project_plain(x: Any, weights: Any, recipe: Recipe | None, origins: Any) -> Any:
-    first = origins[0] if x is None else x
-    work = first.numel() * sum([weight.shape[0] for weight in weights[::2]])
-    if (work < _LEAST_ROUTED_WORK and choices.is_routed()) or not are_ordinary((x, *weights, *origins)):
-        x = recipe.compute(*origins) if recipe and x is None else x
-        return list(map(F.linear, itertools.repeat(x), weights[::2], weights[1::2]))
-    return project_shared(recipe, len(weights), x, *weights, *origins)
+def _holds_an_adapter(module: nn.Module) -> bool:
+    """Matrices of (rank, inputs) and (outputs, rank), and a layer from those inputs to those outputs."""
+    shapes = {x.shape for x in module.parameters() if not nn.parameter.is_lazy(x) and x.ndim == 2}
+    # A quantised weight has another shape than its layer.
+    sizes = ((vars(x).get("out_features"), vars(x).get("in_features")) for x in module.modules())
+    layers = {*map(tuple, shapes), *sizes}
+    return any(
+        rank == same and rank < min(inputs, outputs) and (outputs, inputs) in layers
+        for (rank, inputs), (outputs, same) in itertools.product(shapes, shapes)
+    )
 
 
-def _run(apply: Callable[..., Any], x: Tensor, *weights: Any) -> Any:
-    return apply(x, weights, None, ())
-
-
-def _run_after(apply: Callable[..., Any], source: Match, dtype: Any, *tensors: Any) -> Any:
-    count, recipe = len(source.inputs), source.recipe if saves_activations() else None
-    inputs, weights = tensors[:count], tensors[count:]
-    if recipe and recipe.backward:
-        return apply(None, weights, recipe, inputs)
-    if (made := source.run(*inputs)) is None:
-        return None
-    x = made[0] if made[0].dtype == dtype else made[0].to(dtype)
-    origins: Any = ()
-    if recipe:
-        row, residual, *parameters = inputs
-        origins = (row if residual is None else made[1], *parameters)
-    results = apply(x, weights, recipe, origins)
-    return results and [*results, *made]
-
-
-PROJECTIONS = Pattern(_find, frozenset(["lora_A"]))
+PROJECTIONS = Pattern(_find, frozenset(), may_be_in=_holds_an_adapter)

@@ -1,6 +1,7 @@
 """The divergence between two output layers, a chunk of rows at a time, as distillation needs it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ from flag_gems.ops.loss.linear_ops import (
     scaled,
     spread_rows,
 )
-from flag_gems.ops.loss.reductions import MEAN, NONE
+from flag_gems.ops.loss.reductions import MEAN, NONE, SUM
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.declaration import declare
+from flag_gems.runtime.declaration import Gradient, Named, declare, declare_composed
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import Scalar, TensorSpec
-from flag_gems.runtime.tracing import autocast, hidden_from_dynamo, needs_grad, obstacle
+from flag_gems.runtime.tracing import autocast, needs_grad, obstacle
 from flag_gems.templates.mapping import contiguous
 from flag_gems.templates.rows import rows_along
 from flag_gems.templates.sizes import ALL_FLOATS, math_dtype
@@ -144,44 +145,70 @@ def _whole(student: Any, teacher: Any, mask: Tensor, reduction: int, options: An
     return _reduced(losses.where(mask != 0, 0), mask, reduction)
 
 
-class _Divergence(torch.autograd.Function):
-    """As the fused cross-entropy: a mean or a sum finds its gradients at once, and backward only scales."""
+_STUDENT, _TEACHER = ("x", "linear_weight", "bias"), ("teacher_x", "teacher_weight", "teacher_bias")
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+"""The loss, and the unscaled gradients of the student's input, weight and bias."""
 
-    @staticmethod
-    def forward(ctx: Any, wanted: Any, reduction: int, options: Any, mask: Tensor, *layers: Any) -> Tensor:
-        (kind, _, scale), is_fp16 = options, layers[0].dtype == torch.float16
-        # No factor is sure to fit the reverse KL's gradient into fp16, so it waits for the loss scale.
-        ctx.waits = reduction == NONE or (is_fp16 and kind == "reverse_kl")
-        ctx.factor = FP16_PEAK / scale if is_fp16 else None
-        factors = mask * ctx.factor if is_fp16 else mask
-        losses, sums = _sweep(layers[:3], layers[3:], factors, [x and not ctx.waits for x in wanted], options)
-        ctx.wanted, ctx.reduction, ctx.options = wanted, reduction, options
-        ctx.save_for_backward(mask, *layers, *sums)
-        return _reduced(losses, mask, reduction)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        mask, *saved = ctx.saved_tensors
-        student, teacher, sums = saved[:3], saved[3:6], saved[6:]
-        if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
-            leave_to_pytorch(divergence_op, reason)
-            found = differentiable_gradients(
-                lambda *layer: _whole(layer, teacher, mask, ctx.reduction, ctx.options),
-                student,
-                ctx.wanted,
-                grad,
-            )
-        elif ctx.waits:
-            grad = grad / mask.sum() if ctx.reduction == MEAN else grad
-            _, sums = _sweep(student, teacher, grad.where(mask != 0, 0), ctx.wanted, ctx.options)
-            found = [x if x is None else x.to(student[0].dtype) for x in sums]
-        else:
-            found = scaled([mask.sum(), *sums], grad, ctx.reduction, student[0], ctx.factor)
-        return None, None, None, None, *found, None, None, None
+def _forward_scale(x: Tensor, scale: float) -> float | None:
+    return FP16_PEAK / scale if x.dtype == torch.float16 else None
+
+
+def _fake(x: Tensor, linear_weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *_, mask, reduction, wanted, _, _, _ = rest
+    return mask.new_empty(mask.shape if reduction == NONE else ()), *gradient_sums(x, linear_weight, wanted)
+
+
+def _save(call: Any, loss: Tensor, *sums: Tensor | None) -> Named:
+    inputs = {name: getattr(call, name) for name in (*_STUDENT, *_TEACHER, "mask")}
+    return inputs | {f"{name}_sum": each for name, each in zip(_STUDENT, sums, strict=True)}
+
+
+def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
+    student, teacher = ([getattr(saved, name) for name in names] for names in (_STUDENT, _TEACHER))
+    wanted, mask, reduction = [getattr(needs, name) for name in _STUDENT], saved.mask, saved.reduction
+    options = saved.kind, saved.beta, saved.scale
+    if reason := "a gradient of a gradient" if torch.is_grad_enabled() else obstacle((grad,)):
+        leave_to_pytorch(divergence_op, reason)
+        found = differentiable_gradients(
+            lambda *layer: _whole(layer, teacher, mask, reduction, options), student, wanted, grad
+        )
+    elif any(saved.wanted):
+        sums = [mask.sum(), saved.x_sum, saved.linear_weight_sum, saved.bias_sum]
+        found = scaled(sums, grad, reduction, saved.x, _forward_scale(saved.x, saved.scale))
+    else:
+        grad = (grad / mask.sum() if reduction == MEAN else grad).where(mask != 0, 0)
+        call: Any = (*student, *teacher, grad, mask, SUM, wanted, *options)
+        _, *sums = linear_divergence_op(*call)
+        found = [x if x is None else x.to(saved.x.dtype) for x in sums]
+    return dict(zip(_STUDENT, found, strict=True))
+
+
+@declare_composed("linear_divergence", fake=_fake, gradient=Gradient(_save, _gradients))
+def linear_divergence_op(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    grad: Tensor | None,
+    mask: Tensor,
+    reduction: int,
+    wanted: Sequence[bool],
+    kind: str,
+    beta: float,
+    scale: float,
+) -> Results:
+    """The gradients are those of the rows' losses times `grad`, or with none times the `_forward_scale`."""
+    if grad is None:
+        grad = mask if (factor := _forward_scale(x, scale)) is None else mask * factor
+    teacher = teacher_x, teacher_weight, teacher_bias
+    losses, sums = _sweep((x, linear_weight, bias), teacher, grad, wanted, (kind, beta, scale))
+    return _reduced(losses, mask, reduction), sums[0], sums[1], sums[2]
 
 
 @divergence_op.public
-@hidden_from_dynamo
 def linear_divergence(
     x: Tensor,
     linear_weight: Tensor,
@@ -229,7 +256,10 @@ def linear_divergence(
         leave_to_pytorch(divergence_op, reason)
         loss = _whole(student, teacher, mask, how, options)
     else:
-        loss = _Divergence.apply(
-            [needs_grad((each,)) for each in student], how, options, mask, *student, *teacher
-        )
+        # A mean or a sum finds its gradients at once, and backward only scales. But no factor is sure to fit
+        # the reverse KL's gradient into fp16, so that waits for the loss scale.
+        waits = how == NONE or (x.dtype == torch.float16 and kind == "reverse_kl")
+        wanted = [not waits and needs_grad((each,)) for each in student]
+        call: Any = (*student, *teacher, None, mask, how, wanted, *options)
+        loss = linear_divergence_op(*call)[0]
     return loss.view(shape) if how == NONE else loss

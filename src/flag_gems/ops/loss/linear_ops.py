@@ -34,8 +34,7 @@ from flag_gems.ops.loss.logits_ops import project_logits_op
 from flag_gems.ops.loss.reductions import MEAN, NONE, REDUCTIONS, SUM
 from flag_gems.runtime import calls
 from flag_gems.runtime.calls import leave_to_pytorch
-from flag_gems.runtime.declaration import LIBRARY, Gradient, Named, implement
-from flag_gems.runtime.torch_adapter import schema_of
+from flag_gems.runtime.declaration import Gradient, Named, declare_composed
 from flag_gems.runtime.tracing import (
     autocast,
     hidden_from_dynamo,
@@ -270,7 +269,7 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
         rest = saved.target, saved.weight, saved.reduction, *options
         found = differentiable_gradients(lambda *layer: whole_loss(*layer, *rest), inputs[:3], wanted, grad)
     elif saved.reduction == NONE:
-        _, _, *sums = _run(*inputs, grad, SUM, wanted, *options)
+        _, _, *sums = linear_cross_entropy_op(*inputs, grad, SUM, wanted, *options)
         found = [None if each is None else each.to(saved.x.dtype) for each in sums]
     else:
         sums = [saved.total_weight, saved.x_sum, saved.linear_weight_sum, saved.bias_sum]
@@ -303,35 +302,24 @@ def differentiable_gradients(
     return [next(found) if needed else None for needed in wanted]
 
 
-# It has no planner, and so no declaration to derive these from.
-LIBRARY.define(
-    "linear_cross_entropy(Tensor x, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight,"
-    " Tensor? grad, int reduction, bool[] wanted, int ignore_index, float smoothing, float softcap,"
-    " float z_loss, float scale) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_overload = torch.ops.flag_gems.linear_cross_entropy.default
-_setup_context, _backward = Gradient(_save, _gradients).rules(
-    [x.name for x in schema_of(_overload).arguments]
-)
-implement(_overload, sweep, _fake_sweep, (_setup_context, _backward))
-
-
-class _Sweep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Results:
-        results = sweep(*args)
-        _setup_context(ctx, args, results)
-        return results
-
-    backward = staticmethod(_backward)
-
-
-def _run(*args: Any) -> Any:
-    """A compiler sees one op. A dispatch mode sees every step, and so the scratch memory too."""
-    if torch.compiler.is_compiling():
-        return _overload(*args)
-    return _Sweep.apply(*args) if needs_grad(args) else sweep(*args)
+@declare_composed("linear_cross_entropy", fake=_fake_sweep, gradient=Gradient(_save, _gradients))
+def linear_cross_entropy_op(
+    x: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    grad: Tensor | None,
+    reduction: int,
+    wanted: Sequence[bool],
+    ignore_index: int,
+    smoothing: float,
+    softcap: float,
+    z_loss: float,
+    scale: float,
+) -> Results:
+    options = ignore_index, smoothing, softcap, z_loss, scale
+    return sweep(x, linear_weight, bias, target, weight, grad, reduction, wanted, *options)
 
 
 def chunked_loss(
@@ -344,7 +332,9 @@ def chunked_loss(
     *options: Any,
 ) -> Tensor:
     wanted = [reduction != NONE and needs_grad((each,)) for each in (x, linear_weight, bias)]
-    return _run(x, linear_weight, bias, target, weight, None, reduction, wanted, *options)[0]
+    return linear_cross_entropy_op(x, linear_weight, bias, target, weight, None, reduction, wanted, *options)[
+        0
+    ]
 
 
 def whole_loss(x: Any, linear_weight: Any, bias: Tensor | None, *rest: Any) -> Tensor:

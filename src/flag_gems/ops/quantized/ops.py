@@ -1,16 +1,12 @@
-"""Quantising, products of 8-bit matrices, and linear layers made of them."""
+"""Quantising, and matmuls of 8-bit matrices."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from flag_gems.ops.gemm.epilogue_ops import as_rows
-from flag_gems.ops.gemm.ops import mm
 from flag_gems.ops.quantized import kernels, workloads
 from flag_gems.ops.quantized.products import (
     ALL_SCALINGS,
@@ -30,10 +26,10 @@ from flag_gems.ops.quantized.products import (
 )
 from flag_gems.ops.reduce.ops import linalg_vector_norm
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
-from flag_gems.runtime.declaration import Gradient, Named, declare
+from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.runtime.tracing import autocast, needs_grad
+from flag_gems.runtime.tracing import needs_grad
 from flag_gems.templates.gemm import Epilogue, Variation, multiply
 from flag_gems.templates.mapping import As, Constant, fill, map_elements
 from flag_gems.templates.sizes import FLOATS, ceil_div, gather_cost, power_of_two, warps_for
@@ -81,11 +77,6 @@ def quantized_mm_reference(
 ) -> Tensor:
     out = dequantize(a, scale_a) @ dequantize(b, scale_b)
     return (out if bias is None else out + bias).to(out_dtype)
-
-
-def int8_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    out = (x @ weight.to(x.dtype).T) * scale.reshape(-1)
-    return (out if bias is None else out + bias).to(x.dtype)
 
 
 # Quantises a matrix.
@@ -295,29 +286,10 @@ def weight_int8pack_mm(ctx: Context, x: TensorSpec, weight: TensorSpec, scale: T
     require(
         scale.ndim == 1 and (scale.dtype == x.dtype or not ctx.conditions.on_cpu), "the scales do not suit x"
     )
-    return _weight_only_product(ctx, x, weight, scale, None)
+    return weight_only_product(ctx, x, weight, scale, None)
 
 
-def _int8_gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
-    # The scales now vary along the sum. Scaling the gradient instead could underflow in float16.
-    grad_x = mm(grad, (saved.weight * saved.scale.reshape(-1, 1)).to(grad.dtype)) if needs.x else None
-    return {"x": grad_x, "bias": grad if needs.bias else None}
-
-
-@declare(
-    "int8_linear",
-    reference=int8_linear_reference,
-    cases=workloads.int8_linear,
-    gradient=Gradient(lambda call, result: {"weight": call.weight, "scale": call.scale}, _int8_gradients),
-    falls_back=False,
-)
-def int8_linear_op(
-    ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None
-) -> TensorSpec:
-    return _weight_only_product(ctx, x, weight, scale, bias)
-
-
-def _weight_only_product(
+def weight_only_product(
     ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None
 ) -> TensorSpec:
     """x @ (weight * scale).T + bias, for a scale on each row of the weight."""
@@ -365,74 +337,3 @@ def quantized_mm(
     if needs_grad((a, b, scale_a, scale_b, bias)):
         raise RuntimeError("quantized_mm has no gradient, and an input requires one. fp8_linear trains.")
     return quantized_mm_op(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum)
-
-
-RECIPES = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
-"""The scalings of what varies by token, and of the weight."""
-
-
-@quantized_mm_op.public
-def fp8_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, scaling: str = "row", use_fast_accum: bool = False
-) -> Tensor:
-    """`F.linear`, with its three products in FP8: E5M2 for the incoming gradient, E4M3 for the rest."""
-    if scaling not in RECIPES:
-        raise ValueError(f"scaling is {scaling!r}; it must be one of {tuple(RECIPES)}")
-    _check_linear(x, weight)
-    x, weight, bias = autocast(x, weight, bias)
-    out = _Fp8Linear.apply(as_rows(x), weight, bias, scaling, use_fast_accum)
-    return out.view(*x.shape[:-1], weight.shape[0])
-
-
-def _check_linear(x: Tensor, weight: Tensor) -> None:
-    if not x.ndim or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
-        found = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-        raise ValueError(f"x must be (..., inputs) and the weight (outputs, inputs); found {found}")
-
-
-def _fp8_product(
-    left: Tensor,
-    right: Tensor,
-    left_dtype: torch.dtype,
-    scalings: Sequence[str],
-    out_dtype: torch.dtype,
-    bias: Tensor | None = None,
-    fast: bool = False,
-) -> Tensor:
-    """left @ right.T. A scale must not vary within a sum, so each product quantises its operands anew."""
-    # Dynamo lets a backward pass ask little of its tensors, so it gets the dispatcher ops with no checks.
-    ops, bare = torch.ops.flag_gems, torch.compiler.is_dynamo_compiling()
-    narrow, multiply = (ops.quantize, ops.quantized_mm) if bare else (quantize_op, quantized_mm_op)
-    a, scale_a = narrow(left, left_dtype, scalings[0])
-    b, scale_b = narrow(right, torch.float8_e4m3fn, scalings[1])
-    return multiply(a, b.T, scale_a, scale_b.T, bias, out_dtype, fast)
-
-
-class _Fp8Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scaling: str, fast: bool) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.scaling = scaling
-        return _fp8_product(x, weight, torch.float8_e4m3fn, RECIPES[scaling], x.dtype, bias, fast)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        scalings, wide = RECIPES[ctx.scaling], torch.float8_e5m2
-        grad_x = _fp8_product(grad, weight.T, wide, scalings, x.dtype) if needs_x else None
-        grad_weight = (
-            _fp8_product(grad.T, x.T, wide, scalings[:1] * 2, weight.dtype) if needs_weight else None
-        )
-        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None, None
-
-
-@int8_linear_op.public
-def int8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on an INT8 weight with a scale for each row. x and the bias have gradients."""
-    _check_linear(x, weight)
-    if needs_grad((scale,)):
-        raise RuntimeError("int8_linear has no gradient for the scale, which requires one")
-    x, bias = autocast(x, bias)
-    return int8_linear_op(as_rows(x), weight, scale, bias).view(*x.shape[:-1], weight.shape[0])

@@ -1,0 +1,153 @@
+"""LoRA adapters on one input: scale * dropout(x) @ down^T @ up^T.
+
+Their down weights are stacked, so that without dropout one matmul serves them all. With it, only the masks
+are saved. `weights` are each adapter's down and up weight in turn.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.linear.formats import as_rows
+from flag_gems.runtime.tracing import is_autocasting, obstacle
+
+
+@dataclass(frozen=True)
+class Adapter:
+    layer: int
+    """Its place among the layers on the input."""
+    columns: slice
+    """Where its hidden values lie among all the adapters'."""
+    scale: float
+    dropout: float = 0.0
+
+    @property
+    def factor(self) -> float:
+        """On the hidden values, which are those of the masked input. So it has dropout's factor too."""
+        return self.scale / (1 - self.dropout)
+
+
+def add_adapter(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Under autograd, for a base layer that has already run."""
+    hidden = F.linear(x if is_autocasting(x) else x.to(down.dtype), down)
+    if hidden.dtype != base.dtype or obstacle((base, hidden, up)):
+        return torch.add(base, F.linear(hidden, up), alpha=scale).to(base.dtype)
+    return torch.addmm(as_rows(base), as_rows(hidden), up.T, alpha=scale).view(base.shape)
+
+
+def cast_weights(weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """The down weights stacked, and each up weight, from one launch."""
+    downs, ups = weights[::2], weights[1::2]
+    cast_ups = [up if up.dtype == dtype else torch.empty_like(up, dtype=dtype) for up in ups]
+    copies = [(to, up) for to, up in zip(cast_ups, ups, strict=True) if to is not up]
+    stacked = downs[0]
+    if len(downs) > 1 or stacked.dtype != dtype:
+        ranks = [down.shape[0] for down in downs]
+        stacked = stacked.new_empty((sum(ranks), stacked.shape[1]), dtype=dtype)
+        copies += zip(stacked.split_with_sizes(ranks), downs, strict=True)
+    if copies:
+        torch._foreach_copy_([to for to, _ in copies], [source for _, source in copies])
+    return stacked, cast_ups
+
+
+def hidden_values(
+    adapters: Sequence[Adapter], x: Tensor, downs: Tensor, stored_as: torch.dtype
+) -> tuple[Tensor, list[Tensor]]:
+    """Those of all the adapters side by side, and the masks that dropout drew."""
+    rows = as_rows(x).to(downs.dtype)
+    if not adapters[0].dropout:
+        return rows @ downs.T, []
+    hidden, masks = downs.new_empty((rows.shape[0], downs.shape[0])), []
+    # PyTorch's mask depends on the dtype that PEFT casts x to, but not on its values.
+    is_cast = rows.dtype != stored_as
+    drawn_for = torch.empty_like(rows, dtype=stored_as) if is_cast else rows
+    for adapter in adapters:
+        dropped, mask = _dropout(drawn_for, adapter.dropout)
+        if is_cast:
+            dropped = _masked(rows, mask, out=_in_memory_of(dropped, rows))
+        own, alpha = hidden[:, adapter.columns], 1 if is_cast else 1 - adapter.dropout
+        torch.addmm(own, dropped, downs[adapter.columns].T, beta=0, alpha=alpha, out=own)
+        masks.append(mask)
+        del dropped
+    return hidden, masks
+
+
+def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """`F.dropout`, with its mask. On the CPU it is made of other ops than `native_dropout`."""
+    if not x.is_cpu and x.numel():
+        return torch.native_dropout(x, p, True)
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * kept / (1 - p), kept.bool()
+
+
+def _in_memory_of(spent: Tensor, like: Tensor) -> Tensor:
+    if spent.itemsize < like.itemsize or not like.numel():
+        return torch.empty_like(like)
+    return spent.view(-1).view(like.dtype)[: like.numel()].view(like.shape)
+
+
+def _masked(x: Tensor, mask: Tensor, out: Tensor) -> Tensor:
+    return torch.where(mask, x, x.new_zeros(()), out=out)
+
+
+class Backward:
+    """One backward pass. Call its methods in their order: the input's gradient is known before x is."""
+
+    def __init__(self, adapters: Sequence[Adapter], saved: Sequence[Tensor], needs: Sequence[bool]) -> None:
+        self._adapters, self._needs = adapters, needs
+        self._hidden, self._downs, *rest = saved
+        self._ups, self._masks = rest[: len(adapters)], rest[len(adapters) :]
+        self._scratch: Tensor | None = None
+        self.found: list[Tensor | None] = [None] * len(needs)
+        """The gradients of `weights`."""
+
+    def through_ups(self, grads: Sequence[Any]) -> None:
+        hidden = self._hidden
+        self._used = [place for place, x in enumerate(self._adapters) if grads[x.layer] is not None]
+        is_whole = len(self._used) == len(self._adapters)
+        self._grad_hidden = (torch.empty_like if is_whole else torch.zeros_like)(hidden)
+        for place in self._used:
+            adapter, up = self._adapters[place], self._ups[place]
+            grad, own = grads[adapter.layer].to(up.dtype), self._grad_hidden[:, adapter.columns]
+            torch.addmm(own, grad, up, beta=0, alpha=adapter.factor, out=own)
+            if self._needs[2 * place + 1]:
+                self.found[2 * place + 1] = torch.addmm(
+                    up, grad.T, hidden[:, adapter.columns], beta=0, alpha=adapter.factor
+                )
+
+    def grad_input(self) -> Tensor | None:
+        if not self._masks:
+            return self._grad_hidden @ self._downs
+        total = None
+        for place in self._used:
+            columns, mask = self._adapters[place].columns, self._masks[place]
+            factors = self._grad_hidden[:, columns], self._downs[columns]
+            if total is None:
+                total = torch.mm(*factors)
+                _masked(total, mask, out=total)
+            else:
+                total.addcmul_(torch.mm(*factors, out=self._scratch_like(total)), mask)
+        return total
+
+    def through_downs(self, x: Tensor, dtype: torch.dtype, may_overwrite: bool) -> None:
+        """`dtype` is the weights' own."""
+        if not (wanted := [place for place in self._used if self._needs[2 * place]]):
+            return
+        rows, grad_hidden = as_rows(x).to(self._downs.dtype), self._grad_hidden
+        if not self._masks:
+            stacked = (grad_hidden.T @ rows).to(dtype)
+            for place in wanted:
+                self.found[2 * place] = stacked[self._adapters[place].columns]
+            return
+        out = rows if may_overwrite and len(wanted) == 1 else self._scratch_like(rows)
+        for place in wanted:
+            dropped = _masked(rows, self._masks[place], out)
+            self.found[2 * place] = grad_hidden[:, self._adapters[place].columns].T @ dropped
+
+    def _scratch_like(self, x: Tensor) -> Tensor:
+        self._scratch = torch.empty_like(x) if self._scratch is None else self._scratch
+        return self._scratch

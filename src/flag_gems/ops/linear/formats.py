@@ -1,0 +1,105 @@
+"""How a linear layer's weight is stored and multiplied, and the gradients that follow from that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.runtime.tracing import autocast
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Batched gradients have no rule for `flatten`."""
+    return x.reshape(-1, x.shape[-1]) if x.shape[-1] else x.flatten(0, -2)
+
+
+class Format:
+    """The three matmuls of x @ weight^T + bias. In the backward pass, x and gradients are matrices.
+
+    Layers on one input share one `prepare`, so they must be of one format.
+    """
+
+    def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        """The layer by itself, under autograd."""
+        raise NotImplementedError
+
+    def autocast(self, x: Tensor) -> Tensor:
+        """The input, as the layer casts it under autocast."""
+        return autocast(x)[0]
+
+    def prepare(self, x: Tensor) -> Any:
+        """The input as `forward` takes it."""
+        return x
+
+    def forward(self, prepared: Any, weight: Any, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def forward_with_adapter(
+        self, prepared: Any, weight: Any, bias: Tensor | None, hidden: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        """`forward`, plus scale * hidden @ up^T."""
+        y = self.forward(prepared, weight, bias).contiguous()
+        if (rows := as_rows(y)).dtype == up.dtype:
+            torch.addmm(rows, hidden, up.T, alpha=scale, out=rows)
+        else:
+            rows.add_(hidden @ up.T, alpha=scale)
+        return y
+
+    def grad_dtype(self, of_input: torch.dtype) -> torch.dtype:
+        """What the backward pass multiplies in."""
+        return of_input
+
+    def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def grad_input(self, grad: Tensor, weight: Any, total: Tensor | None) -> Tensor:
+        """It is added to `total`, if there is one, in place."""
+        matrix = self.dequantize(weight, grad.dtype)
+        return torch.mm(grad, matrix) if total is None else torch.addmm(total, grad, matrix, out=total)
+
+    def prepare_for_grad_weight(self, x: Tensor) -> Any:
+        return x
+
+    def grad_weight(self, grad: Tensor, prepared: Any, weight: Tensor) -> Tensor:
+        return torch.mm(grad.t(), prepared)
+
+
+class Dense(Format):
+    """Floats. The matmuls go through ATen, where the policy decides whose kernel runs them."""
+
+    linear = forward = staticmethod(F.linear)  # type: ignore[assignment]
+
+    def forward_with_adapter(
+        self, prepared: Any, weight: Any, bias: Tensor | None, hidden: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        if up.dtype != prepared.dtype:
+            return super().forward_with_adapter(prepared, weight, bias, hidden, up, scale)
+        # The small matmul writes, and the large one adds: its arithmetic hides that read.
+        rows = as_rows(y := prepared.new_empty((*prepared.shape[:-1], weight.shape[0])))
+        start, beta = (rows, 0) if bias is None else (bias, 1)
+        torch.addmm(start, hidden, up.T, beta=beta, alpha=scale, out=rows)
+        torch.addmm(rows, as_rows(prepared), weight.T, out=rows)
+        return y
+
+    def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        return weight
+
+
+DENSE = Dense()
+
+
+def parameter_gradients(
+    formats: Sequence[Format], grads: Sequence[Any], x: Any, parameters: Sequence[Any], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """Of each layer's weight and bias in turn. A layer whose result was not used has no `grad`."""
+    found: list[Tensor | None] = [None] * len(parameters)
+    prepared = None
+    for layer, grad in enumerate(grads):
+        if grad is not None and needs[2 * layer]:
+            prepared = formats[layer].prepare_for_grad_weight(as_rows(x)) if prepared is None else prepared
+            found[2 * layer] = formats[layer].grad_weight(grad, prepared, parameters[2 * layer])
+        if grad is not None and needs[2 * layer + 1]:
+            found[2 * layer + 1] = grad.sum(0)
+    return found

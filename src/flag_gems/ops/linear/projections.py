@@ -1,0 +1,226 @@
+"""Linear layers on one input, with their adapters and whatever made that input, as one autograd function.
+
+Sums happen inside the matmuls: an adapter's in its layer's, and the input's gradients in one another's.
+`weights` are each layer's weight and bias in turn, and then each adapter's down and up weight.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flag_gems.ops.linear import adapters as lora
+from flag_gems.ops.linear.adapters import Adapter, add_adapter
+from flag_gems.ops.linear.formats import DENSE, Format, as_rows, parameter_gradients
+from flag_gems.runtime.torch_adapter import (
+    disable_autocast,
+    dispatch_mode_count,
+    dispatch_modes,
+    is_transformed,
+)
+from flag_gems.runtime.tracing import (
+    are_ordinary,
+    autocast,
+    hidden_from_dynamo,
+    is_autocasting,
+    is_batched,
+    obstacle,
+)
+
+
+@dataclass(frozen=True)
+class Producer:
+    """Makes the input again from its origins, which are saved anyway, so that it need not be."""
+
+    compute: Callable[..., Tensor]
+    backward: Callable[..., Sequence[Tensor]] | None = None
+    """From the input's gradient and the origins, to their gradients and then the input, in one pass.
+    It may overwrite that gradient."""
+
+
+class Layers(NamedTuple):
+    """All of a call that is not a tensor."""
+
+    formats: Sequence[Format]
+    adapters: Sequence[Adapter] = ()
+    """They are of one dtype, and all have dropout or none has."""
+    producer: Producer | None = None
+
+
+def project(
+    layers: Layers, x: Any, weights: Sequence[Any], origins: Sequence[Any] = ()
+) -> tuple[Sequence[Tensor], str | None]:
+    """Each layer's result, and why they ran one by one if they did.
+
+    x is None if the producer has a `backward`, and then its dtype is that of the first origin.
+    """
+    first, count = origins[0] if x is None else x, 2 * len(layers.formats)
+    adapter_dtype = weights[count].dtype if layers.adapters else None
+    reason = None if are_ordinary((x, *weights, *origins)) else obstacle((x, *weights, *origins))
+    if layers.adapters and _caches_matmuls():
+        reason = "selective checkpointing keeps each matmul's result"
+    if not reason and is_autocasting(first):
+        dtype = torch.get_autocast_dtype(first.device.type)
+        adapter_dtype = dtype if adapter_dtype not in (None, torch.float64) else adapter_dtype
+        x = x if x is None else layers.formats[0].autocast(x)
+        first = origins[0] if x is None else x
+        if weights[0] is not None:
+            weights = (*autocast(*weights[:count]), *weights[count:])
+    if not reason and layers.formats[0] is DENSE and any(w.dtype != first.dtype for w in weights[:count:2]):
+        reason = "its input is not of its weights' dtype"
+    if reason:
+        return one_by_one(layers, x, weights, origins), reason
+    return _apply(layers, adapter_dtype, x, *weights, *origins), None
+
+
+def _caches_matmuls() -> bool:
+    """Then each must give a new tensor, and none may write through `out=`."""
+    modes = dispatch_modes() if dispatch_mode_count() else ()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
+def one_by_one(
+    layers: Layers, x: Any, weights: Sequence[Any], origins: Sequence[Any] = (), masks: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """What `project` computes, left to autograd. Given `masks`, dropout draws none."""
+    x = layers.producer.compute(*origins) if layers.producer and x is None else x
+    results = [each.linear(x, *weights[2 * i : 2 * i + 2]) for i, each in enumerate(layers.formats)]
+    for place, adapter in enumerate(layers.adapters):
+        down, up = weights[2 * (len(results) + place) :][:2]
+        if masks:
+            read, scale = x * masks[place].view(x.shape), adapter.factor
+        else:
+            read, scale = (
+                F.dropout(x.to(down.dtype), adapter.dropout) if adapter.dropout else x,
+                adapter.scale,
+            )
+        results[adapter.layer] = add_adapter(results[adapter.layer], read, down, up, scale)
+    return results
+
+
+class GemsProjections(torch.autograd.Function):
+    """Its tensors are x, the weights and the origins."""
+
+    @staticmethod
+    @hidden_from_dynamo
+    def forward(ctx: Any, layers: Layers, adapter_dtype: Any, x: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        formats, adapters, producer = layers
+        count = 2 * len(formats)
+        end = count + 2 * len(adapters)
+        if producer and x is None:
+            x = producer.compute(*tensors[end:])
+        saved: list[Tensor] = []
+        addends = {}
+        if adapters:
+            downs, ups = lora.cast_weights(tensors[count:end], adapter_dtype)
+            hidden, masks = lora.hidden_values(adapters, x, downs, tensors[count].dtype)
+            saved = [hidden, downs, *ups, *masks]
+            addends = {
+                each.layer: (hidden[:, each.columns], up, each.factor)
+                for each, up in zip(adapters, ups, strict=True)
+            }
+        prepared, results = formats[0].prepare(x), []
+        for layer, each in enumerate(formats):
+            weight, bias = tensors[2 * layer], tensors[2 * layer + 1]
+            if layer in addends:
+                y = each.forward_with_adapter(prepared, weight, bias, *addends[layer])
+            else:
+                y = each.forward(prepared, weight, bias)
+            # A view that a function returns cannot be changed in place.
+            results.append(y.detach())
+        is_read = not producer and (adapters or any(ctx.needs_input_grad[3 : 3 + count : 2]))
+        ctx.save_for_backward(x if is_read else None, *tensors, *saved)
+        ctx.layers, ctx.shape, ctx.dtype = layers, x.shape, x.dtype
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        with disable_autocast():
+            return None, None, *(_by_autograd if needs_autograd(grads) else _gradients)(ctx, grads)
+
+
+def _saved(ctx: Any) -> tuple[Any, Sequence[Any], Sequence[Any], Sequence[Any]]:
+    """x, the weights, the origins, and what the adapters saved."""
+    x, *saved = ctx.saved_tensors
+    end, given = 2 * (len(ctx.layers.formats) + len(ctx.layers.adapters)), len(ctx.needs_input_grad) - 3
+    return x, saved[:end], saved[end:given], saved[given:]
+
+
+def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+    (formats, adapters, producer), (x, weights, origins, of_adapters) = ctx.layers, _saved(ctx)
+    needs_x, *needs = ctx.needs_input_grad[2 : 3 + len(weights)]
+    count, dtype = 2 * len(formats), formats[0].grad_dtype(ctx.dtype)
+    given = [None if grad is None else as_rows(grad) for grad in grads]
+    rows = [grad if grad is None or grad.dtype == dtype else grad.to(dtype) for grad in given]
+    adapted = lora.Backward(adapters, of_adapters, needs[count:]) if adapters else None
+    if adapted:
+        adapted.through_ups(rows if of_adapters[0].dtype == dtype else given)
+
+    grad_x: Any = None
+    of_origins: Sequence[Any] = [None] * len(origins)
+    if needs_x or (producer and producer.backward):
+        if adapted and (grad_x := adapted.grad_input()) is not None:
+            grad_x = grad_x.to(dtype)
+        for layer, grad in enumerate(rows):
+            if grad is not None:
+                grad_x = formats[layer].grad_input(grad, weights[2 * layer], grad_x)
+        grad_x = (grad_x if dtype == ctx.dtype else grad_x.to(ctx.dtype)).view(ctx.shape)
+    if producer and producer.backward:
+        (*of_origins, x), grad_x = producer.backward(grad_x, *origins), None
+    elif producer:
+        x = producer.compute(*origins).to(ctx.dtype)
+
+    found = parameter_gradients(formats, rows, x, weights[:count], needs)
+    if adapted:
+        adapted.through_downs(x, weights[count].dtype, may_overwrite=producer is not None)
+        found += adapted.found
+    return grad_x, *found, *of_origins
+
+
+def _by_autograd(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+    """Runs the layers again, one by one. Views keep apart the inputs that were computed from one another."""
+    layers, (x, weights, origins, of_adapters) = ctx.layers, _saved(ctx)
+    producer, count, creates_graph = layers.producer, 2 * len(layers.formats), torch.is_grad_enabled()
+    is_inside, needs = producer and producer.backward, list(ctx.needs_input_grad[2:])
+    if not is_inside:  # Their gradients flow through x.
+        needs[1 + len(weights) :] = [False] * len(origins)
+    with torch.enable_grad():
+        if producer and not is_inside:
+            x = producer.compute(*origins).to(ctx.dtype)
+        elif x is None and not is_inside:  # No weight learns, and x's gradient does not depend on x.
+            device = next(grad.device for grad in grads if grad is not None)
+            x = torch.zeros(ctx.shape, dtype=ctx.dtype, device=device, requires_grad=True)
+        inputs: list[Any] = [each if each is None else each.view_as(each) for each in (x, *weights, *origins)]
+        x, weights, origins = inputs[0], inputs[1 : 1 + len(weights)], inputs[1 + len(weights) :]
+        weights[count:] = [each.to(of_adapters[0].dtype) for each in weights[count:]]
+        results = one_by_one(layers, x, weights, origins, masks=of_adapters[2 + len(layers.adapters) :])
+        used = [place for place, y in enumerate(results) if y.requires_grad and grads[place] is not None]
+        found = iter(
+            torch.autograd.grad(
+                [results[place] for place in used],
+                list(itertools.compress(inputs, needs)),
+                [grads[place] for place in used],
+                create_graph=creates_graph,
+                allow_unused=True,
+            )
+        )
+    return [next(found) if needed else None for needed in needs]
+
+
+def needs_autograd(grads: Sequence[Any]) -> bool:
+    """Whether a backward pass is differentiated or batched, and so cannot write through `out=`."""
+    return (
+        torch.is_grad_enabled() or is_transformed() or not are_ordinary(grads) or any(map(is_batched, grads))
+    )
+
+
+# `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.
+_apply = super(torch.autograd.Function, GemsProjections).apply  # type: ignore[attr-defined]
