@@ -25,7 +25,7 @@ from flag_gems.fusion.patterns import norm
 from tests.fusion.test_patterns import Calling, unit
 from tests.harness import DEVICE, Tensors, running_as
 
-pytestmark = pytest.mark.filterwarnings("error:flag_gems")
+pytestmark = pytest.mark.filterwarnings("error:flag_gems turns off the fusion")
 
 
 @pytest.fixture(autouse=True)

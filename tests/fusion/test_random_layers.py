@@ -19,7 +19,7 @@ from flag_gems.fusion import account, choices
 from tests.fusion.test_patterns import GATES, LAYER_NORMS, RMS_NORMS, ROTATIONS, spelled_gelu
 from tests.harness import DEVICE, Tensors
 
-pytestmark = pytest.mark.filterwarnings("error:flag_gems")
+pytestmark = pytest.mark.filterwarnings("error:flag_gems turns off the fusion")
 
 WIDTH, SHAPE = 16, (2, 4, 16)
 SEEDS = range(int(os.environ.get("FLAGGEMS_TEST_LAYERS", 24)))

@@ -143,7 +143,10 @@ def test_nothing_is_copied_that_pytorch_saves_too():
     assert [y.data_ptr() for y in result.grad_fn.saved_tensors[:2]] == [x.data_ptr(), weight.data_ptr()]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+grouped = pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="stock's experts cannot be batched")
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=grouped)])
 @pytest.mark.parametrize("batching", ["vectorised", "vmap"])
 def test_batched_gradients(family, batching):
     model, ids = tiny(family, layers=1), tokens(1, 4)
