@@ -101,7 +101,7 @@ def test_auto_fuses_only_where_a_table_has_it_ahead(ours, fused, monkeypatch):
         choice = current_engine().plan(gated_gemm, args, {}, x.device, routed=False).choice
         entry = ours and Entry(dataclasses.asdict(choice.variant), ours, 100.0)
         patch.setattr(tuning.Evidence, "verdict", lambda self, target, op, plan: entry)
-        patch.setattr(tuning.Evidence, "covers", lambda self, target, op: bool(entry))
+        patch.setattr(tuning.Evidence, "user_covers", lambda self, target, op: bool(entry))
         patch.setattr(calls, "settings", dataclasses.replace(calls.settings, routed=True))
         mlp(x)
     assert set(flag_gems.stats()) == {"gated_gemm" if fused else "gated"}

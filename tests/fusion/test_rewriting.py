@@ -40,9 +40,10 @@ def test_attention_maps_have_their_gradients():
     assert "rope" in assert_stocks(attribution)
 
 
-def test_a_returned_residual_gets_the_gradient_of_its_norm():
+@pytest.mark.parametrize("passed_on", [lambda x: x, lambda x: F.dropout(x, 0.0).contiguous()])
+def test_a_returned_residual_gets_the_gradient_of_its_norm(passed_on):
     def block(x, branch):
-        return unit(total := x + branch), total
+        return unit(total := x + branch), passed_on(total)
 
     def script():
         normed, total = Calling(block)(Tensors()(3, 16, grad=True), Tensors(seed=1)(3, 16))

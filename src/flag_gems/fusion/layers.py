@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, checkpoints, choices, payoff, trial
@@ -16,6 +15,7 @@ from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.runtime import calls
+from flag_gems.runtime.torch_adapter import FakeTensor, frame_hook
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
 
 Visit = Callable[[nn.Module], None]
@@ -23,7 +23,6 @@ Visit = Callable[[nn.Module], None]
 _FULL_CACHE = "its cache is not an empty one of keys and values"
 
 _is_traced = torch.compiler.is_dynamo_compiling
-_frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 rehearsing = False
 """Whether the call only shows what a large one would do."""
 before_layer: Callable[[nn.Module, bool], None] | None = None
@@ -194,7 +193,7 @@ class Method:
     @staticmethod
     def is_bypassed() -> bool:
         # The script's own compiler fuses for itself.
-        return _is_traced() or _thread.runs_whole or _frame_hook() is not None
+        return _is_traced() or _thread.runs_whole or frame_hook() is not None
 
     def __call__(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not choices.ops_for(module):

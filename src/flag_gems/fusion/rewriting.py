@@ -64,15 +64,23 @@ def _drop_idle_calls(graph: fx.Graph) -> None:
         is_idle = (
             name_of(node) in _MAY_BE_IDLE
             and node.args
-            and value_of(node) is value_of(node.all_input_nodes[0])
+            and (value_of(node) is value_of(node.all_input_nodes[0]) or _drops_nothing(node))
         )
         if (
             is_idle
             and isinstance(value_of(node), Tensor)
             and not (effects.written_by(node) or "memory_format" in node.kwargs)
         ):
+            for alias in [x for x in graph.nodes if value_of(x) is value_of(node)]:
+                alias.meta["example_value"] = value_of(node.all_input_nodes[0])
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+
+
+def _drops_nothing(node: fx.Node) -> bool:
+    """On fake tensors, some releases copy the input of such a dropout."""
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+    return name_of(node) == "dropout" and (given.get("p") == 0 or given.get("training") is False)
 
 
 class _Rewriter:

@@ -190,6 +190,8 @@ disable_dispatch_modes = _needed(
 _FrameAction = _needed("torch._C:_dynamo.eval_frame._FrameAction", KERNELS)
 _FrameStrategy = _needed("torch._C:_dynamo.eval_frame._FrameExecStrategy", KERNELS)
 _set_strategy = _needed("torch._C:_dynamo.eval_frame.set_code_exec_strategy", KERNELS)
+frame_hook = _needed("torch._C:_dynamo.eval_frame.get_eval_frame_callback", FUSION, _false)
+"""None unless the script's own `torch.compile` is running."""
 
 
 def skip_in_dynamo(code: Any, recursively: bool) -> None:

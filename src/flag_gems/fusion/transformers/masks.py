@@ -17,6 +17,7 @@ from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.attention.programmable_ops import programmable_op
 from flag_gems.runtime import calls
+from flag_gems.runtime.torch_adapter import frame_hook
 from flag_gems.runtime.tracing import is_traced, obstacle
 
 
@@ -143,7 +144,7 @@ def _only_known_code_runs() -> bool:
     ):
         return False
     model = frame.f_locals.get("self")
-    if not isinstance(model, nn.Module) or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+    if not isinstance(model, nn.Module) or frame_hook() is not None:
         return False
     # Only the blocks and their children, such as attention, are handed the mask.
     blocks = [block for child in model.children() for block in child.children()]
