@@ -1,20 +1,24 @@
 """A training step on the stand-in for CUDA: its launches and memory, or its host time. Prints JSON.
 
-    python -m benchmark.counted_step JOB {PyTorch,Liger,flag_gems,host}
+    python -m benchmark.counted_step JOB {PyTorch,Liger,flag_gems,host,replay}
 
 The counts are never speeds.
 """
 
+import functools
 import json
+import multiprocessing
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 from unittest import mock
 
 import torch
+import transformers
 import triton
 
 import flag_gems
@@ -23,6 +27,7 @@ from tests.fusion import handwritten
 from tests.launch import stand_in
 
 _TURNS, _WARMING_STEPS, _STEPS = 60, 3, 3
+_STEPS_TO_REPLAY, _REPLAY_TURNS = 20, 9
 _DEVICE, _DTYPE = torch.device("cuda"), torch.bfloat16
 _FULL = JOBS["full"]
 _SMOLLM3 = {name: x for name, x in _FULL.sizes.items() if name != "rope_parameters"} | {"pad_token_id": 0}
@@ -42,6 +47,8 @@ def _step_of(job: Job) -> Callable[[], None]:
             model = handwritten.Decoder(job.family, 16, 2048, 8192, 32, 8, job.sizes["vocab_size"]).to(_DTYPE)
     else:
         model = job.model(_DEVICE, _DTYPE)
+    if job.new_tokens:
+        return functools.partial(_generate, model, inputs["input_ids"], job.new_tokens)
     optimizer = optimizer_of(model)
     # The stand-in computes nothing. Steps read how many labels there are, and Liger how many tiles the
     # experts' tokens fill.
@@ -56,6 +63,15 @@ def _step_of(job: Job) -> Callable[[], None]:
         optimizer.zero_grad()
 
     return step
+
+
+def _generate(model: Any, prompt: torch.Tensor, count: int) -> None:
+    """The stand-in answers that all rows are finished, so the loop is told otherwise."""
+    steps = iter(range(count, -1, -1))
+    with mock.patch.object(
+        transformers.GenerationMixin, "_has_unfinished_sequences", lambda *_, **__: next(steps)
+    ):
+        model.generate(prompt, do_sample=False, use_cache=True, min_new_tokens=count, max_new_tokens=count)
 
 
 def _counts(job: Job, side: str) -> dict[str, float]:
@@ -105,9 +121,39 @@ def _host_ratio(job: Job) -> dict[str, float]:
     return {"host time over PyTorch's": statistics.median(ours / stock for stock, ours in turns)}
 
 
+def _with_replay(job: Job) -> dict[str, float]:
+    """Stock has a process of its own to take turns with, since a change of settings would drop the graphs."""
+    with multiprocessing.get_context("spawn").Pool(1) as stock:
+        stand_in.be_idle()
+        flag_gems.enable(replay=True)
+        for _ in range(_STEPS_TO_REPLAY):
+            _host_seconds(job)
+        ratios = [_host_seconds(job) / stock.apply(_host_seconds, (job,)) for _ in range(_REPLAY_TURNS)]
+    before = sum(stand_in.launch_counts())
+    _kept_step(job)()
+    launches = sum(stand_in.launch_counts()) - before
+    flag_gems.report(sys.stderr)
+    return {"host time over PyTorch's": statistics.median(ratios), "launches": launches}
+
+
+_steps: dict[str, Callable[[], None]] = {}
+
+
+def _kept_step(job: Job) -> Callable[[], None]:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return _steps.get(job.title) or _steps.setdefault(job.title, _step_of(job))
+
+
+def _host_seconds(job: Job) -> float:
+    step, start = _kept_step(job), time.process_time()
+    step()
+    return time.process_time() - start
+
+
 if __name__ == "__main__":
     _, name, side = sys.argv
     # In recent torch each matmul allocates a workspace, which would count as 32 MiB written.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":0:0"
     torch.backends.cuda.enable_cudnn_sdp(False)  # It does not start on the stand-in.
-    print(json.dumps(_host_ratio(COUNTED[name]) if side == "host" else _counts(COUNTED[name], side)))
+    measure = {"host": _host_ratio, "replay": _with_replay}.get(side, functools.partial(_counts, side=side))
+    print(json.dumps(measure(COUNTED[name])))

@@ -32,6 +32,8 @@ class Side:
     serves: Callable[[Job], bool] = lambda job: True
     packed_attention: bool = False
     """Whether packed documents go to FlashAttention's packed kernel, in place of SDPA with a mask."""
+    starts_gradually: bool = False
+    """Whether it needs more steps than the others to reach its speed."""
     generate_options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -63,6 +65,9 @@ def _compile_layers(job: Job, model: Any, **options: Any) -> None:
 SIDES = {
     "stock": Side(STOCK),
     "ours": Side(OURS, start=flag_gems.enable),
+    "replay": Side(
+        f"{OURS}, replay", start=functools.partial(flag_gems.enable, replay=True), starts_gradually=True
+    ),
     "triton": Side(
         f"{OURS}, policy=triton",
         # Our generators would draw other weights than the other sides have.

@@ -42,3 +42,9 @@ def test_a_step_does_less_than_its_rivals(job, count):
         assert ours[0] < rival[0] and ours[2] < rival[2]
         # Liger overwrites its inputs, which allocates nothing, so in a dense step it allocates less.
         assert ours[1] < rival[1] or job in ("full", "smollm3")
+
+
+@pytest.mark.parametrize("job", ["small", "decode"])
+def test_replay_leaves_the_host_a_fifth_of_its_work(job, count):
+    share, launches = count(job, "replay")
+    assert share <= 0.2 and (job != "small" or launches < 300)

@@ -54,24 +54,30 @@ class Steps:
         self._optimizer = optimizer_of(model, lr=0.0, fused=None if side.is_ours else True)
 
     def time(self, warming: int, timed: int, profile: Path | None = None) -> Timing:
-        for inputs in itertools.islice(self._batches, warming):
+        first, batches = (list(itertools.islice(self._batches, count)) for count in (warming, timed))
+        more = self._side.starts_gradually * (16 if self._job.new_tokens else 3)
+        for inputs in itertools.islice(itertools.cycle(first), warming + more):
             self._step(inputs)
-        batches = list(itertools.islice(self._batches, timed))
-        if self._job.padded and self._side.is_peer:
-            # Peers compile again for some widths. A long run would hardly notice, so that is not timed.
+        if self._job.padded and (self._side.is_peer or self._side.starts_gradually):
+            # These compile or record again for some widths. A long run would hardly notice that.
             for inputs in batches:
                 self._step(inputs)
         counts_memory = hasattr(self._module, "max_memory_allocated")
         if counts_memory:
             self._module.reset_peak_memory_stats()
         seconds = [self._step(inputs) for inputs in batches]
-        peak = self._module.max_memory_allocated() if counts_memory else None
+        peak = self._module.max_memory_allocated() + self._held_for_graphs() if counts_memory else None
         if profile:
             with _profiled(profile, self._side):
                 self._step(batches[-1])
         tokens = round(statistics.mean(map(self._job.tokens_in, batches)))
         results = self._logits(batches[0]) if self._job.new_tokens else self._gradients(batches[0])
         return Timing(seconds, peak, tokens, results)
+
+    def _held_for_graphs(self) -> int:
+        """CUDA graphs use memory that the allocator counts as free."""
+        segments = self._module.memory_snapshot() if self._device.type == "cuda" else ()
+        return sum(x["total_size"] - x["allocated_size"] for x in segments if any(x["segment_pool_id"]))
 
     def _step(self, inputs: Inputs) -> float:
         self._module.synchronize()

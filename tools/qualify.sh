@@ -163,7 +163,11 @@ run_benchmark() {
 }
 
 stage_scenarios() {
-    run_tests tests/device
+    local status=0 slice=()
+    $rehearsal && slice=(-k 'test_tensors_past or test_a_handwritten_model')
+    run_tests tests/replay tests/device "${slice[@]}" || status=$?
+    run_pytest "$stage-large" -m slow tests/device/test_memory.py || status=$?
+    return "$status"
 }
 
 stage_training() {

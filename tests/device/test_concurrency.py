@@ -66,8 +66,7 @@ def test_every_launch_is_on_the_current_stream(default_is_busy):
 @never_tiny
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_whole_step_in_the_scripts_own_graph(lora):
-    layout = "dense" if lora else "right"
-    batches = [batch(seed, layout=layout, ignored=x) for seed, x in enumerate((0.6, 0.1, 0.9, 0.0))]
+    batches = [batch(seed, ignored=x) for seed, x in enumerate((0.6, 0.1, 0.9, 0.0))]
 
     def replayed():
         model = with_lora(decoder(layers=1)) if lora else decoder(layers=1)
@@ -105,7 +104,7 @@ def test_a_whole_step_in_the_scripts_own_graph(lora):
         losses, gradients = replayed()
     assert_within(2e-3, losses, stock_losses)
     assert_within(0.06, gradients, stock_gradients)
-    assert_ran(*FUSED)
+    assert_ran(*FUSED, "fused_adamw_")
 
 
 @never_tiny

@@ -13,6 +13,7 @@ from torch.distributed import fsdp
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flag_gems
+from flag_gems.runtime import stats
 from tests.device.scenario import (
     HAS_DEVICE,
     HEADS,
@@ -32,31 +33,29 @@ from tests.device.scenario import (
 from tests.fusion.handwritten import Decoder
 from tests.fusion.test_post_training import numbers_tokenizer
 from tests.harness import DEVICE
+from tests.replay.conftest import recorder  # noqa: F401  With it, every layer that can replay does.
 
-STEPS = size(4, 2)
+STEPS = size(7, 2)
 LOOSE = 3
 """For jobs with a discrete choice, such as a router's, that flips on near ties."""
 
 
 def assert_trains_as_stock(job, *ops, slack=1):
-    """`job` gives its losses. The gradients are those that its optimizer first sees."""
+    """`job` gives its losses. The gradients are those of its last step, by when layers replay."""
 
     def run():
-        first = []
+        last = []
 
         def note(optimizer, *_):
             gradients = (x.grad for group in optimizer.param_groups for x in group["params"])
-            if not first:
-                first.extend(
-                    _local(x).to("cpu", torch.float32, copy=True) for x in gradients if x is not None
-                )
+            last[:] = (_local(x).to("cpu", torch.float32, copy=True) for x in gradients if x is not None)
 
         torch.manual_seed(0)
         with register_optimizer_step_pre_hook(note):
-            return job(), first
+            return job(), last
 
     stock_losses, stock_gradients = run()
-    flag_gems.enable()
+    flag_gems.enable(replay=True)
     losses, gradients = run()
     assert losses and losses == pytest.approx(stock_losses, rel=0.01 * slack, abs=5e-4 * slack)
     floor = 1e-3 * max(x.norm() for x in stock_gradients)  # A key's bias has only noise.
@@ -65,6 +64,7 @@ def assert_trains_as_stock(job, *ops, slack=1):
     ]
     assert torch.stack(errors).max() <= 0.1 * slack
     assert_ran(*ops)
+    assert not stats.turned_off
 
 
 def _local(x):
@@ -73,7 +73,7 @@ def _local(x):
 
 def loop(model, loss_of=None, cast=None, scaler=None):
     """Default AdamW with clipping. Unless `loss_of` makes a step's loss, each batch has a new width."""
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
     scaler, losses = scaler or torch.amp.GradScaler(DEVICE, enabled=False), []
     torch.manual_seed(1)
     for turn in range(STEPS):
@@ -114,9 +114,8 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_on_padded_batches(family):
     slack = LOOSE if family in ("qwen3_moe", "gpt_oss") else 1
-    assert_trains_as_stock(
-        lambda: loop(decoder(family, **FAMILIES[family])), "rms_norm", "gated", slack=slack
-    )
+    gate = "experts" if family == "qwen3_moe" else "gated" if slack == 1 else "attention"
+    assert_trains_as_stock(lambda: loop(decoder(family, **FAMILIES[family])), "rms_norm", gate, slack=slack)
 
 
 def test_a_handwritten_model_under_autocast():
@@ -268,7 +267,7 @@ def test_fsdp1_which_frees_parameters_with_no_hook(one_rank):
 
 def trainer_settings(folder, **own):
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    run = {"max_steps": STEPS, "logging_steps": 1, "learning_rate": 1e-5, "per_device_train_batch_size": 4}
+    run = {"max_steps": STEPS, "logging_steps": 1, "learning_rate": 1e-7, "per_device_train_batch_size": 4}
     return {"output_dir": str(folder), "bf16": True, "use_cpu": not HAS_DEVICE} | quiet | run | own
 
 

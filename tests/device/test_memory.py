@@ -126,8 +126,9 @@ def ends(x):
     return torch.cat([x[:64], x[-128:]]).detach()
 
 
+@pytest.mark.slow
 def test_tensors_past_32_bit_offsets():
-    """One test, so that two processes never hold such tensors at once."""
+    """It takes 45 GiB, so it runs alone."""
     width = size(4096, 64)
     x, weight = normal(size(2**31 // width + 64, 256), width), normal(width)
 

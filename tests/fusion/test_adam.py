@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import flag_gems
 from flag_gems.ops.catalog import OPS
-from tests.harness import Tensors, every_dtype, running_as
+from tests.harness import DEVICE, Tensors, every_dtype, running_as
 
 
 def parameters(dtype):
@@ -152,3 +153,14 @@ def test_nothing_is_planned_for_gradients_that_keep_changing_but_a_lasting_chang
         assert steps_on_triton([()]) == 1
         assert steps_on_triton([(0,), (1, 2), (3,)]) == 0
         assert steps_on_triton([(0, 1, 2, 3)] * 3) == 2
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
+def test_a_capturable_optimizer_takes_one_pass_too(kind):
+    devices = sys.modules["torch.optim.adam"], "_get_capturable_supported_devices"
+    stock, fused = (
+        kind(parameters(torch.float32), foreach=True, capturable=True, weight_decay=0.1) for _ in range(2)
+    )
+    wanted = take_steps(stock, range(3), lambda: mock.patch.object(*devices, lambda **_: [DEVICE]))
+    torch.testing.assert_close(take_steps(fused, range(3), ours), wanted, rtol=1e-4, atol=1e-5)
+    assert flag_gems.stats()[f"fused_{kind.__name__.lower()}_"].triton == 3

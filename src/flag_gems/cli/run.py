@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="append", metavar="OP", help="leave it to PyTorch; may be repeated"
     )
+    parser.add_argument(
+        "--replay", action=argparse.BooleanOptionalAction, help="use CUDA graphs where the host bounds a step"
+    )
     parser.add_argument("--tune", action="store_true", help="measure the script's calls between its steps")
     parser.add_argument("--budget", type=seconds, metavar="SECONDS", help="for --tune (default: 60)")
     parser.add_argument("script", type=Path)
@@ -39,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise RequestError(f"there is no script at {arguments.script}")
     if arguments.budget and not arguments.tune:
         raise RequestError("--budget is the time for --tune, which was not given")
+    if arguments.check and arguments.replay:
+        raise RequestError("--check compares each call, and --replay makes none; give one of them")
     require_stack()
     from flag_gems.dispatch import between_steps
     from flag_gems.toolkit.crosscheck import Ledger
@@ -49,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
             os.environ["USE_C_EXTENSION"] = "0"  # What C++ replays never reaches the check.
             stack.enter_context(ledger.checking())
         policy = arguments.policy or ("triton" if arguments.check else None)
-        flag_gems.enable(unused=arguments.exclude, policy=policy, tune=arguments.budget or arguments.tune)
+        replay, tune = False if arguments.check else arguments.replay, arguments.budget or arguments.tune
+        flag_gems.enable(unused=arguments.exclude, policy=policy, replay=replay, tune=tune)
         status = _execute(arguments.script, arguments.arguments)
         if arguments.tune and not status:
             between_steps.call_back()  # A script with no optimizer is measured now, for its next run.

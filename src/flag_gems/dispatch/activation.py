@@ -48,12 +48,15 @@ def only_enable(
     strict: bool = False,
     models: bool = True,
     fused_loss: bool | None = None,
+    replay: bool | None = None,
 ) -> None:
     """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
     if include is None:
         warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
     replace_current(
-        request(None, include or (), record, once, path, policy, strict, models, fused_loss), lib, registrar
+        request(None, include or (), record, once, path, policy, strict, models, fused_loss, replay),
+        lib,
+        registrar,
     )
 
 
@@ -72,9 +75,10 @@ class use_gems(contextlib.ContextDecorator):
         strict: bool = False,
         models: bool = True,
         fused_loss: bool | None = None,
+        replay: bool | None = None,
     ) -> None:
         self._patches = request(
-            exclude, include or None, record, once, path, policy, strict, models, fused_loss
+            exclude, include or None, record, once, path, policy, strict, models, fused_loss, replay
         )
         self._open: list[_Scope] = []
 
@@ -162,9 +166,12 @@ def request(
     strict: bool,
     models: bool,
     fused_loss: bool | None,
+    replay: bool | None,
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
     choices.check_fused_loss(fused_loss)
+    if replay is not None and not isinstance(replay, bool):
+        raise ValueError(f"replay is {replay!r}; it must be None, True or False")
     backend, names_ops = active_backend(), include is not None and not is_default(include)
     chosen = requested(policy, strict, names_ops, backend)
     named = select(exclude, "exclude") if include is None else select(include, "include")
@@ -179,7 +186,14 @@ def request(
         turn_off(*limit, by_policy=True)
     patched = _patched_ops(routes)
     settings = Settings(**vars(chosen), strict=strict, record=record, once=once, patched=patched)
-    return PatchSet(routes, settings, Recording(path) if record else None, cpp=cpp, fused_loss=fused_loss)
+    return PatchSet(
+        routes,
+        settings,
+        Recording(path) if record else None,
+        cpp=cpp,
+        fused_loss=fused_loss,
+        replay=bool(replay),
+    )
 
 
 @functools.lru_cache(maxsize=64)

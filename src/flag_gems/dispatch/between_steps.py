@@ -1,8 +1,5 @@
 """Calls back after an optimizer's step, when no pass is under way and a step's activations are freed."""
 
-import sys
-import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -53,10 +50,3 @@ def _hook(*step: Any) -> None:
 def call_back() -> None:
     if _callback and not obstacle():
         _callback()
-
-
-def other_threads_use_torch() -> bool:
-    """The dispatcher's table must not change under a call."""
-    stacks = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    homes = (frame.f_globals.get("__name__", "") for top in stacks for frame, _ in traceback.walk_stack(top))
-    return any(home.startswith(("torch.nn", "torch.autograd", "torch.optim", "flag_gems")) for home in homes)

@@ -12,11 +12,12 @@ from collections.abc import Iterable
 import torch
 
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import aten, between_steps, numbers
+from flag_gems.dispatch import aten, numbers
 from flag_gems.dispatch.aten import NumberGuard, Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.selection import Route
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.threads import other_threads_use_torch
 from flag_gems.runtime.torch_adapter import has_computed_kernel, python_kernels
 
 lock = threading.RLock()
@@ -126,7 +127,7 @@ def of_ops(names: frozenset[str]) -> list[Route]:
 
 
 def _retire(route: Route, idle: Override) -> None:
-    if between_steps.other_threads_use_torch() or not lock.acquire(blocking=False):
+    if other_threads_use_torch() or not lock.acquire(blocking=False):
         return
     try:
         if aten.all_idle and _served and _registered.get(route) is idle and route not in _contested(_served):

@@ -38,6 +38,7 @@ class PatchSet:
     cpp: bool = False
     """Whether the C++ layer dispatches."""
     fused_loss: bool | None = None
+    replay: bool = False
     after_step: Callable[[], None] | None = None
 
 
@@ -72,7 +73,7 @@ def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
         each.active = each in lent
     _lent.intersection_update(lent)
 
-    discovery.select(_model_ops(wanted.routes), wanted.fused_loss)
+    discovery.select(_model_ops(wanted.routes), wanted.fused_loss, wanted.replay)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
     steps_aside = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
     watch = stepping_aside.start(wanted.settings.patched if steps_aside else frozenset())

@@ -9,6 +9,7 @@ from flag_gems.backends import Target, active_backend, device_module, device_tar
 from flag_gems.dispatch import stepping_aside
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
+from flag_gems.fusion.replay import state as replay
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.packs.discovery import found_packs
@@ -62,7 +63,10 @@ def _model_tables() -> list[Table]:
     layers = Table("not captured whole", Column("layers", justify="right"), "why", box=None)
     for (kind, reason), count in summary.uncaptured.items():
         layers.add_row(kind, str(count), reason)
-    return [table for table in (fusions, layers) if table.rows]
+    replays = Table("replay", Column("calls", justify="right"), "outcome", box=None)
+    for (kind, outcome), count in sorted(replay.outcomes.items()):
+        replays.add_row(kind, str(count), outcome)
+    return [table for table in (fusions, layers, replays) if table.rows]
 
 
 def _served(name: str) -> str:

@@ -5,10 +5,12 @@ from torch import nn
 from flag_gems.backends import active_backend, device_module, device_target
 from flag_gems.dispatch import between_steps, overrides
 from flag_gems.fusion import discovery, layers, payoff
+from flag_gems.fusion.replay import state as replay
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import policy, shape_recorder
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.stats import OpStats, stats
+from flag_gems.runtime.threads import other_threads_use_torch
 
 
 class Watch:
@@ -30,7 +32,7 @@ class Watch:
 
     def after_step(self) -> None:
         self._steps += 1
-        if self._has_tried and not self._is_training:
+        if self._has_tried and (not self._is_training or replay.small_layers.are_due()):
             self.come_back()
         if self._steps == policy.STEPS_BEFORE_UNREGISTERING:
             self._step_aside(is_small=False)
@@ -78,7 +80,7 @@ class Watch:
 
 
 def _is_safe() -> bool:
-    return not (between_steps.obstacle() or between_steps.other_threads_use_torch())
+    return not (between_steps.obstacle() or other_threads_use_torch())
 
 
 watch: Watch | None = None

@@ -1,20 +1,28 @@
 """The step of torch.optim's default Adam and AdamW in one pass. Their state stays as PyTorch keeps it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flag_gems.fusion import bypass, swaps
-from flag_gems.ops.optim.ops import adam_step
+from flag_gems.ops.optim.ops import adam_step, fused_adam_, fused_adamw_
 from flag_gems.runtime import calls
 from flag_gems.runtime.tracing import are_ordinary, hidden_from_dynamo, is_traced, obstacle
 
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
-_MUST_BE_OFF = ("amsgrad", "has_complex", "capturable", "differentiable")
-_KNOWN = {*_NUMBERS, *_MUST_BE_OFF, "maximize", "decoupled_weight_decay", "grad_scale", "found_inf"}
+_MUST_BE_OFF = ("amsgrad", "has_complex", "differentiable")
+_KNOWN = {
+    *_NUMBERS,
+    *_MUST_BE_OFF,
+    "capturable",
+    "maximize",
+    "decoupled_weight_decay",
+    "grad_scale",
+    "found_inf",
+}
 _MOST_COUNTS = 4
 """Each count of steps needs a plan and launches of its own."""
 _MOST_REMEMBERED = 4096
@@ -38,7 +46,8 @@ def _why_not_these_options(options: dict[str, Any]) -> str | None:
         return "the optimizer has options that we do not know"
     if name := next((name for name in _MUST_BE_OFF if options[name]), None):
         return f"the optimizer has {name}"
-    return None if all(isinstance(options[name], int | float) for name in _NUMBERS) else "a rate is a tensor"
+    numbers = _NUMBERS[1:] if options["capturable"] else _NUMBERS  # A graph's scheduler needs a tensor.
+    return None if all(isinstance(options[name], int | float) for name in numbers) else "a rate is a tensor"
 
 
 def _grouped(tensors: Group, steps: list[Tensor]) -> dict[float, Group] | str:
@@ -52,8 +61,8 @@ def _grouped(tensors: Group, steps: list[Tensor]) -> dict[float, Group] | str:
             return _CHANGING
     if calls.settings.auto and not _repays_planning(tensors[0], places):
         return _CHANGING
-    if len(set(map(Tensor.data_ptr, steps))) < len(steps):
-        return "parameters share a count of steps"
+    if reason := _why_not_these_steps(steps):
+        return reason
     if len(places) == 1:
         return dict.fromkeys(places, tensors)
     return {count: [[each[x] for x in own] for each in tensors] for count, own in places.items()}
@@ -88,7 +97,7 @@ def _why_not_these_tensors(groups: dict[float, Group], tensors: list[Tensor]) ->
 
 def _share_memory(groups: list[Group]) -> bool:
     """Gradients are only read, so they may share a buffer, as DDP's do."""
-    if len(groups) == 1:
+    if len(groups) <= 1:
         return False
     written = [
         {x.untyped_storage() for x in (*params, *means, *squares)} for params, _, means, squares in groups
@@ -101,6 +110,8 @@ def _share_memory(groups: list[Group]) -> bool:
 def _run(original: Callable[..., None], /, *lists: list[Tensor], **options: Any) -> None:
     if len(lists) != 6 or not lists[0]:
         return original(*lists, **options)
+    if options.get("capturable"):
+        return _run_capturable(original, lists, options)
     params, grads, means, squares, _, steps = lists
     groups = _why_not_these_options(options) or _grouped([params, grads, means, squares], steps)
     if not isinstance(groups, str):
@@ -113,6 +124,27 @@ def _run(original: Callable[..., None], /, *lists: list[Tensor], **options: Any)
     for program, slots in programs:
         program(slots)
     torch.autograd.graph.increment_version([*params, *means, *squares])
+
+
+def _run_capturable(
+    original: Callable[..., None], lists: Sequence[list[Tensor]], options: dict[str, Any]
+) -> None:
+    """The steps are counted on the device, so that the script's own graph can replay this."""
+    params, grads, means, squares, _, steps = lists
+    op = fused_adamw_ if options.get("decoupled_weight_decay") else fused_adam_
+    reason = _why_not_these_options(options) or bypass.why_not((original,))
+    if reason := reason or _why_not_these_tensors({}, [*params, *grads]) or _why_not_these_steps(steps):
+        calls.fall_back(op, reason, by_policy=True)
+    settings = {name: options.get(name) for name in (*_NUMBERS, "amsgrad", "maximize")}
+    if reason or not (prepared := calls.prepare(op, (params, grads, means, squares, [], steps), settings)):
+        return original(*lists, **options)
+    torch._foreach_add_(steps, 1)
+    prepared[0](prepared[1])
+    torch.autograd.graph.increment_version([*params, *means, *squares])
+
+
+def _why_not_these_steps(steps: list[Tensor]) -> str | None:
+    return "parameters share a count of steps" if len(set(map(Tensor.data_ptr, steps))) < len(steps) else None
 
 
 def _prepared(groups: dict[float, Group], options: dict[str, Any]) -> list[Any]:

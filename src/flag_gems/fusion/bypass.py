@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +80,12 @@ def has_global_hooks() -> bool:
 def is_compiled(module: nn.Module | None) -> bool:
     """By `module.compile()`."""
     return module is not None and module.__dict__.get("_compiled_call_impl") is not None
+
+
+def is_any_compiled(modules: Iterable[nn.Module | None]) -> bool:
+    """With no call of Python for each, since a layer with adapters has some ninety parts."""
+    attributes = map(getattr, modules, itertools.repeat("__dict__"), itertools.repeat({}))
+    return any(map(dict.get, attributes, itertools.repeat("_compiled_call_impl")))
 
 
 def has_function_mode() -> bool:

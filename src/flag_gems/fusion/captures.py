@@ -19,6 +19,7 @@ from flag_gems.runtime import calls
 if TYPE_CHECKING:
     from flag_gems.fusion.dynamo import Arguments, Captured, Tracer
     from flag_gems.fusion.effects import Traits
+    from flag_gems.fusion.replay.layout import Layout
     from flag_gems.fusion.sites import Site
 
 _MOST_CAPTURES = 16
@@ -35,6 +36,7 @@ class Fused:
     traits: "Traits"
     least_elements: int
     """Of an input on which it is no slower than the layer's own code."""
+    layout: "Layout"
     variables: dict[str, str | None] = field(default_factory=dict)
     """What the layer's own code read from the environment."""
     is_tried: bool = False
@@ -47,11 +49,18 @@ class Fused:
             return False
         return self.methods.are_unchanged() and self.captured.accepts(arguments)
 
-    def run(self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """The one place where a layer's captured graph is called."""
+    def run(
+        self,
+        forward: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        through: Callable[..., Any] | None = None,
+    ) -> Any:
+        """The one place where a layer's captured graph is called. `through` is one of `captured.calling`."""
         cache.current.cache = cache.find(args, kwargs)
         try:
-            return self.captured.run(forward, module, args, kwargs)
+            return (through or self.captured.run)(forward, module, args, kwargs)
         finally:
             cache.current.cache = None
 
@@ -72,9 +81,9 @@ class Captures:
         self._failures.clear()
 
     def graph_for(self, arguments: "Arguments", ops: frozenset[str]) -> Fused | str:
-        """Or why there is none. The oldest that fits is taken, so recomputation finds the same one."""
+        """Or why there is none. The newest is tried first, since the oldest may serve one layer or length."""
         with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
-            for fused in self._graphs:
+            for fused in reversed(self._graphs):
                 if fused.ops == ops and fused.accepts(arguments):
                     return fused.fault or (None if fused.is_tried else _why_not_now()) or fused
             module = arguments["module"]
@@ -99,6 +108,7 @@ class Captures:
         try:
             # Importing Dynamo takes seconds, which a script with nothing to fuse never pays.
             from flag_gems.fusion import costs, dynamo, effects, rewriting
+            from flag_gems.fusion.replay.layout import layout_of
         except (ImportError, AttributeError) as error:
             return _turned_off(error)
         if missing := checkpoints.why_not_watched():
@@ -114,6 +124,7 @@ class Captures:
             if not cache.bind(graph):
                 return "it uses its cache in a way that we cannot follow"
             stock = costs.of(graph)
+            found["layout"] = layout_of(graph, found["traits"])
             run, found["sites"] = rewriting.rewritten(graph, ops)
             x = payoff.input_of(arguments["args"], arguments["kwargs"])
             found["least_elements"] = costs.least_elements(x, stock, costs.of(graph), found["sites"])

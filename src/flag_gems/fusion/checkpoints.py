@@ -14,10 +14,11 @@ import torch
 from torch.utils import checkpoint
 
 from flag_gems.fusion.swaps import Swap
+from flag_gems.runtime.torch_adapter import top_saved_tensors_hooks
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 Key = tuple[Swap | None, Hashable]
-"""A layer's method and its module's id; or None and a question to `bypass`."""
+"""A layer's method and its module's id; or None, and a question to `bypass` or a replay's id."""
 Record = dict[Key, list[Any]]
 """What each layer chose, call by call."""
 
@@ -30,14 +31,19 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def saves_activations() -> bool:
     """Under checkpointing or offloading, what is saved soon leaves, so recomputing would gain nothing."""
     # torch 2.7 cannot say, but a checkpoint's two passes must agree.
-    is_hooked = _top_hooks(False) is not None if _top_hooks else bool(thread.open)
+    is_hooked = top_saved_tensors_hooks(False) is not None if top_saved_tensors_hooks else bool(thread.open)
     return not is_hooked and thread.repeating is None and torch._C._current_graph_task_id() == -1
+
+
+def has_other_hooks() -> bool:
+    """On saved tensors, and not a checkpoint's."""
+    hooks = top_saved_tensors_hooks and top_saved_tensors_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) != checkpoint.__name__
 
 
 def note(layer: Key, choice: Any) -> None:

@@ -15,6 +15,7 @@ from flag_gems.fusion import adam, checkpoints, choices, linear_loss, structure,
 from flag_gems.fusion.captures import Captures
 from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.payoff import input_of
+from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.transformers import attention, experts, loss_fusion
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
@@ -48,12 +49,14 @@ _unscripted = getattr(sys.modules.get("torch.jit._recursive"), "ignored_attribut
 _unscripted.append(_FIRST_CALL)
 
 
-def select(ops: Collection[str], fused_loss: bool | None) -> None:
+def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None:
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied
     choices.fused_loss = fused_loss
     wake()
-    if (chosen := frozenset(ops)) == _applied:
+    was_replaying = replay.is_on
+    replay.turn(replays and not choices.OPS.isdisjoint(ops))
+    if (chosen := frozenset(ops)) == _applied and replay.is_on == was_replaying:
         return
     _applied, choices.selected = None, (wanted := choices.OPS & chosen)
     setattr(nn.Module, _FIRST_CALL, None)
@@ -80,7 +83,16 @@ def select(ops: Collection[str], fused_loss: bool | None) -> None:
         loss_fusion.install_on_loaded_models()
     if choices.OPTIMIZER in chosen:
         adam.install()
+    if replay.is_on:
+        _install_decoding()
     _applied = chosen
+
+
+def _install_decoding() -> None:
+    if "transformers" in sys.modules:
+        from flag_gems.fusion.replay import decoding
+
+        decoding.install()
 
 
 def doze() -> None:
@@ -151,6 +163,8 @@ def _announce(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
 def _see(model: nn.Module) -> None:
     if "attention" in choices.selected:
         attention.install()
+    if replay.is_on:
+        _install_decoding()
     if experts.OP in choices.selected:
         experts.install(model)
     for module in model.modules():

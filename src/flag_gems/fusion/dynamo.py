@@ -102,6 +102,10 @@ class Captured:
     def _expire(self, _: object) -> None:
         self.accepts = lambda arguments: False
 
+    def calling(self, graph: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, with another function in the place of the graph."""
+        return types.FunctionType(self.run.__code__, self.run.__globals__ | dict.fromkeys(self._names, graph))
+
     def inputs_for(self, *call: Any) -> Sequence[Any]:
         """What `run` would hand to the graph."""
 
@@ -109,9 +113,7 @@ class Captured:
             raise _Reached(*inputs)
 
         try:
-            types.FunctionType(self.run.__code__, self.run.__globals__ | dict.fromkeys(self._names, stop))(
-                *call
-            )
+            self.calling(stop)(*call)
         except _Reached as reached:
             return reached.args
         raise RuntimeError("Dynamo's code does not call its graph")

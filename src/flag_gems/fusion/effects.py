@@ -98,7 +98,7 @@ def saved_storages(values: Iterable[Tensor]) -> set[int | None]:
             pending += [earlier for earlier, _ in step.next_functions]
             for name in (x.removeprefix("_raw") for x in dir(step) if x.startswith("_raw_saved_")):
                 with contextlib.suppress(RuntimeError):  # The layer has changed it in place.
-                    saved.append(getattr(step, name, None))
+                    saved.append(getattr(step, "saved_tensors" if name == "_saved_tensors" else name, None))
     return set(map(storage_of, tree_leaves(saved)))
 
 

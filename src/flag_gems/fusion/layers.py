@@ -1,9 +1,10 @@
 """What happens to one call of a layer: its fused graph runs, or its own code does, with a reason."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, checkpoints, choices, payoff, trial
 from flag_gems.fusion.captures import Captures, Fused
+from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.runtime import calls
 from flag_gems.runtime.torch_adapter import FakeTensor, frame_hook
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
+
+if TYPE_CHECKING:
+    from flag_gems.fusion.replay.layers import LayerReplay
 
 Visit = Callable[[nn.Module], None]
 
@@ -60,7 +65,7 @@ class Layer:
         """The id of the module that holds it."""
         self.quiet_calls = 0
         """While it is unhooked, how many more small calls it need not announce."""
-        self._device = active_backend().device
+        self._kind, self._device = type(module).__name__, active_backend().device
         self._parts = [weakref.ref(x) for x in module.modules() if x is not module]
         numbered = (x for x in module.modules() if type(vars(x).get("layer_idx")) is int)
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
@@ -101,7 +106,9 @@ class Layer:
             checkpoints.note((self._swap, id(module)), choice)
         if isinstance(choice, Fused):
             try:
-                results = choice.run(*call)
+                results = choice.run(
+                    original, module, args, kwargs, self._replay.run_for(choice) if replay.is_on else None
+                )
             except cache.Unfit:
                 account.record(module, _FULL_CACHE)
             else:
@@ -113,6 +120,12 @@ class Layer:
             self._on_first_fallback = None
             visit(module)
         return original(module, *args, **kwargs)
+
+    @functools.cached_property
+    def _replay(self) -> "LayerReplay":
+        from flag_gems.fusion.replay.layers import LayerReplay  # It needs what capturing imports.
+
+        return LayerReplay(self._kind, self.captures)
 
     def _first_call(self, fused: Fused, device: torch.device, call: tuple[Any, ...]) -> Any:
         module = call[1]
@@ -160,15 +173,14 @@ class Layer:
         if x.device.type != self._device:
             return f"it is not on {self._device}"
         # Dynamo keeps no guard on these.
-        if any(bypass.is_compiled(part()) for part in self._parts):
+        if bypass.is_any_compiled(map(weakref.ref.__call__, self._parts)):
             return "a part of it is compiled"
         return bypass.why_not_anywhere() if self._parts else bypass.why_not()
 
     def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
         if (real := cache.find(args, kwargs)) is not None:
-            if not cache.is_empty(real, getattr(self._numbered(), "layer_idx", None)):
+            if (blank := cache.blank_for(real, getattr(self._numbered(), "layer_idx", None))) is None:
                 return _FULL_CACHE
-            blank = cache.blank(real.__class__)
             args = tuple(blank if x is real else x for x in args)
             kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
         args = tuple(x.placeholder if type(x) is LazyMask else x for x in args)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fusion import choices
+from flag_gems.fusion.replay import state as replay
 from flag_gems.runtime.tracing import will_be_recomputed
 
 LEAST_ELEMENTS = 2**18
@@ -27,12 +28,14 @@ def is_inference() -> bool:
 
 
 def why_not(x: Tensor, least_elements: int) -> str | None:
+    if (fuses := replay.thread.fuses_decoding) is not None:
+        return None if fuses else "decoding has not yet repaid capturing"
     if x.is_nested or not choices.is_auto():
         return None
     if x.ndim > 2 and x.shape[1] == 1 and is_inference():
         return "decoding would not repay capturing"
     if choices.is_routed() and x.is_floating_point() and x.numel() < least_elements:
-        return "too small to repay capturing"
+        return None if replay.takes_small_layers() else "too small to repay capturing"
     return None
 
 

@@ -49,12 +49,12 @@ class Trial:
 
 
 def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> Trial:
-    generators = _Generators({device, *fused.traits.draws_on})
+    generators = Generators({device, *fused.traits.draws_on})
     before, undo = generators.states(), cache.snapshot(cache.find(*call[2:]))
     has_effects = fused.captured.changes_objects or bool(fused.traits.written)
     got, failure = [], None
     try:
-        with _apart(keeps_activations=False):
+        with _apart(keeps_activations=False), _without_cudnn(() if has_effects else call[2:]):
             got = _outputs(fused, call) if has_effects else tree_leaves(fused.run(*call))
     except (cache.Unfit, calls.FallbackError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -73,15 +73,15 @@ def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> 
     except torch.OutOfMemoryError:
         if has_effects or failure:
             raise
-        difference = None  # Only the fused layer fits, so there is nothing for it to differ from.
+        fault = None  # Only the fused layer fits, so there is nothing for it to differ from.
     else:
         with _apart(keeps_activations=False), calls.set_aside():
             is_rough = fused.traits.has_half_floats or uses_tf32()
-            difference = failure or _difference(got, tree_leaves(results), is_rough, not has_effects)
-        if not difference and generators.states() != after:
-            difference = "it draws other random numbers"
-        if difference or has_effects:
-            return Trial(difference, own_code, results)
+            fault = failure or difference(got, tree_leaves(results), is_rough, not has_effects)
+        if not fault and generators.states() != after:
+            fault = "it draws other random numbers"
+        if fault or has_effects:
+            return Trial(fault, own_code, results)
     generators.rewind(before)
     undo()
     return Trial()
@@ -100,11 +100,26 @@ def _apart(keeps_activations: bool) -> Iterator[None]:
         torch.set_autocast_cache_enabled(caches_casts)
 
 
+@contextlib.contextmanager
+def _without_cudnn(arguments: Any) -> Iterator[None]:
+    """If there is a mask. A row that sees no key gets zeros from us and from PyTorch's other attention."""
+    is_masked = any(isinstance(x, Tensor) and x.dtype == torch.bool for x in tree_leaves(arguments))
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(
+        was_enabled and not (is_masked and torch.backends.cuda.math_sdp_enabled())
+    )
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def _run_apart(own_code: Run, on_pytorch: bool, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
     def plain(x: Any) -> Any:
         return x.plain_for_now() if type(x) is LazyMask else x
 
-    with _apart(keeps_activations=True), calls.set_aside() if on_pytorch else contextlib.nullcontext():
+    scope = calls.set_aside() if on_pytorch else contextlib.nullcontext()
+    with _apart(keeps_activations=True), _without_cudnn((args, kwargs)), scope:
         return own_code(
             forward, module, tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
         )
@@ -137,11 +152,13 @@ def _outputs(fused: "Fused", call: Sequence[Any]) -> list[Any]:
         return tree_leaves([fused.captured.graph(*inputs), inputs, call[2:]])
 
 
-class _Generators:
+class Generators:
     def __init__(self, devices: set[torch.device]) -> None:
         self._devices = list(devices)
 
     def states(self) -> list[bytes]:
+        if not self._devices:
+            return []
         with _disable_current_modes(), calls.set_aside():
             return [self._ask(x, "get_rng_state").numpy().tobytes() for x in self._devices]
 
@@ -150,6 +167,15 @@ class _Generators:
             if state != now:
                 self._ask(device, "set_rng_state", torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
+    @contextlib.contextmanager
+    def rewound_to(self, states: list[bytes]) -> Iterator[None]:
+        now = self.states()
+        self.rewind(states)
+        try:
+            yield
+        finally:
+            self.rewind(now)
+
     @staticmethod
     def _ask(device: torch.device, name: str, *args: Any) -> Any:
         if device.type == "cpu":
@@ -157,7 +183,7 @@ class _Generators:
         return getattr(torch.get_device_module(device), name)(*args, device)
 
 
-def _difference(got: list[Any], wanted: list[Any], is_rough: bool, is_in_order: bool) -> str | None:
+def difference(got: list[Any], wanted: list[Any], is_rough: bool, is_in_order: bool) -> str | None:
     """Out of order, each tensor that is wanted must be among those that we got."""
     if is_in_order and len(got) != len(wanted):
         return f"it returns {len(got)} values, not {len(wanted)}"

@@ -18,6 +18,9 @@ from flag_gems.runtime.tuning import Evidence
 _FLOPS_PER_PROCESSOR = 4e12
 _BYTES_PER_PROCESSOR = 2e10
 _HOST_SECONDS_PER_STEP = 20e-6
+_DIFFERENTIATED_STEPS = 2
+"""Our autograd function costs the host as much again. On an H100, RMSNorm and its gradient over 4,096 x 4,096
+ran at 0.75 of PyTorch's speed, and over twice that at 1.15 to 1.26."""
 
 WIDE_MARGIN = 1.25
 """A shipped speedup this large also holds for neighbouring sizes, like chips, and later torch and Triton."""
@@ -87,8 +90,8 @@ def is_plainly_too_small(op: Op, argument_bytes: int, target: Target) -> bool:
     return reading * (16 if op.heavy else 1) < _HOST_SECONDS_PER_STEP
 
 
-def is_too_small(plan: Plan, target: Target) -> bool:
-    launches = max(len(plan.steps), 1)
+def is_too_small(plan: Plan, target: Target, least_launches: int = 1) -> bool:
+    launches = max(len(plan.steps), least_launches)
     return device_seconds(plan.flops, plan.least_bytes, target) < _HOST_SECONDS_PER_STEP * launches
 
 
@@ -112,6 +115,8 @@ def reason_for_native(
     if is_too_small(plan, target):
         return TOO_SMALL
     times = _measured_times(op, plan, conditions)
+    if times and differentiated and not plan.does_less and is_too_small(plan, target, _DIFFERENTIATED_STEPS):
+        return TOO_SMALL
     if times and differentiated and (backward := backward_of(op, case_of(op, args, kwargs), plan)):
         (backward_op, case), more = backward, None
         with contextlib.suppress(Decline):

@@ -24,6 +24,11 @@ class Counter:
         self.providers: set[str] = set()
         self.passed_over: set[tuple[str, str]] = set()
 
+    def add(self, calls: OpStats) -> None:
+        self.triton += calls.triton
+        for reason, count in calls.reasons.items():
+            self.reasons[reason] += count
+
 
 class _Stats(dict[str, OpStats]):
     def __missing__(self, name: str) -> OpStats:
@@ -73,15 +78,17 @@ def _reset_counters() -> None:
 
 
 @contextlib.contextmanager
-def uncounted() -> Iterator[None]:
-    """The calls made meanwhile are forgotten."""
+def uncounted() -> Iterator[dict[str, OpStats]]:
+    """The calls made meanwhile are not counted. Once the block has ended, what it gives holds them."""
     global is_counting
     before, was_counting, is_counting = stats(), is_counting, False
+    _reset_counters()
+    made: dict[str, OpStats] = {}
     try:
-        yield
+        yield made
     finally:
         is_counting = was_counting
+        made.update(stats())
         _reset_counters()
         for name, record in before.items():
-            _counters[name].triton = record.triton
-            _counters[name].reasons.update(record.reasons)
+            _counters[name].add(record)

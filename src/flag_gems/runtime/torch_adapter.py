@@ -206,3 +206,22 @@ def mark_constant(function: Callable[..., Any]) -> None:
 
 
 _is_blind = KERNELS in unavailable
+
+# Replay, which only a CUDA build can do. It asks `missing_for_replay` when it is turned on.
+
+missing_for_replay: list[str] = []
+
+
+def _for_replay(name: str) -> Any:
+    if (found := _optional(f"torch._C:{name}")) is None:
+        missing_for_replay.append(f"torch._C.{name}")
+    return found
+
+
+storage_at = _for_replay("_construct_storage_from_data_pointer")
+backward_keeps_graph = _for_replay("_autograd._get_current_graph_task_keep_graph")
+top_saved_tensors_hooks = _for_replay("_autograd._top_saved_tensors_default_hooks")
+cuda_watch_out_of_memory = _for_replay("_cuda_attach_out_of_memory_observer")
+cuda_stop_allocating_to_pool = _for_replay("_cuda_endAllocateToPool")
+cuda_raw_stream = _for_replay("_cuda_getCurrentRawStream")
+version_of: Callable[[Any], int] = operator.attrgetter("_version")

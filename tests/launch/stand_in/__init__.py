@@ -97,7 +97,15 @@ def answer_counts(size, count):
     _library().stand_in_answer_counts(ctypes.c_size_t(size), ctypes.c_longlong(count))
 
 
+def be_idle():
+    """From now on events show a device that waits for the host. Until then they show a busy one."""
+    _library().stand_in_be_idle()
+
+
 def launch_counts():
-    """How many kernels of Triton's, and how many of PyTorch's own, this process has launched."""
+    """How many kernels of Triton's, and how many of PyTorch's own, this process has launched.
+
+    A CUDA graph counts as one of PyTorch's each time that it is replayed, and its kernels never do.
+    """
     library = _library()
     return library.stand_in_launches(), library.stand_in_native_launches()

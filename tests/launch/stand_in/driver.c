@@ -31,6 +31,12 @@ static size_t log_size;
 
 long stand_in_launches(void) { return launches; }
 
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  static atomic_long streams = 1 << 20;  // Apart from the runtime's.
+  *stream = stream_handle(current_context < 0 ? 0 : current_context, ++streams);
+  return CUDA_SUCCESS;
+}
+
 void stand_in_start_recording(void) {
   free(log_text);
   log_stream = open_memstream(&log_text, &log_size);
@@ -253,7 +259,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       config->sharedMemBytes > function->shared_memory) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  launches++;
+  launches += !capturing_stream;
   if (log_stream) {
     pthread_mutex_lock(&log_lock);
     if (log_stream) record(config, function, parameters);

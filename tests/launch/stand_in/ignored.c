@@ -3,10 +3,10 @@
 
 #define SUCCEEDS(name) \
   int name(void) { return 0; }
-#define LAUNCHES(name) \
-  int name(void) {     \
-    native_launches++; \
-    return 0;          \
+#define LAUNCHES(name)                    \
+  int name(void) {                        \
+    native_launches += !capturing_stream; \
+    return 0;                             \
   }
 
 SUCCEEDS(cuInit)
@@ -29,6 +29,7 @@ SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 SUCCEEDS(cudaGraphInstantiateWithFlags)
 SUCCEEDS(cudaPeekAtLastError)
+SUCCEEDS(cudaStreamQuery)
 SUCCEEDS(cudaStreamWaitEvent)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
@@ -37,6 +38,7 @@ SUCCEEDS(__cudaGetKernel)
 SUCCEEDS(__cudaPopCallConfiguration)
 SUCCEEDS(__cudaPushCallConfiguration)
 LAUNCHES(__cudaLaunchKernel)
+LAUNCHES(cudaGraphLaunch)
 LAUNCHES(cudaLaunchKernel)
 LAUNCHES(cudaLaunchKernelExC)
 

@@ -141,6 +141,15 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   return cudaSuccess;
 }
 
+static float elapsed = 1e6f;
+
+void stand_in_be_idle(void) { elapsed = 0; }
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = elapsed;
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceSynchronize(void) { return synchronise(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronise(); }
 

@@ -175,3 +175,38 @@ def plain_experts(
         is_transposed=transposed,
         num_experts=w1.shape[0],
     )
+
+
+# Generation.
+
+_DECODING = "replay in generate()"
+SAMPLE = "_sample"
+_MAKE_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def generation() -> Any:
+    """The class whose method `SAMPLE` is the loop of greedy and sampled generation."""
+    methods = (f"GenerationMixin.{name}" for name in (SAMPLE, *_MAKE_STEPS))
+    found = _find(_DECODING, "transformers.generation.utils", "GenerationMixin", *methods)
+    return found and found[0]
+
+
+def makes_its_steps_as_usual(model: nn.Module) -> bool:
+    """Another way might read the cache, which a replayed step leaves behind. PEFT wraps the usual one."""
+    own = getattr(vars(model).get(_MAKE_STEPS[0]), "__module__", "peft.").startswith("peft.")
+    usual = all(
+        is_function(getattr(type(model), x), f"transformers.generation.utils.{x}") for x in _MAKE_STEPS
+    )
+    return own and usual
+
+
+def takes_a_static_cache(model: nn.Module) -> bool:
+    return getattr(model, "_can_compile_fullgraph", False)
+
+
+def is_given_by_the_script(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def attention_of(model: Any) -> str | None:
+    return getattr(model.config, "_attn_implementation", None)

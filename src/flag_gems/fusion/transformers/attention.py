@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fusion import bypass
-from flag_gems.fusion.transformers import adapter, masks
+from flag_gems.fusion.transformers import adapter, cache, masks
 from flag_gems.fusion.transformers.masks import Band, LazyMask, band_of, describing
 from flag_gems.ops.attention.programmable_ops import default_scale, programmable_op
 from flag_gems.runtime import calls
@@ -120,7 +120,8 @@ def _rule_for(mask: Any, q: Tensor, k: Tensor) -> Band | None:
 
 def attend_by_rule(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
     """SDPA's result, or None."""
-    if (band := _rule_for(mask, q, k)) is None:
+    # For a static cache PyTorch would copy the keys for each head, and not split them among programs.
+    if (band := _rule_for(mask, q, k)) is None and not cache.is_static(cache.current.cache):
         return None
     results = _attempt(q, k, v, mask, band, None, None, default_scale(q) if scale is None else scale)
     return results and results[0]

@@ -32,11 +32,31 @@ current = _Current()
 
 @contextlib.contextmanager
 def using(cache: Any) -> Iterator[None]:
-    current.cache = cache
+    before, current.cache = current.cache, cache
     try:
         yield
     finally:
-        current.cache = None
+        current.cache = before
+
+
+class Deferred:
+    """In an empty cache's place, it keeps the keys and values for the real one."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, index: int) -> Sequence[Tensor]:
+        self.tensors += _appended(keys, values, index)
+        return self.tensors[-2:]
+
+
+def base_class() -> type:
+    return sys.modules[_HOME].Cache
+
+
+def is_static(cache: Any) -> bool:
+    """Ours, for decoding from a graph."""
+    return getattr(type(cache), "is_static", False)
 
 
 def snapshot(cache: Any) -> Callable[[], None]:
@@ -74,6 +94,14 @@ def is_empty(cache: Any, index: Any) -> bool:
     return _appends(type(layer := cache.layers[index])) and layer.get_seq_length() == 0
 
 
+def is_appended_to(cache: Any) -> bool:
+    """Whether every layer has keys and values, and does nothing but append to them."""
+    if type(cache) is not sys.modules[_HOME].DynamicCache or "update" in vars(cache) or cache.offloading:
+        return False
+    lengths = {layer.get_seq_length() if _appends(type(layer)) else 0 for layer in cache.layers}
+    return len(lengths) == 1 and 0 not in lengths
+
+
 def _appends(kind: Any) -> bool:
     return kind is not None and kind.__module__ == _HOME and kind.__name__ in _APPENDING
 
@@ -82,21 +110,46 @@ def _appended(keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, ...]:
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in (keys, values))
 
 
+def _stored(keys: Tensor, values: Tensor, slots: Tensor, index: int) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(*x.shape[:2], slots.shape[0], x.shape[3]) for x in (keys, values))
+
+
 def _asked_length(marker: Tensor, index: int) -> Tensor:
     return marker
 
 
+def blank_for(cache: Any, index: Any) -> Any:
+    """None if that layer of the cache has tokens, which only a static one can hide."""
+    if is_static(cache):
+        return cache.blank
+    return blank(cache.__class__) if is_empty(cache, index) else None
+
+
+def static_blank(kind: type, slots: Tensor) -> Any:
+    """`slots` is as long as the cache, which one graph should not be tied to."""
+    static = object.__new__(type(blank(kind)))
+    torch._dynamo.maybe_mark_dynamic(slots, 0)
+    static.slots = slots
+    return static
+
+
 @functools.cache
 def blank(kind: type) -> Any:
-    torch.compiler.allow_in_graph([_appended, _asked_length])
+    torch.compiler.allow_in_graph([_appended, _stored, _asked_length])
 
     class Blank(kind):  # type: ignore[misc]
+        slots = None
+
         def update(
             self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
         ) -> Any:
+            if self.slots is not None:
+                return _stored(key_states, value_states, self.slots, layer_idx)
             return _appended(key_states, value_states, layer_idx)
 
         def get_seq_length(self, layer_idx: int = 0) -> int:
+            if self.slots is not None:
+                torch._dynamo.graph_break()
             _asked_length(torch.empty(0, device="meta"), layer_idx)
             return 0
 
@@ -107,13 +160,24 @@ def blank(kind: type) -> Any:
     return object.__new__(Blank)
 
 
-def _require_empty(updated: Sequence[int], asked: Sequence[int]) -> None:
+def require_empty(updated: Sequence[int], asked: Sequence[int]) -> None:
+    if isinstance(current.cache, Deferred):
+        return
     if len(set(updated)) < len(updated) or not all(is_empty(current.cache, x) for x in (*updated, *asked)):
         raise Unfit
 
 
 def _update(keys: Tensor, values: Tensor, index: int) -> Any:
     return current.cache.update(keys, values, index)
+
+
+def is_update(node: fx.Node) -> bool:
+    return node.target is _update
+
+
+def indices_in(graph: fx.Graph) -> Any:
+    """Once it is bound: of the layers that it updates, and of those that it asks their length."""
+    return next((node.args for node in graph.nodes if node.target is require_empty), ((), ()))
 
 
 def bind(graph: fx.Graph) -> bool:
@@ -125,8 +189,11 @@ def bind(graph: fx.Graph) -> bool:
         return False
     for node in updates:
         node.target, node.meta["copies_its_inputs"] = _update, True
+    for node in [node for node in graph.nodes if node.target is _stored]:
+        node.target, node.meta["copies_its_inputs"] = _update, True
+        node.args = (*node.args[:2], node.args[3])
     if updates or asks:
         first = next(node for node in graph.nodes if node.op != "placeholder")
         with graph.inserting_before(first):
-            graph.call_function(_require_empty, tuple(indices))
+            graph.call_function(require_empty, tuple(indices))
     return True

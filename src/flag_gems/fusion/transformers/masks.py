@@ -124,6 +124,13 @@ def _sees_all(batch: Tensor, *others: Tensor) -> Tensor:
     return batch.new_ones((1, 1, 1, 1), dtype=torch.bool)
 
 
+def lazy_mask(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
+    with torch.inference_mode(False):
+        mask = _lazy(band, shape, dtype, device)
+    _bands[mask] = band, mask._version
+    return mask
+
+
 def _lazy(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
     mask = LazyMask(functools.partial(band.square, shape, device, dtype), shape, dtype, device)
     mask.placeholder = torch.empty((), dtype=dtype, device=device).expand(shape)

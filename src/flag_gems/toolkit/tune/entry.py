@@ -29,6 +29,7 @@ def enable(
     strict: bool = False,
     models: bool = True,
     fused_loss: bool | None = None,
+    replay: bool | None = None,
     tune: bool | float = False,
 ) -> None:
     """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
@@ -36,9 +37,10 @@ def enable(
     Under `policy="auto"`, calls that PyTorch may run faster stay with it; "triton" takes all that it can.
     `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
     With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
+    `replay` runs layers and `generate()` from CUDA graphs where the host bounds them.
     `tune` measures the script's calls after its optimizer's steps, for 60 seconds in all or as many as given.
     """
-    patches = activation.request(unused, None, record, once, path, policy, strict, models, fused_loss)
+    patches = activation.request(unused, None, record, once, path, policy, strict, models, fused_loss, replay)
     if tune is not False:
         budget = DEFAULT_BUDGET if tune is True else _seconds("tune", tune)
         patches = replace(patches, after_step=functools.partial(_after_step, budget))
