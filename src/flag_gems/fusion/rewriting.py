@@ -80,7 +80,7 @@ def _drop_idle_calls(graph: fx.Graph) -> None:
 def _drops_nothing(node: fx.Node) -> bool:
     """On fake tensors, some releases copy the input of such a dropout."""
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
-    return name_of(node) == "dropout" and (given.get("p") == 0 or given.get("training") is False)
+    return name_of(node) == "dropout" and bool(given.get("p") == 0 or given.get("training") is False)
 
 
 class _Rewriter:
