@@ -30,6 +30,7 @@ _SIZES = (int, torch.Size, torch.SymInt)
 
 def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any], list[Site]]:
     """The function to run, and every site that was found, fused or not."""
+    traced = list(graph.nodes)
     _read_sizes_from_inputs(graph)
     _drop_idle_calls(graph)
     rewriter = _Rewriter(graph, ops)
@@ -38,6 +39,8 @@ def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any],
         if (term := rewriter.view.terms.get(node)) and term.node is node and node not in rewriter.taken:
             rewriter.take_best(pattern, term)
     rewriter.replace()
+    for node in traced:  # A match may keep its terms, and a class that these name may hold its module.
+        node.meta.pop("nn_module_stack", None)
     return effects.runnable(graph), rewriter.sites
 
 
