@@ -99,8 +99,8 @@ fi
 (cd "$root" && "$uv" pip install --quiet --python "$venv/bin/python" --editable ".[tools$extras]")
 PATH=$(dirname "$uv"):$PATH "$venv/bin/flaggems-setup" "${choice[0]}" ${indexes[@]+"${indexes[@]}"}
 if [[ $action == test ]]; then
-  # Both name torch, and through it Triton, which would replace a vendor's builds.
-  "$uv" pip install --quiet --python "$venv/bin/python" --no-deps accelerate peft
+  # They name torch, and through it Triton, which would replace a vendor's builds.
+  "$uv" pip install --quiet --python "$venv/bin/python" --no-deps accelerate bitsandbytes peft
 fi
 if ((ENABLE_CPP)); then
   echo "Building the C++ layer" >&2

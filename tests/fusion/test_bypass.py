@@ -80,8 +80,9 @@ CHANGES = {
 def mixtral(way):
     model = tiny("mixtral", layers=1)
     layer = model.model.layers[0]
-    for part in (layer.self_attn.q_proj, layer.mlp.experts) if way == "hooked" else ():
-        part.register_forward_hook(lambda *_: None)
+    if way == "hooked":  # No graph can call a child that writes to its input.
+        layer.self_attn.q_proj.register_forward_pre_hook(lambda module, args: args[0].mul_(1))
+        layer.mlp.experts.register_forward_hook(lambda *_: None)
     return model
 
 

@@ -27,9 +27,9 @@ def captured(monkeypatch):
     """The class of each layer that Dynamo is asked for. No graph of another test's is at hand."""
     classes, capture = [], dynamo.Tracer.capture
 
-    def noted(tracer, arguments, backend):
+    def noted(tracer, arguments, *rest):
         classes.append(type(arguments["module"]).__name__)
-        return capture(tracer, arguments, backend)
+        return capture(tracer, arguments, *rest)
 
     monkeypatch.setattr(dynamo.Tracer, "capture", noted)
     monkeypatch.setattr("flag_gems.fusion.discovery._captures", {})
@@ -232,7 +232,7 @@ def test_accelerates_hooks_run_around_fused_layers(when, captured):
         captured.clear()
         assert_same(step(model, ids), wanted)
     assert [fused_sites()[name] for name in ("RMSNorm", "RoPE", "gated activation")] == [7, 3, 3]
-    assert captured.count("LlamaDecoderLayer") == 1
+    assert captured.count("LlamaDecoderLayer") == 2  # Whole, and then around its children.
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

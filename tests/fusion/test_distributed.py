@@ -49,5 +49,4 @@ def test_two_ranks_train_as_one_process_does(engine, tmp_path):
         logged = re.findall(r"GEMS (\w+)", (tmp_path / name).read_text())
         assert len(logged) == len(set(logged))
         assert {"MM", "ATTENTION_BACKWARD", "RMS_NORM", "CROSS_ENTROPY_IN_PLACE"} <= set(logged)
-        # Tensor parallelism hooks the projections, and nothing is fused between hooked children.
-        assert ("GATED" in logged) == (engine != "tensor-parallel")
+        assert {"GATED", "ROPE"} <= set(logged)

@@ -379,4 +379,6 @@ def test_a_recomputation_repeats_each_layers_choice(visitor, when, is_patched):
         with visitor(layer) if when == "backward" else contextlib.nullcontext():
             loss.backward()
     torch.testing.assert_close(x.grad, wanted)
-    assert bool(flag_gems.stats()["gated"].triton) == (when == "backward")
+    # A hook leaves the layer fused around its child.
+    is_fused = when == "backward" or visitor is VISITORS["a hook"]
+    assert bool(flag_gems.stats()["gated"].triton) == is_fused

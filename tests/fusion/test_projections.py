@@ -11,6 +11,8 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flag_gems.fusion import account, choices
+from flag_gems.ops import catalog
+from flag_gems.runtime.registry import Provider
 from tests.harness import DEVICE, Tensors, running_as
 from tests.models import FUSED_OPS, assert_as_accurate_as_stock, step, tiny, tokens
 
@@ -176,7 +178,58 @@ def test_products_too_small_to_hide_the_host_run_one_by_one_on_a_device(monkeypa
     model = tiny(layers=1, intermediate_size=80)
     monkeypatch.setattr(choices, "is_routed", lambda: True)
     assert saved_widths(model, running_as(ops=OPS)).count(80) == 3
+    assert fused("projections of one input") == {"too small to gain, so they run one by one": 2}
+    assert fused("gated activation") == {None: 1}
     assert_stocks(model)
+
+
+def test_dropout_saves_its_masks_and_no_input():
+    model = adapted(lora_dropout=0.2, settings={"layers": 1, "intermediate_size": 80}).get_base_model()
+    assert saved_widths(model, running_as(ops=OPS)).count(80) == 2
+
+
+class LowRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.narrow, self.widen = nn.Linear(8, 6), nn.Linear(8, 2, False), nn.Linear(2, 6, False)
+
+    def forward(self, x):
+        return self.main(x) + 3 * self.widen(self.narrow(nn.functional.dropout(x, 0.4)))
+
+
+def test_an_adapter_of_any_name_is_fused_and_differentiates_twice_through_its_dropout():
+    def derivatives():
+        torch.manual_seed(0)
+        learned = [x := Tensors()(2, 3, 8, grad=True), *layer.parameters()]
+        loss = layer(x).pow(3).sum()
+        first = torch.autograd.grad(loss, learned, retain_graph=True)
+        again = torch.autograd.grad(loss, learned, create_graph=True)
+        return first, again, torch.autograd.grad(sum(x.square().sum() for x in again), learned)
+
+    layer = LowRank().to(DEVICE)
+    wanted = derivatives()
+    with running_as(ops=OPS):
+        torch.testing.assert_close(derivatives(), wanted, rtol=1e-4, atol=1e-3)
+    assert fused("LoRA adapter") == {None: 1}
+
+
+def test_a_fusion_leaves_a_packs_op_to_the_pack():
+    class Gate(nn.Module):
+        def forward(self, x):
+            return nn.functional.silu(x) * x.cos()
+
+    layer, x, silu = Gate(), Tensors()(2, 8), catalog.OPS["silu"]
+    silu.providers.insert(0, Provider("mine", silu.planner, from_pack=True, overloads=("silu",)))
+    try:
+        with running_as(ops=(*OPS, "silu")) as witness:
+            layer(x)
+        assert witness.kernels == ["map_silu"]
+        assert fused("gated activation") == {"the pack mine provides its silu; exclude that op to fuse": 1}
+        with running_as(ops=OPS) as witness:
+            layer(x)
+        assert witness.kernels == ["map_gated"]
+    finally:
+        del silu.providers[0]
 
 
 def test_a_second_derivative_and_a_second_backward_pass():

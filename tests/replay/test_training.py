@@ -186,6 +186,18 @@ def test_the_cache_is_filled_and_all_that_the_script_holds_stays_its_own():
     assert assert_as_stock(script)["replayed"] >= 4
 
 
+def test_a_graph_that_calls_a_hooked_child_is_never_replayed():
+    def script(model):
+        seen = []
+        for layer in model.model.layers:
+            layer.mlp.up_proj.register_forward_hook(lambda _, args, out: seen.append(out) or out * len(seen))
+        yield from training(6)(model)
+        yield from seen
+
+    (reason,) = assert_as_stock(script)
+    assert "calls a child as it is" in reason and flag_gems.stats()["gated"].triton >= 2 * 4
+
+
 def test_evaluation_between_a_forward_and_its_backward_pass():
     def script(model):
         for step in range(6):

@@ -28,13 +28,16 @@ def record(module: nn.Module, outcome: "Outcome") -> None:
     if before is outcome or rank < rank_before:
         return
     _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome, rank
-    if _includes_its_children(module, outcome):
-        for inner in list(module.modules())[1:]:
-            _outcomes.pop(id(inner), None)
+    for inner in _included(module, outcome):
+        _outcomes.pop(inner, None)
 
 
-def _includes_its_children(module: nn.Module, outcome: "Outcome") -> bool:
-    return not isinstance(outcome, str) and not hasattr(module, "get_output_embeddings")
+def _included(module: nn.Module, outcome: "Outcome") -> set[int]:
+    """The ids of the modules that its graph stands for. Opaque children account for themselves."""
+    if isinstance(outcome, str) or hasattr(module, "get_output_embeddings"):
+        return set()
+    opaque = (x for site in outcome if site.calls for x in module.get_submodule(site.calls).modules())
+    return set(map(id, module.modules())) - {id(module), *map(id, opaque)}
 
 
 def outcome_of(module: nn.Module) -> "Outcome | None":
@@ -61,9 +64,7 @@ def summary() -> Summary:
         (module, outcome) for ref, outcome, _ in list(_outcomes.values()) if (module := ref()) is not None
     ]
     # A captured layer's children may have run by themselves since, as in `generate()`.
-    counted = {
-        id(x) for layer in layers if _includes_its_children(*layer) for x in list(layer[0].modules())[1:]
-    }
+    counted = {x for layer in layers for x in _included(*layer)}
     for module, outcome in layers:
         if id(module) in counted:
             continue

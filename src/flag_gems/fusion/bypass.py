@@ -23,6 +23,8 @@ Place = tuple[Any, str]
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+CALL_SLOT, OURS = "_compiled_call_impl", "_is_flag_gems"
+"""What `nn.Module.__call__` runs unless it is None, and the mark of a function that we put there."""
 _CALL = ("__call__", "_call_impl")
 _LIBRARIES = frozenset(["torch", "transformers", *sys.stdlib_module_names])
 
@@ -79,13 +81,15 @@ def has_global_hooks() -> bool:
 
 def is_compiled(module: nn.Module | None) -> bool:
     """By `module.compile()`."""
-    return module is not None and module.__dict__.get("_compiled_call_impl") is not None
+    call = None if module is None else module.__dict__.get(CALL_SLOT)
+    return call is not None and not hasattr(call, OURS)
 
 
 def is_any_compiled(modules: Iterable[nn.Module | None]) -> bool:
     """With no call of Python for each, since a layer with adapters has some ninety parts."""
     attributes = map(getattr, modules, itertools.repeat("__dict__"), itertools.repeat({}))
-    return any(map(dict.get, attributes, itertools.repeat("_compiled_call_impl")))
+    calls = filter(None, map(dict.get, attributes, itertools.repeat(CALL_SLOT)))
+    return not all(map(hasattr, calls, itertools.repeat(OURS)))
 
 
 def has_function_mode() -> bool:

@@ -4,6 +4,7 @@ Nothing enters Dynamo's cache and no frame hook is set, so a script's own `torch
 A name that this release lacks raises ImportError or AttributeError, and nothing is captured without it.
 """
 
+import collections
 import contextlib
 import copy
 import inspect
@@ -27,11 +28,18 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import functions
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.tensor import TensorVariable
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
+from torch._dynamo.variables.constant import ConstantVariable
+from torch._dynamo.variables.lists import TupleVariable
+from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_impls
 
-from flag_gems.fusion import vetting
+from flag_gems.fusion import effects, vetting
+from flag_gems.fusion.opaque import nodes as opaque
+from flag_gems.fusion.opaque.children import Path
+from flag_gems.fusion.terms import path_of
+from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.experts import stock_experts
 from flag_gems.ops.quantized.linear_ops import fp8_linear, int8_linear
 
@@ -73,6 +81,9 @@ _numbers = itertools.count()
 
 class NotCaptured(Exception):
     """With the reason, which lies in the layer. Any other exception is a fault of ours."""
+
+    path: Path = ()
+    """To the innermost module in which it lies."""
 
 
 class _Reached(Exception):
@@ -122,8 +133,13 @@ class Captured:
 class _Tracing:
     """Watches one trace. Dynamo wraps or swallows what its callees raise, so the first error is kept here."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, arguments: Arguments, learned: opaque.Learned) -> None:
+        self._backend, self._cache = backend, cache.find(arguments["args"], arguments["kwargs"])
+        self._expected = {child.path: (child, each) for child, each in learned.items()}
+        self._paths: dict[int, list[Path]] = collections.defaultdict(list)
+        for name, module in list(arguments["module"].named_modules(remove_duplicate=False))[1:]:
+            self._paths[id(module)].append(tuple(name.split(".")))
+        self.stopped_in: Path = ()
         self.error: Exception | None = None
         self.graph: Any = None
         self.has_begun = self.changes_objects = False
@@ -153,7 +169,64 @@ class _Tracing:
                 stack.enter_context(
                     mock.patch.object(owner, name, self._checked(getattr(owner, name), check))
                 )
+            call = self._calling(UnspecializedNNModuleVariable.call_function)
+            stack.enter_context(mock.patch.object(UnspecializedNNModuleVariable, "call_function", call))
             yield
+
+    def _calling(self, trace_into: Any) -> Callable[..., Any]:
+        def call_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+            paths = self._paths.get(id(variable.value), [()])
+            if any(path in self._expected for path in paths):
+                found: list[Any] = []
+                self._keeping_errors(lambda: found.append(self._opaque(variable, paths, tx, args, kwargs)))
+                return found[0]
+            try:
+                return trace_into(variable, tx, args, kwargs)
+            except Exception:
+                self.stopped_in = self.stopped_in or paths[0]
+                raise
+
+        return call_function
+
+    def _opaque(self, variable: Any, paths: Sequence[Path], tx: Any, args: Any, kwargs: Any) -> Any:
+        """One node in the place of the module's call. When it runs, it finds the module by its path."""
+        child, expectations = next(self._expected[path] for path in paths if path in self._expected)
+        start, source = f"its {child.name} {child.reason}, and", getattr(variable.source, "name", "")
+        if len(paths) > 1 or "_modules" not in (source() if callable(source) else source):
+            raise NotCaptured(f"{start} has a second name")
+        earlier = sum(x.child == child for x in map(opaque.opaque_of, tx.output.graph.nodes) if x)
+        if earlier >= len(expectations) or (expected := expectations[earlier]) is None:
+            raise NotCaptured(f"{start} returns no tensor, or is not always called")
+        inputs: list[Any] = []
+        takes_cache = False
+
+        def argument(value: Any) -> Any:
+            nonlocal takes_cache
+            if isinstance(value := value.realize(), TensorVariable | SymNodeVariable):
+                inputs.append(value.as_proxy())
+                return opaque.Input(len(inputs) - 1)
+            if type(value) is TupleVariable:
+                return tuple(map(argument, value.items))
+            if isinstance(value, ConstantVariable):
+                return value.as_python_constant()
+            if self._cache is not None and getattr(value, "value", None) is self._cache:
+                takes_cache = True
+                return opaque.CACHE
+            raise NotCaptured(f"{start} is given more than tensors, constants and tuples")
+
+        given = tuple(map(argument, args)), {name: argument(x) for name, x in kwargs.items()}
+        call = opaque.Opaque(child, *given, expected, takes_cache)
+        proxy = tx.output.create_proxy("call_function", call.target(), tuple(inputs), {})
+        proxy.node.meta["opaque"] = call
+        returned: Any = wrap_fx_proxy(tx, proxy)
+        tensors = iter(returned.items if type(expected) is tuple else [returned])
+
+        def result(each: Any) -> Any:
+            if type(each) is tuple:
+                return TupleVariable(list(map(result, each)))
+            return ConstantVariable.create(None) if each is None else next(tensors)
+
+        return result(expected)
 
     def _checked(self, method: Any, check: Callable[..., str | None]) -> Callable[..., Any]:
         def checked(*args: Any, **kwargs: Any) -> Any:
@@ -194,6 +267,13 @@ class _Tracing:
             and not vetting.is_vetted(type(getattr(x, "value", None)).__module__)  # They undo what they set.
             for x in output.side_effects.id_to_variable.values()
         )
+        if self.changes_objects and self._expected:  # A graph's writes come last, after its children's calls.
+            child, _ = next(iter(self._expected.values()))
+            return f"its {child.name} {child.reason}, and the layer changes an object"
+        for node in graph.graph.nodes:
+            if reason := effects.obstacle(node):
+                self.stopped_in = tuple(filter(None, path_of(node).split(".")))
+                return reason
         self.graph = self._backend(graph)
         return self.graph if isinstance(self.graph, str) else None
 
@@ -208,8 +288,8 @@ class Tracer:
     def __init__(self) -> None:
         self._code = _call.__code__.replace(co_name=f"layer_{next(_numbers)}")
 
-    def capture(self, arguments: Arguments, backend: Backend) -> Captured:
-        """Runs nothing but the tracing. Raises NotCaptured."""
+    def capture(self, arguments: Arguments, backend: Backend, learned: opaque.Learned) -> Captured:
+        """Runs nothing but the tracing. `learned` has the opaque children. Raises NotCaptured."""
         if torch._dynamo.config.disable:
             raise NotCaptured("Dynamo is disabled")
         scope: dict[str, Any] = {"__name__": "layer", "__builtins__": vars(__import__("builtins"))}
@@ -220,7 +300,7 @@ class Tracer:
             f_builtins=scope["__builtins__"],
             closure=(),
         )
-        tracing, guarded = _Tracing(backend), None
+        tracing, guarded = _Tracing(backend, arguments, learned), None
         with convert_frame.compile_lock, _quietly(), _as_eager_code_runs(), tracing.watching():
             convert: Any = convert_frame.convert_frame_assert(tracing.compile)
             try:
@@ -233,6 +313,8 @@ class Tracer:
             else:
                 guarded = converted.guarded_code
         try:
+            if isinstance(tracing.error, NotCaptured):
+                tracing.error.path = tracing.stopped_in
             if tracing.error:
                 raise tracing.error
             if guarded is None or tracing.graph is None:

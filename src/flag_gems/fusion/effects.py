@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,9 @@ from torch.amp import autocast_mode
 from torch.utils._pytree import tree_leaves
 
 from flag_gems.fusion import vetting
+from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.terms import name_of, value_of
+from flag_gems.fusion.transformers import cache
 
 _IN_PLACE_OPERATORS = frozenset(
     f"i{name}"
@@ -71,6 +74,8 @@ def may_draw(node: fx.Node) -> bool:
     """Random numbers. A Python function that is no op of ATen's may do anything."""
     if not node.op.startswith("call") or is_switch(node):
         return False
+    if opaque.opaque_of(node):
+        return not opaque.is_linear(node)
     if isinstance(op := getattr(torch.ops.aten, name_of(node), None), torch._ops.OpOverloadPacket):
         return any(torch.Tag.nondeterministic_seeded in getattr(op, x).tags for x in op.overloads())
     is_foreign = inspect.isfunction(node.target) or name_of(node).startswith("torch._ops.")
@@ -78,13 +83,15 @@ def may_draw(node: fx.Node) -> bool:
 
 
 def results_of(graph: fx.Graph) -> list[Any]:
-    """The values that the layer returns or keeps."""
-    return [value_of(x) for node in graph.find_nodes(op="output") for x in node.all_input_nodes]
+    """The values that the layer returns or keeps, or shows to an opaque child."""
+    takers = (*graph.find_nodes(op="output"), *opaque.with_effects(graph))
+    return [value_of(x) for node in takers for x in node.all_input_nodes]
 
 
 def outside_storages(graph: fx.Graph) -> set[int | None]:
     """Those that the script can reach once the layer has returned."""
     values = [*map(value_of, graph.find_nodes(op="placeholder")), *results_of(graph)]
+    values += tree_leaves([value_of(x) for x in opaque.with_effects(graph)])
     return set(map(storage_of, values)) - {None}
 
 
@@ -106,20 +113,35 @@ def is_switch(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target in _SWITCHES
 
 
-def obstacle(graph: fx.Graph) -> str | None:
-    """Why the graph would not do just what the layer's own code does."""
-    for node in graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            return "it has an autograd function, a checkpoint or a kernel of its own"
-        is_call = node.op.startswith("call") and value_of(node) is None and not is_switch(node)
-        if is_call and not any(part in f"{name_of(node)} {node.target}" for part in _HARMLESS):
-            return f"it calls {name_of(node)} for its effect"
-        if node.op == "call_function" and not _is_repeatable(node):
-            return f"it calls {name_of(node)}, whose effects we do not know"
-        if node.op == "placeholder" and not isinstance(
-            value_of(node), Tensor | torch.SymInt | torch.SymFloat
-        ):
-            return f"it hands an op a {type(value_of(node)).__name__}"
+def obstacle(node: fx.Node) -> str | None:
+    """Why a graph with this node would not do just what the layer's own code does."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return "it has an autograd function, a checkpoint or a kernel of its own"
+    is_call = node.op.startswith("call") and value_of(node) is None and not is_switch(node)
+    if is_call and not any(part in f"{name_of(node)} {node.target}" for part in _HARMLESS):
+        return f"it calls {name_of(node)} for its effect"
+    if node.op == "call_function" and not _is_repeatable(node):
+        return f"it calls {name_of(node)}, whose effects we do not know"
+    if node.op == "placeholder" and not isinstance(value_of(node), Tensor | torch.SymInt | torch.SymFloat):
+        return f"it hands an op a {type(value_of(node)).__name__}"
+    return None
+
+
+def why_not_opaque(graph: fx.Graph) -> str | None:
+    """Why its opaque children must be called by the layer's own code. The reason follows one's name."""
+    calls = [node for node in graph.nodes if opaque.opaque_of(node)]
+    shared = [value_of(x) for node in calls for x in (node, *node.all_input_nodes)]
+    shared += map(value_of, graph.find_nodes(op="placeholder"))
+    # A run that starts again from its tape would make the write twice.
+    if set(map(storage_of, tree_leaves(shared))) & set().union(*map(written_by, graph.nodes)):
+        return "the layer changes a tensor in place"
+    if cache.is_used_by(graph) and any(node.meta["opaque"].takes_cache for node in calls):
+        return "it shares the cache with the layer"
+    # A graph reads all its inputs before it calls anything.
+    tensors = (str(x.target) for x in graph.find_nodes(op="placeholder") if isinstance(value_of(x), Tensor))
+    is_stable = re.compile(r"^L_(kw)?args_|_parameters_|_buffers_").search
+    if any(opaque.with_effects(graph)) and not all(map(is_stable, tensors)):
+        return "the layer reads a tensor attribute that it may replace"
     return None
 
 
@@ -138,6 +160,8 @@ class Traits:
     """The places of the inputs that it overwrites."""
     draws_on: frozenset[torch.device]
     has_half_floats: bool
+    calls_modules: bool
+    """Whether it has an opaque node, whose Python must run at every call."""
 
 
 def traits_of(graph: fx.Graph) -> Traits:
@@ -148,6 +172,7 @@ def traits_of(graph: fx.Graph) -> Traits:
         [place for place, x in inputs if storage_of(x) in written or _was_written(x)],
         frozenset(x.device for node, x in tensors.items() if may_draw(node) and not x.is_meta),
         any(x.is_floating_point() and x.dtype.itemsize < 4 for x in tensors.values()),
+        any(map(opaque.opaque_of, graph.nodes)),
     )
 
 
@@ -171,7 +196,7 @@ def exposed_nodes(graph: fx.Graph) -> set[fx.Node]:
         for user in node.users:
             name = name_of(user)
             if name not in _FRESH_LAYOUTS and not user.meta.get("copies_its_inputs"):
-                is_foreign = "." in name and name != "builtins.getattr"
+                is_foreign = "." in name and name != "builtins.getattr" and not opaque.is_linear(user)
                 if (
                     user in exposed
                     or is_foreign

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, checkpoints, choices, payoff, trial
-from flag_gems.fusion.captures import Captures, Fused
+from flag_gems.fusion.captures import Captures, Fused, Unseen
+from flag_gems.fusion.opaque.children import Child
+from flag_gems.fusion.opaque.nodes import Unexpected
+from flag_gems.fusion.opaque.tape import Tape
 from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
@@ -50,6 +53,25 @@ def _run_whole(original: Callable[..., Any], module: nn.Module, args: Any, kwarg
         _thread.runs_whole = False
 
 
+def _call_child(child: nn.Module, args: Any, kwargs: Any) -> Any:
+    return child._call_impl(*args, **kwargs)
+
+
+def _run_taped(tape: Tape, *call: Any) -> Any:
+    """As `_run_whole`, but each opaque child is tried by itself, as it is when a graph calls it."""
+
+    def by_itself(child: nn.Module, args: Any, kwargs: Any) -> Any:
+        _thread.runs_whole = False
+        try:
+            with trial.not_noting():
+                return _call_child(child, args, kwargs)
+        finally:
+            _thread.runs_whole = True
+
+    with tape.intercepting(by_itself):
+        return _run_whole(*call)
+
+
 class Layer:
     """One module's method that may be captured."""
 
@@ -81,6 +103,10 @@ class Layer:
             found = self._why_not(x) or self._graph(*call)
             if isinstance(found, str):
                 account.record(module, found)
+            elif isinstance(found, Unseen):
+                account.record(module, found.reason)
+                if not isinstance(x, FakeTensor):
+                    return self._learning_call(found, call)
             elif found.sites:
                 self._has_fused = True
                 if found.least_elements > self.least_elements[torch.is_grad_enabled()]:
@@ -106,20 +132,45 @@ class Layer:
             checkpoints.note((self._swap, id(module)), choice)
         if isinstance(choice, Fused):
             try:
-                results = choice.run(
-                    original, module, args, kwargs, self._replay.run_for(choice) if replay.is_on else None
-                )
+                through = self._replay.run_for(choice) if replay.is_on else None
+                run = functools.partial(self._run_with_children, choice) if choice.children else choice.run
+                results = run(original, module, args, kwargs, through)
             except cache.Unfit:
                 account.record(module, _FULL_CACHE)
+            except Unexpected as surprise:
+                self.captures.drop(choice)
+                account.record(module, str(surprise))
+                tape = surprise.tape
+                tape.rewind()
+                return _run_taped(tape, *call)
             else:
                 account.record(module, choice.sites)
                 return results
         elif choice:
             return choice(*call)
+        self._visit_children(module)
+        return original(module, *args, **kwargs)
+
+    def _visit_children(self, module: nn.Module) -> None:
         if not self.is_idle and (visit := self._on_first_fallback):
             self._on_first_fallback = None
             visit(module)
-        return original(module, *args, **kwargs)
+
+    def _visit_opaque(self, module: nn.Module, children: Sequence[Child]) -> None:
+        if self._on_first_fallback and not all(child.format for child in children):
+            self._visit_children(module)
+
+    def _run_with_children(self, fused: Fused, *call: Any) -> Any:
+        self._visit_opaque(call[1], fused.children)
+        return fused.run_taped(Tape(call[1], fused.children, fused.generators, keeps_inputs=False), *call)
+
+    def _learning_call(self, unseen: Unseen, call: tuple[Any, ...]) -> Any:
+        # A child's graph would merge linear layers of a known format, and so keep their calls off the tape.
+        choice = _run_whole if any(child.format for child in unseen.children) else None
+        with (tape := Tape(call[1], unseen.children)).intercepting(_call_child):
+            results = self._run(choice, call)
+        unseen.learn(tape)
+        return results
 
     @functools.cached_property
     def _replay(self) -> "LayerReplay":
@@ -130,19 +181,27 @@ class Layer:
     def _first_call(self, fused: Fused, device: torch.device, call: tuple[Any, ...]) -> Any:
         module = call[1]
         try:
-            verdict = trial.compare(fused, _run_whole, device, *call)
+            if fused.children:
+                self._visit_opaque(module, fused.children)
+                verdict = trial.compare_on_tape(fused, _run_taped, _arguments(*call), device, *call)
+            else:
+                verdict = trial.compare(fused, _run_whole, device, *call)
         except cache.Unfit:
             return self._run(fused, call)
+        is_excused = verdict.may_pass and self.captures.excuses_once()
+        fused.fault = None if is_excused else verdict.refusal
+        if verdict.is_stale:
+            self.captures.drop(fused)
         if verdict.difference:
             feature = f"the fusion of {type(module).__name__}"
             fault = f"its graph is not its own code: {verdict.difference}"
             calls.turn_off(feature, fault)
             fused.fault = fault
-        fused.is_tried = True
+        fused.is_tried = not is_excused
         if verdict.stands is None:
             return self._run(fused, call)
         checkpoints.note((self._swap, id(module)), verdict.stands)
-        account.record(module, fused.fault or fused.sites)
+        account.record(module, verdict.refusal or fused.fault or fused.sites)
         return verdict.results
 
     def announce(self, module: nn.Module, x: Tensor | None) -> str | None:
@@ -177,16 +236,24 @@ class Layer:
             return "a part of it is compiled"
         return bypass.why_not_anywhere() if self._parts else bypass.why_not()
 
-    def _graph(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Fused | str:
-        if (real := cache.find(args, kwargs)) is not None:
-            if (blank := cache.blank_for(real, getattr(self._numbered(), "layer_idx", None))) is None:
-                return _FULL_CACHE
-            args = tuple(blank if x is real else x for x in args)
-            kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
-        args = tuple(x.placeholder if type(x) is LazyMask else x for x in args)
-        kwargs = {name: x.placeholder if type(x) is LazyMask else x for name, x in kwargs.items()}
-        arguments = {"forward": original, "module": module, "args": args, "kwargs": kwargs}
-        return self.captures.graph_for(arguments, choices.ops_for(module))
+    def _graph(
+        self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> Fused | Unseen | str:
+        real = cache.find(args, kwargs)
+        if real is not None and not cache.can_hide(real, getattr(self._numbered(), "layer_idx", None)):
+            return _FULL_CACHE
+        return self.captures.graph_for(_arguments(original, module, args, kwargs), choices.ops_for(module))
+
+
+def _arguments(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """As tracing and the guards see a call."""
+    if (real := cache.find(args, kwargs)) is not None:
+        blank = cache.blank_of(real)
+        args = tuple(blank if x is real else x for x in args)
+        kwargs = {name: blank if x is real else x for name, x in kwargs.items()}
+    args = tuple(x.placeholder if type(x) is LazyMask else x for x in args)
+    kwargs = {name: x.placeholder if type(x) is LazyMask else x for name, x in kwargs.items()}
+    return {"forward": original, "module": module, "args": args, "kwargs": kwargs}
 
 
 class Method:

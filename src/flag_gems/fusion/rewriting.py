@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, fx
 from flag_gems.fusion import effects, spellings
 from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Layout, Match, Pattern, Site, call_at
-from flag_gems.fusion.terms import Term, fixed, name_of, value_of
+from flag_gems.fusion.terms import Term, fixed, name_of, path_of, value_of
 from flag_gems.fusion.transformers.masks import band_of
 from flag_gems.runtime.registry import OPS
 from flag_gems.runtime.tracing import example
@@ -162,7 +161,9 @@ class _Rewriter:
         reads = (x for node in inside for x in node.all_input_nodes[node in match.writes :] if x in inside)
         if any(map(self._is_watched, reads)):
             return "a value inside it leaves the layer with its gradient"
-        draws = [x for x in self._draws if first <= self._places[x] <= last]
+        # Its draws move to the place of the fused call, which is just after its last input.
+        start = min([max(first, ready + 1), *(self._places[x] for x in inside if x in self._draws)])
+        draws = [x for x in self._draws if start <= self._places[x] <= last]
         if (match.draws or set(draws) & set(inside)) and (draws != list(match.draws) or kept & set(draws)):
             return "its random draws would change in number or order"
         values = (x.value for x in (*filter(None, match.inputs), *match.outputs))
@@ -286,11 +287,4 @@ def _order(value: Tensor) -> list[int]:
 
 
 def _credits(fusions: Sequence[tuple[str, Term]]) -> list[tuple[str, str]]:
-    return [(name, _path(x.node)) for name, x in fusions]
-
-
-def _path(node: fx.Node) -> str:
-    """From the captured module to the one whose code made the call."""
-    sources = (re.findall(r"\w+", source) for source, _ in node.meta.get("nn_module_stack", {}).values())
-    own = [names[2:] for names in sources if names[:2] == ["L", "module"]]
-    return ".".join(name for name in own[-1] if name != "_modules") if own else ""
+    return [(name, path_of(x.node)) for name, x in fusions]

@@ -71,6 +71,8 @@ class Site:
     """Why the original calls ran, the last time."""
     shares_a_call: bool = False
     """With the site before it."""
+    calls: str | None = None
+    """In place of a fusion, the path to an opaque child, which accounts for itself."""
 
 
 class Layout(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from flag_gems.fusion.effects import is_switch, results_of, storage_of, written_by
+from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.terms import Term, fixed, is_number, name_of, narrowest, same_shape, value_of
 from flag_gems.ops.quantized.linear_ops import Fp8, Int8, fp8_linear, int8_linear
 
@@ -39,7 +40,11 @@ def read(graph: fx.Graph) -> dict[fx.Node, Term]:
         value, found = value_of(node), None
         writes.update(written_by(node))
         switches += is_switch(node)
-        if rule := _RULES.get(name_of(node)):
+        if opaque.is_linear(node):
+            child = node.meta["opaque"].child
+            x = operand(node.all_input_nodes[0])
+            found = "quantized_linear", x, None, None, opaque.frozen_format, child.format, child.path
+        elif rule := _RULES.get(name_of(node)):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
             found = rule(value, *args, **kwargs) if _takes(rule, value, *args, **kwargs) else None
         if isinstance(found, Term | list):

@@ -66,10 +66,8 @@ def _weakly(definition: Any) -> Any:
 
 
 def why_not_capturable(module: nn.Module) -> str | None:
-    """Its children are then tried, each by itself, and the hooks run as ever."""
+    """Its children are then tried, each by itself."""
     for name, inner in module.named_modules():
-        if name and bypass.has_hooks(inner):
-            return f"its {name} has hooks"
         if name and (bypass.is_compiled(inner) or hasattr(inner, "_torchdynamo_orig_callable")):
             return f"its {name} is compiled"
         if hasattr(vars(inner).get("forward"), "is_lent"):
@@ -124,9 +122,15 @@ def mentions(module: nn.Module, names: frozenset[str]) -> bool:
     return not all(_names_in(x).isdisjoint(names) for x in definitions)
 
 
+def calls_any(module: nn.Module, names: frozenset[str]) -> bool:
+    """As `mentions`, of its own code and not its children's."""
+    return not _names_in(type(module)).isdisjoint(names)
+
+
 def _called_by(module: nn.Module) -> list[Any]:
     """The functions and callable objects among its attributes, such as an activation."""
-    return [_definition(x) for x in vars(module).values() if callable(x) and not isinstance(x, type)]
+    values = (x for name, x in vars(module).items() if name != bypass.CALL_SLOT)
+    return [_definition(x) for x in values if callable(x) and not isinstance(x, type)]
 
 
 def _definition(value: Any) -> Any:

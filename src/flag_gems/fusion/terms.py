@@ -19,6 +19,7 @@ A cast to the same dtype, `contiguous` and dropout that drops nothing are their 
 import inspect
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,13 @@ _HOMES = (
     "torch._tensor",
     "_operator",
 )
+
+
+def path_of(node: fx.Node) -> str:
+    """From the captured module to the one whose code made the call."""
+    sources = (re.findall(r"\w+", source) for source, _ in node.meta.get("nn_module_stack", {}).values())
+    own = [names[2:] for names in sources if names[:2] == ["L", "module"]]
+    return ".".join(name for name in own[-1] if name != "_modules") if own else ""
 
 
 def fixed(number: Any) -> Any:

@@ -21,6 +21,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from flag_gems.fusion.opaque import nodes
+from flag_gems.fusion.opaque.tape import Tape
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.fusion.vetting import is_within
@@ -46,6 +48,12 @@ class Trial:
     stands: Run | None = None
     """Given if the run of the layer's own code must stand as the call: how a recomputation repeats it."""
     results: Any = None
+    refusal: str | None = None
+    """Why the graph cannot be used, through no fault of ours."""
+    may_pass: bool = False
+    """Whether the cause may have been a first call's alone, such as our own discovery of a child."""
+    is_stale: bool = False
+    """Whether an opaque child no longer returns what the graph was traced on."""
 
 
 def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> Trial:
@@ -85,6 +93,67 @@ def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> 
     generators.rewind(before)
     undo()
     return Trial()
+
+
+def compare_on_tape(
+    fused: "Fused", own_code: Callable[..., Any], arguments: Any, device: torch.device, *call: Any
+) -> Trial:
+    """With opaque children the layer's own code runs first, and the graph gets their results from its tape.
+
+    So each hook runs once. `own_code` takes a tape and the call, and `arguments` are what the guards read.
+    """
+    original, module, args, kwargs = call
+    generators, real = Generators({device, *fused.traits.draws_on}), cache.find(args, kwargs)
+    before, inputs = generators.states(), fused.captured.inputs_for(*call)
+    if fused.updates_cache:
+        empty = cache.copy_of(real)
+        args = tuple(empty if x is real is not None else x for x in args)
+        kwargs = {name: empty if x is real is not None else x for name, x in kwargs.items()}
+    with _noting_variables(fused.variables), _without_cudnn(call[2:]):
+        results = own_code(tape := Tape(module, fused.children, generators), *call)
+    after = generators.states()
+    fused.generators = generators if after != before else None
+
+    def again(*same: Any) -> Any:
+        with _without_cudnn(same[2:]):
+            return own_code(Tape(same[1], fused.children), *same)
+
+    verdict = functools.partial(Trial, stands=again, results=results)
+    if tape.overwrites:
+        return verdict(refusal=nodes.why_overwritten(tape.overwrites))
+    if not _reads_the_same(fused, arguments, inputs, call):
+        reason = f"its {fused.children[0].name} or another child changes what the layer reads"
+        return verdict(refusal=reason, may_pass=True)
+    tape.rewind(strictly=True)
+    try:
+        with _apart(keeps_activations=False), _without_cudnn(call[2:]):
+            got = tree_leaves(fused.run_taped(tape, original, module, args, kwargs))
+            with calls.set_aside():
+                got, wanted = [got, [x for x, _ in tape.repeated]], [results, [x for _, x in tape.repeated]]
+                is_rough = fused.traits.has_half_floats or uses_tf32()
+                fault = difference(tree_leaves(got), tree_leaves(wanted), is_rough, True)
+        if not fault and generators.states() != after:
+            fault = "it draws other random numbers"
+    except nodes.Unexpected as reason:
+        return verdict(refusal=str(reason), is_stale=True)
+    except cache.Unfit:
+        return verdict(refusal="its cache is not an empty one of keys and values")
+    except (calls.FallbackError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        fault = f"it raised {type(error).__name__}: {error}"
+    finally:
+        generators.rewind(after)
+    return verdict(fault or ("it skips a call of a child" if tape.has_skipped_calls() else None))
+
+
+def _reads_the_same(fused: "Fused", arguments: Any, inputs: Sequence[Any], call: Sequence[Any]) -> bool:
+    """A graph reads the layer's state before it calls a child, and the layer's own code may read it after."""
+    with _disable_current_modes():
+        if not fused.captured.accepts(arguments):
+            return False
+        pairs = zip(inputs, fused.captured.inputs_for(*call), strict=True)
+        return all(x is y or (not isinstance(x, Tensor) and x == y) for x, y in pairs)
 
 
 @contextlib.contextmanager
@@ -139,8 +208,15 @@ def _noting_variables(variables: dict[str, str | None]) -> Iterator[None]:
         noted[name] = read(environment, name)
         return noted[name]
 
+    vars(noting)["unnoted"] = read
     with mock.patch.object(type(os.environ), "__getitem__", noting):
         yield
+
+
+def not_noting() -> contextlib.AbstractContextManager[Any]:
+    """For an opaque child, which reads the environment at every call, and may be traced by itself."""
+    read = getattr(type(os.environ).__getitem__, "unnoted", None)
+    return mock.patch.object(type(os.environ), "__getitem__", read) if read else contextlib.nullcontext()
 
 
 def _outputs(fused: "Fused", call: Sequence[Any]) -> list[Any]:

@@ -103,7 +103,7 @@ def _siblings(graph: Graph, x: Term) -> list[_Projection]:
 
 def _can_join(members: Sequence[_Projection]) -> bool:
     adapters = {(y.adapter.down.dtype, y.adapter.dropout is None) for y in members if y.adapter}
-    formats = {(*y.format[:1], *(x for x in y.format if isinstance(x, str | bool))) for y in members}
+    formats = {(*y.format[:1], *(x for x in y.format if isinstance(x, str | bool | type))) for y in members}
     return len(adapters) <= 1 and len(formats) == 1
 
 

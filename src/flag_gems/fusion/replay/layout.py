@@ -67,6 +67,8 @@ def layout_of(graph: fx.Graph, traits: effects.Traits) -> Layout:
 def _why_not(
     graph: fx.Graph, traits: effects.Traits, inputs: Sequence[Tensor], results: Sequence[Any]
 ) -> str | None:
+    if traits.calls_modules:
+        return "it calls a child as it is, and a replay would skip that child's Python and hooks"
     if traits.written:
         return "it changes an input or a buffer in place"
     if not results or not all(isinstance(x, Tensor) for x in results):

@@ -4,6 +4,7 @@ Dynamo and the guards see a blank cache whose `update` is one call. Whatever run
 """
 
 import contextlib
+import copy
 import functools
 import sys
 import threading
@@ -102,6 +103,21 @@ def is_appended_to(cache: Any) -> bool:
     return len(lengths) == 1 and 0 not in lengths
 
 
+def _is_recurrent(cache: Any, index: Any) -> bool:
+    """Whether that layer holds the state of a linear attention, which only an opaque child can use."""
+    if type(cache) is not sys.modules[_HOME].DynamicCache or type(index) is not int:
+        return False
+    return index < len(cache.layers) and type(cache.layers[index]).__name__ == "LinearAttentionLayer"
+
+
+def copy_of(cache: Any) -> Any:
+    """Updates of its empty layers leave the original as it is."""
+    if cache is not None:
+        cache = copy.copy(cache)
+        cache.layers = list(map(copy.copy, cache.layers))
+    return cache
+
+
 def _appends(kind: Any) -> bool:
     return kind is not None and kind.__module__ == _HOME and kind.__name__ in _APPENDING
 
@@ -118,11 +134,17 @@ def _asked_length(marker: Tensor, index: int) -> Tensor:
     return marker
 
 
-def blank_for(cache: Any, index: Any) -> Any:
-    """None if that layer of the cache has tokens, which only a static one can hide."""
-    if is_static(cache):
-        return cache.blank
-    return blank(cache.__class__) if is_empty(cache, index) else None
+def can_hide(cache: Any, index: Any) -> bool:
+    """Whether a blank may stand for it: not if that layer has keys and values, unless the cache is static."""
+    return is_static(cache) or is_empty(cache, index) or _is_recurrent(cache, index)
+
+
+def blank_of(cache: Any) -> Any:
+    return cache.blank if is_static(cache) else blank(cache.__class__)
+
+
+def is_static_blank(traced: Any) -> bool:
+    return traced is not None and traced.slots is not None
 
 
 def static_blank(kind: type, slots: Tensor) -> Any:
@@ -178,6 +200,11 @@ def is_update(node: fx.Node) -> bool:
 def indices_in(graph: fx.Graph) -> Any:
     """Once it is bound: of the layers that it updates, and of those that it asks their length."""
     return next((node.args for node in graph.nodes if node.target is require_empty), ((), ()))
+
+
+def is_used_by(graph: fx.Graph) -> bool:
+    """Before `bind`."""
+    return any(node.target in (_appended, _stored, _asked_length) for node in graph.nodes)
 
 
 def bind(graph: fx.Graph) -> bool:
