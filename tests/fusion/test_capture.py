@@ -367,7 +367,7 @@ NORM, RESIDUAL, ROPE, GATE = "RMSNorm", "residual add with its norm", "RoPE", "g
 @pytest.mark.parametrize(
     ("family", "wanted"),
     [
-        ("gpt_oss", {NORM: 5, ROPE: 2, GATE: 2, "attention written out": 2}),
+        ("gpt_oss", {NORM: 5, ROPE: 2, "experts": 2, "attention written out": 2}),
         ("qwen3_5_text", {NORM: 8, ROPE: 1, GATE: 3}),
         ("deepseek_v3", {NORM: 9, ROPE: 2, GATE: 2, "experts": 1}),
         ("llama4_text", {ROPE: 1, GATE: 4}),

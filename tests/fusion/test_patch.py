@@ -37,6 +37,17 @@ def test_one_model_is_patched_and_its_neighbour_is_not():
     assert all(flag_gems.stats()[op].triton for op in ("rms_norm", "rope", "gated", "cross_entropy_in_place"))
 
 
+def test_a_patch_reaches_experts_and_windows_and_no_neighbours():
+    model, neighbour = (tiny("mixtral", layers=1, sliding_window=4) for _ in range(2))
+    report = flag_gems.patch(model)
+    assert report.changed["model.layers.0.mlp.experts"] == "experts"
+    flag_gems.disable()
+    wanted = step(neighbour, tokens(length=20))
+    assert not flag_gems.stats()
+    torch.testing.assert_close(step(model, tokens(length=20)), wanted, rtol=2e-4, atol=2e-5)
+    assert [flag_gems.stats()[op].triton for op in ("fused_experts", "programmable_attention")] == [1, 1]
+
+
 def test_a_patch_outlives_disable_and_deepcopy_and_is_not_saved(tmp_path):
     model = tiny(layers=1)
     flag_gems.patch(model)
@@ -75,7 +86,7 @@ def test_reasons_name_what_is_in_the_way():
     assert (report.changed, report.left) == foreseen
     assert "model.layers.0.mlp" not in report.changed
     assert report.left["model.layers.0"] == "its post_attention_layernorm has hooks"
-    assert report.left[""] == "its output layer is not a plain nn.Linear"
+    assert report.left[""] == "its output layer is not nn.Linear, bare or with LoRA, but holds a Sequential"
 
 
 def test_bad_arguments_are_named():

@@ -151,7 +151,7 @@ def test_an_adapter_on_the_output_layer_is_not_bypassed():
     peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     assert_as_accurate_as_stock(peft.get_peft_model(tiny(layers=1), adapters), tokens())
-    assert not flag_gems.stats()["cross_entropy_in_place"].triton
+    assert flag_gems.stats()["cross_entropy_in_place"].triton
 
 
 def test_tied_weights_get_both_gradients():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flag_gems.fusion.transformers import attention as transformers_attention
+import flag_gems
 from tests.harness import DEVICE, running_as
 
 transformers = pytest.importorskip("transformers")
@@ -169,8 +169,9 @@ def test_installing_twice_and_uninstalling_leaves_transformers_as_it_was():
 
     before = patched()
     for _ in range(2):
-        transformers_attention.install()
+        flag_gems.enable()
+        torch.nn.Linear(1, 1)(torch.ones(1))
     assert not set(patched()) & set(before)
     for _ in range(2):
-        transformers_attention.uninstall()
+        flag_gems.disable()
     assert patched() == before

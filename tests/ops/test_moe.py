@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
-from flag_gems.ops.moe import expert_ops
+from flag_gems.ops.moe import biased_ops, expert_ops
 from flag_gems.ops.moe.expert_ops import fused_experts_impl
 from flag_gems.ops.moe.ops import topk_softmax
 from tests.harness import (
@@ -192,6 +192,66 @@ def test_the_backward_reference_is_the_derivative(weigh_input):
 
     assert torch.autograd.gradcheck(run, learned, fast_mode=True)
     assert torch.autograd.gradgradcheck(run, learned, fast_mode=True)
+
+
+def biased_token_by_token(x, w1, w2, weights, ids, bias, activation, interleaved, slope, limit):
+    rows = []
+    for token, choices in enumerate(ids.tolist()):
+        rows.append(torch.zeros_like(x[token]))
+        for weight, expert in zip(weights[token], choices, strict=True):
+            if 0 <= expert < len(w1):
+                both = w1[expert] @ x[token] + (0 if bias is None else bias[expert])
+                gate, up = (both[::2], both[1::2]) if interleaved else both.chunk(2)
+                if limit is not None:
+                    gate, up = gate.clamp(max=limit) * slope, (up.clamp(-limit, limit) + 1) / slope
+                rows[-1] = rows[-1] + w2[expert] @ (ACTIVATIONS[activation](gate) * up) * weight
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_bias", "gate", "form"),
+    [
+        (torch.float32, True, ("silu", True, 1.702, 0.75), None),
+        (torch.float32, False, ("silu", False, 1.702, 0.75), None),
+        (torch.float16, True, ("gelu", False, 1.0, None), None),
+        (torch.bfloat16, True, ("silu", True, 1.702, 30.0), "sm_90"),
+    ],
+)
+def test_biased_experts_and_their_gradients_match_a_loop_over_tokens(dtype, has_bias, gate, form):
+    *learned, ids = layer(dtype, *((40, 2, 2, 64, 192) if form else (11, 3, 4, 24, 21)))
+    ids[0, 0], ids[1, 1] = -1, 99
+    learned += [Tensors(dtype, 1)(*learned[1].shape[:2])] * has_bias
+
+    def by(function):
+        return lambda x, w1, w2, weights, bias=None: function(x, w1, w2, weights, ids, bias, *gate)
+
+    ran = check(
+        by(lambda *args: biased_ops.biased_experts_op(*args)[0]),
+        *(x.requires_grad_() for x in learned),
+        reference=by(lambda x, *args: biased_token_by_token(x, *args).to(x.dtype)),
+        roundings=4,
+        form=form,
+        ops=OPS,
+    )
+    assert {"gate_biased_slots", "gate_biased_slots_backward"} <= set(ran.kernels)
+    assert ("sum_places" in ran.kernels) == has_bias
+
+
+@pytest.mark.parametrize("gate", [("silu", True, 1.702, 0.75), ("gelu", False, 1.0, None)])
+def test_the_biased_backward_reference_is_the_derivative(gate):
+    *learned, ids = exact(*layer(tokens=3, width=4, inner=2))
+    learned = [x.requires_grad_() for x in (*learned, Tensors(torch.float64)(3, 4))]
+
+    def run(*inputs):
+        return biased_ops.biased_experts_op(*inputs[:4], ids, inputs[4], *gate)[0]
+
+    torch.testing.assert_close(run(*learned), biased_token_by_token(*learned[:4], ids, learned[4], *gate))
+    pieces = biased_ops.biased_experts_backward_op.reference(
+        grad := Tensors(torch.float64, 1)(3, 4), None, [True] * 4, *learned[:4], ids, learned[4], *gate
+    )
+    torch.testing.assert_close(
+        pieces, torch.autograd.grad(run(*learned), [*learned[:3], *learned[:2:-1]], grad)
+    )
 
 
 def test_tokens_that_are_overwritten_keep_their_gradient():

@@ -58,11 +58,16 @@ def _model_tables() -> list[Table]:
     summary = account.summary()
     fusions = Table("fusion", Column("sites fused", justify="right"), "why not", box=None)
     for description, counts in summary.sites.items():
-        reasons = "\n".join(f"{reason} ({count})" for reason, count in counts.items() if reason)
+        reasons = "\n".join(
+            f"{reason} ({count}, such as {summary.examples[description, reason]})"
+            for reason, count in counts.items()
+            if reason
+        )
         fusions.add_row(description, f"{counts[None]} of {counts.total()}", reasons)
     layers = Table("not captured whole", Column("layers", justify="right"), "why", box=None)
     for (kind, reason), count in summary.uncaptured.items():
-        layers.add_row(kind, str(count), reason)
+        example = summary.examples[kind, reason]
+        layers.add_row(kind, str(count), f"{reason} (such as {example})" if example else reason)
     replays = Table("replay", Column("calls", justify="right"), "outcome", box=None)
     for (kind, outcome), count in sorted(replay.outcomes.items()):
         replays.add_row(kind, str(count), outcome)

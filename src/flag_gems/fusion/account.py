@@ -1,53 +1,51 @@
-"""What was fused in each layer that has run, for `report()` and `patch()`."""
+"""What was fused in each module that has run, for `report()` and `patch()`."""
 
 import collections
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from flag_gems.fusion.sites import Site
 from flag_gems.runtime import stats
 
 if TYPE_CHECKING:
-    from flag_gems.fusion.sites import Site
-
     Outcome = Sequence[Site] | str
     """The sites of the graph that ran, or why the layer's own code did."""
 
-_outcomes: "dict[int, tuple[weakref.ref[nn.Module], Outcome, int]]" = {}
-stats.on_reset.append(_outcomes.clear)
+OWN_CODE, EVALUATION, TRAINING = range(3)
+"""How much a call tells. The most informative one is kept, so decoding hides no training step."""
+
+Credit = tuple[str, str, str | None]
+"""A fusion's description, the path to its module, and why it did not run."""
 
 
-def record(module: nn.Module, outcome: "Outcome") -> None:
-    """A later call hides none that says more: decoding no captured one, and evaluation no training."""
-    _, before, rank_before = _outcomes.get(key := id(module), (None, None, 0))
-    rank = 0 if isinstance(outcome, str) else 1 + torch.is_grad_enabled()
-    if before is outcome or rank < rank_before:
-        return
-    _outcomes[key] = weakref.ref(module, lambda _: _outcomes.pop(key, None)), outcome, rank
-    for inner in _included(module, outcome):
-        _outcomes.pop(inner, None)
+@dataclass(eq=False)
+class _Entry:
+    """It holds no module, and so can be counted when its module is freed."""
 
+    kind: str
+    path: str = ""
+    outcome: "Outcome | None" = None
+    rank: int = OWN_CODE
+    notes: dict[str, tuple[Site, int]] = field(default_factory=dict)
+    """Fusions that need no graph, by description, each with its rank."""
+    outer: "Sequence[Site] | None" = None
+    """The sites of a captured layer that includes it."""
 
-def _included(module: nn.Module, outcome: "Outcome") -> set[int]:
-    """The ids of the modules that its graph stands for. Opaque children account for themselves."""
-    if isinstance(outcome, str) or hasattr(module, "get_output_embeddings"):
-        return set()
-    opaque = (x for site in outcome if site.calls for x in module.get_submodule(site.calls).modules())
-    return set(map(id, module.modules())) - {id(module), *map(id, opaque)}
+    def clear(self) -> None:
+        self.outcome, self.rank, self.notes, self.outer = None, OWN_CODE, {}, None
 
-
-def outcome_of(module: nn.Module) -> "Outcome | None":
-    return _outcomes.get(id(module), (None, None))[1]
-
-
-def credits(outcome: "Outcome | None") -> Iterator[tuple[str, str, str | None]]:
-    """Each fusion's description, the path to its module, and why it did not run."""
-    for site in () if isinstance(outcome, str | None) else outcome:
-        yield from ((description, path, site.reason) for description, path in site.credits if description)
+    def credits(self) -> Iterator[Credit]:
+        # A captured layer's children may have run by themselves since, as in `generate()`.
+        graph = list(credits(self.outer or self.outcome))
+        yield from graph if self.outer is None else ()
+        counted = {description for description, _, _ in graph}
+        yield from credits([site for name, (site, _) in self.notes.items() if name not in counted])
 
 
 @dataclass
@@ -56,20 +54,114 @@ class Summary:
     """For each fusion, how many did not run for each reason. None counts those that ran."""
     uncaptured: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
     """By class and reason."""
+    examples: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The path of one module, by fusion or class, and reason."""
+
+    def add(self, entry: _Entry) -> None:
+        if isinstance(entry.outcome, str) and entry.outer is None:
+            self.uncaptured[entry.kind, entry.outcome] += 1
+            self.examples.setdefault((entry.kind, entry.outcome), entry.path)
+        for description, path, reason in entry.credits():
+            self.sites.setdefault(description, collections.Counter())[reason] += 1
+            if reason:
+                self.examples.setdefault((description, reason), joined(entry.path, path) or entry.kind)
+
+
+_entries: dict[int, _Entry] = {}
+_originals = WeakIdKeyDictionary()
+_freed = Summary()
+
+
+def family_of(module: nn.Module) -> Any:
+    """An object that a module shares with the replicas that `DataParallel` makes of it at each step."""
+    return module._forward_hooks
+
+
+def _entry(module: nn.Module) -> _Entry:
+    if entry := _entries.get(id(module)):
+        return entry
+    if "_is_replica" in vars(module) and (entry := _originals.get(family_of(module))):
+        return entry
+    entry = _entries[id(module)] = _originals[family_of(module)] = _Entry(type(module).__name__)
+    weakref.finalize(module, _retire, id(module)).atexit = False
+    return entry
+
+
+def _retire(key: int) -> None:
+    _freed.add(_entries.pop(key))
+
+
+def _reset() -> None:
+    global _freed
+    for entry in list(_entries.values()):
+        entry.clear()
+    _freed = Summary()
+
+
+stats.on_reset.append(_reset)
+
+
+def joined(*paths: str) -> str:
+    return ".".join(filter(None, paths))
+
+
+def learn_paths(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        entry = _entry(module)
+        entry.path = max(entry.path, path, key=len)  # The outermost model gives the longest.
+
+
+def record(module: nn.Module, outcome: "Outcome") -> None:
+    entry, rank = _entry(module), OWN_CODE if isinstance(outcome, str) else _rank_of_this_call()
+    if rank < entry.rank:
+        return
+    before, entry.outcome, entry.rank = entry.outcome, outcome, rank
+    if before is outcome or isinstance(outcome, str):
+        return
+    # A child that the graph calls as it is records its own outcome.
+    opaque = {id(x) for site in outcome if site.calls for x in module.get_submodule(site.calls).modules()}
+    for inner in list(module.modules())[1:]:
+        part = _entry(inner)
+        if id(inner) not in opaque:
+            part.outcome, part.rank, part.outer = None, OWN_CODE, outcome
+        elif part.outer is before:
+            part.outer = None
+
+
+def note(module: nn.Module, description: str, reason: str | None, rank: int | None = None) -> Site:
+    """Records a fusion that needs no graph. The site's reason may be changed later."""
+    site, notes = Site([(description, "")], reason), _entry(module).notes
+    rank = _rank_of_this_call() if rank is None else rank
+    if description not in notes or rank >= notes[description][1]:
+        notes[description] = site, rank
+    return site
+
+
+def _rank_of_this_call() -> int:
+    return TRAINING if torch.is_grad_enabled() else EVALUATION
+
+
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        _entry(module).clear()
+
+
+def outcome_of(module: nn.Module) -> "Outcome | None":
+    return _entry(module).outcome
+
+
+def credits_of(module: nn.Module) -> list[Credit]:
+    return list(_entry(module).credits())
+
+
+def credits(outcome: "Outcome | None") -> Iterator[Credit]:
+    for site in () if isinstance(outcome, str | None) else outcome:
+        yield from ((description, path, site.reason) for description, path in site.credits if description)
 
 
 def summary() -> Summary:
-    found = Summary()
-    layers = [
-        (module, outcome) for ref, outcome, _ in list(_outcomes.values()) if (module := ref()) is not None
-    ]
-    # A captured layer's children may have run by themselves since, as in `generate()`.
-    counted = {x for layer in layers for x in _included(*layer)}
-    for module, outcome in layers:
-        if id(module) in counted:
-            continue
-        if isinstance(outcome, str):
-            found.uncaptured[type(module).__name__, outcome] += 1
-        for description, _, reason in credits(outcome):
-            found.sites.setdefault(description, collections.Counter())[reason] += 1
+    sites = {name: counts.copy() for name, counts in list(_freed.sites.items())}
+    found = Summary(sites, _freed.uncaptured.copy(), _freed.examples.copy())
+    for entry in list(_entries.values()):
+        found.add(entry)
     return found

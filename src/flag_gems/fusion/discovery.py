@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import types
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from flag_gems.fusion import adam, checkpoints, choices, linear_loss, structure, swaps
+from flag_gems.fusion import account, checkpoints, choices, integrations, structure, swaps
 from flag_gems.fusion.captures import Captures
 from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.payoff import input_of
 from flag_gems.fusion.replay import state as replay
-from flag_gems.fusion.transformers import attention, experts, loss_fusion
+from flag_gems.fusion.transformers import attention, loss_fusion
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _METHODS = ("forward", "_apply_gate")
@@ -54,9 +53,8 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None
     global _applied
     choices.fused_loss = fused_loss
     wake()
-    was_replaying = replay.is_on
     replay.turn(replays and not choices.OPS.isdisjoint(ops))
-    if (chosen := frozenset(ops)) == _applied and replay.is_on == was_replaying:
+    if (chosen := frozenset([*ops, *[integrations.REPLAY] * replay.is_on])) == _applied:
         return
     _applied, choices.selected = None, (wanted := choices.OPS & chosen)
     setattr(nn.Module, _FIRST_CALL, None)
@@ -64,7 +62,6 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None
     for swap in swaps.unpinned():
         swap.remove()
     checkpoints.watch(bool(wanted) or swaps.are_any_pinned())
-    attention.uninstall()
     for kind in _unwatched:
         if _FIRST_CALL in vars(kind):
             delattr(kind, _FIRST_CALL)
@@ -77,22 +74,9 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None
     if wanted:
         setattr(nn.Module, _FIRST_CALL, _first_call)
     if "cross_entropy" in wanted:
-        # A trainer may bind a model's `forward` before its first call, so these do not wait for that.
-        linear_loss.install()
         _registration_hooks[__name__] = _on_registration
-        loss_fusion.install_on_loaded_models()
-    if choices.OPTIMIZER in chosen:
-        adam.install()
-    if replay.is_on:
-        _install_decoding()
+    integrations.start(chosen)
     _applied = chosen
-
-
-def _install_decoding() -> None:
-    if "transformers" in sys.modules:
-        from flag_gems.fusion.replay import decoding
-
-        decoding.install()
 
 
 def doze() -> None:
@@ -161,22 +145,23 @@ def _announce(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
 
 @hidden_from_dynamo
 def _see(model: nn.Module) -> None:
-    if "attention" in choices.selected:
-        attention.install()
-    if replay.is_on:
-        _install_decoding()
-    if experts.OP in choices.selected:
-        experts.install(model)
     for module in model.modules():
         _seen[id(module)] = module
         vars(module).setdefault(_FIRST_CALL, None)
-    discover(model)
+    prepare(model)
+
+
+def prepare(model: nn.Module, pinned: bool = False) -> None:
+    """All that a model gets, at its first call or from `patch()`."""
+    account.learn_paths(model)
+    integrations.install_for(model, choices.OPS if pinned else _applied or (), pinned)
+    if pinned:
+        checkpoints.watch(True)
+    discover(model, pinned)
 
 
 def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = None) -> None:
     """Down to the outermost layers. Their children are looked at only if they cannot be captured whole."""
-    if loss_fusion.takes_labels(type(model)) and "cross_entropy" in choices.ops_for(model):
-        _reach(model, loss_fusion.install(type(model)), pinned)
     is_layer = structure.has_own_code(model) and not structure.holds_layers(model)
     if is_layer and not _may_have_a_pattern(model):
         return
@@ -210,13 +195,8 @@ def _may_have_a_pattern(layer: nn.Module) -> bool:
 def _reach(module: nn.Module, swap: swaps.Swap | None, pinned: bool) -> None:
     if swap is not None:
         swap.pinned |= pinned
-        if pinned:
-            checkpoints.watch(True)
         swap.install()
-        # accelerate's hooks keep the method that they wrap.
-        for name, value in vars(module).items():
-            if isinstance(value, types.MethodType) and value.__func__ is swap.original:
-                vars(module)[name] = types.MethodType(swap.replacement, value.__self__)
+        swap.rebind(module)
 
 
 def method_of(module: nn.Module, name: str) -> tuple[Any, Layer | None]:

@@ -35,7 +35,7 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_impls
 
-from flag_gems.fusion import effects, vetting
+from flag_gems.fusion import effects, reasons, vetting
 from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.opaque.children import Path
 from flag_gems.fusion.terms import path_of
@@ -308,8 +308,7 @@ class Tracer:
             except Exception as error:  # Dynamo wraps, or passes on, whatever the layer's code raises.
                 if not tracing.has_begun:
                     raise
-                cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-                tracing.error = tracing.error or NotCaptured(f"Dynamo cannot capture it: {cause[:100]}")
+                tracing.error = tracing.error or NotCaptured(reasons.why_untraceable(error))
             else:
                 guarded = converted.guarded_code
         try:

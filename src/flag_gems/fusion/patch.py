@@ -45,7 +45,7 @@ class Patched:
     @functools.cached_property
     def _rehearsed(self) -> tuple[dict[str, str], dict[str, str]]:
         with rehearsed(self._model) as replica:
-            return _verdicts_of(replica)
+            return _verdicts_of(replica, is_dry_run=True)
 
 
 def patch(model: nn.Module, *, fused_loss: bool | None = None) -> Patched:
@@ -55,31 +55,38 @@ def patch(model: nn.Module, *, fused_loss: bool | None = None) -> Patched:
     choices.check_fused_loss(fused_loss)
     for layer in model.modules():
         vars(layer)[choices.MARK] = fused_loss
-    discovery.discover(model, pinned=True)
+    discovery.prepare(model, pinned=True)
     return Patched(model)
 
 
-def _verdicts_of(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
+def _verdicts_of(model: nn.Module, is_dry_run: bool = False) -> tuple[dict[str, str], dict[str, str]]:
     changed: dict[str, dict[str, None]] = {}
     left: dict[str, str] = {}
     for name, layer in model.named_modules():
-        outcome = account.outcome_of(layer)
-        for description, path, reason in account.credits(outcome):
-            place = ".".join(filter(None, (name, path)))
+        outcome, credits = account.outcome_of(layer), account.credits_of(layer)
+        if is_dry_run:  # It passes no labels.
+            credits = [x for x in credits if x[0] != loss_fusion.DESCRIPTION]
+        for description, path, reason in credits:
+            place = account.joined(name, path)
             if reason:
                 left[place] = reason
             else:
                 changed.setdefault(place, {})[description] = None
         if isinstance(outcome, str):
             left[name] = outcome
-        elif outcome is None and loss_fusion.is_for(layer):
+        elif not credits and loss_fusion.is_for(layer):
             unwanted = vars(layer).get(choices.MARK) is False
             forward = inspect.unwrap(type(layer).forward)
             if reason := loss_fusion.UNWANTED if unwanted else loss_fusion.why_not_fusable(forward, layer):
                 left[name] = reason
             else:
                 changed[name] = {loss_fusion.DESCRIPTION: None}
-        elif not (structure.is_stock(type(layer)) or layer._modules or _is_activation(layer, name, changed)):
+        elif not (
+            credits
+            or structure.is_stock(type(layer))
+            or layer._modules
+            or _is_activation(layer, name, changed)
+        ):
             left.setdefault(name, "it is not a layer that we know")
     return {name: ", ".join(x) for name, x in changed.items()}, {
         name: x for name, x in left.items() if name not in changed
@@ -110,10 +117,11 @@ def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
         for hooks in (getattr(module, name) for name in bypass.HOOKS):
             copies[id(hooks)] = type(hooks).fromkeys(hooks, lambda *args, **kwargs: None)
     replica = copy.deepcopy(model, copies)
-    discovery.discover(replica, pinned=True)
+    discovery.prepare(replica, pinned=True)
     with mode, stats.uncounted(), torch.enable_grad(), mock.patch.object(layers, "rehearsing", True):
         _run_outermost(replica)
     yield replica
+    account.forget(replica)
 
 
 def _run_outermost(module: nn.Module) -> None:

@@ -33,6 +33,12 @@ class Swap:
         self._change(self.replacement, self.original)
         _installed.discard(self)
 
+    def rebind(self, module: Any) -> None:
+        """accelerate's hooks keep the bound method that they wrap."""
+        for name, value in vars(module).items():
+            if isinstance(value, types.MethodType) and value.__func__ is self.original:
+                vars(module)[name] = types.MethodType(self.replacement, value.__self__)
+
     def _change(self, old: Any, new: Any) -> None:
         if getattr(self._holder, self._name) is old:  # Else another library has patched it since.
             setattr(self._holder, self._name, new)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flag_gems.fusion import bypass, swaps
 from flag_gems.runtime import calls
+from flag_gems.runtime.tracing import constant_when_traced
 
 
 def _find(feature: str, module: str, *names: str) -> list[Any] | None:
@@ -37,6 +38,20 @@ def is_function(function: Any, *names: str) -> bool:
     return f"{function.__module__}.{function.__name__}" in names
 
 
+class _Entries:
+    """A dict, as an object whose attributes can be swapped."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.__dict__ = entries
+
+
+_tables: dict[int, _Entries] = {}
+
+
+def _table_of(entries: dict[str, Any]) -> _Entries:
+    return _tables.setdefault(id(entries), _Entries(entries))
+
+
 # Models and their losses.
 
 LOSSES = tuple(f"transformers.loss.loss_utils.For{task}LMLoss" for task in ("Causal", "Masked"))
@@ -44,6 +59,51 @@ LOSSES = tuple(f"transformers.loss.loss_utils.For{task}LMLoss" for task in ("Cau
 
 def model_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
+_PEFT_HEADS = (
+    "peft.utils.other.ModulesToSaveWrapper",
+    "peft.utils.other.TrainableTokensWrapper",
+    "peft.tuners.trainable_tokens.layer.TrainableTokensLayer",
+    "peft.tuners.lora.layer.Linear",
+)
+_TENSOR_PARALLEL = ("transformers.distributed.tensor_parallel", "torch.distributed.tensor.")
+
+
+def is_peft_head(module: nn.Module) -> bool:
+    """Whether it is a wrapper of PEFT's that only chooses, scales and adds linear layers' results."""
+    kind = type(module)
+    if f"{kind.__module__}.{kind.__name__}" not in _PEFT_HEADS or vars(module).get("lora_variant"):
+        return False
+    return _home(swaps.original(kind.forward)).startswith("peft.")
+
+
+def has_only_placing_wrappers(module: nn.Module) -> bool:
+    """Whether its `forward` is its class's, under none but accelerate's and tensor parallelism's wrappers."""
+    forward = module.forward
+    if _home(forward) == "accelerate.hooks":
+        hook = vars(module).get("_hf_hook")
+        if any(type(x).__module__ != "accelerate.hooks" for x in (hook, *getattr(hook, "hooks", ()))):
+            return False
+        forward = module._old_forward  # type: ignore[assignment]
+    if _home(forward).startswith(_TENSOR_PARALLEL):
+        wrapped = inspect.getclosurevars(forward).nonlocals
+        if not type(wrapped.get("self")).__module__.startswith(_TENSOR_PARALLEL):
+            return False
+        forward = wrapped.get("original_forward")  # type: ignore[assignment]
+    return swaps.original(getattr(forward, "__func__", None)) is swaps.original(type(module).forward)
+
+
+def is_tensor_parallel_hook(hook: Any) -> bool:
+    """Whether it is the forward hook of one of PyTorch's parallel styles, which only redistributes."""
+    if not (inspect.isfunction(hook) and _home(hook).startswith(_TENSOR_PARALLEL)):
+        return False
+    return _home(inspect.getclosurevars(hook).nonlocals.get("output_fn")).startswith(_TENSOR_PARALLEL)
+
+
+def _home(function: Any) -> str:
+    """A wrapper copies `__module__`, but not `__globals__`."""
+    return getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "")
 
 
 # Attention and its masks.
@@ -66,7 +126,8 @@ MASK_RULES = tuple(f"{MASKING}.{name}" for name in (_CAUSAL, *(name for name, _ 
 class Attention(NamedTuple):
     interface: Any
     """The class whose `get_interface` gives a layer its attention function."""
-    mask_builders: dict[str, Callable[..., Any]]
+    mask_builders: Any
+    """Each is an attribute."""
 
 
 def attention() -> Attention | None:
@@ -74,7 +135,7 @@ def attention() -> Attention | None:
     interface = ("AttentionInterface", "AttentionInterface.get_interface")
     models = _find(_ATTENTION, "transformers.modeling_utils", *interface)
     masks = models and _find(_ATTENTION, MASKING, "AttentionMaskInterface._global_mapping", *rules)
-    return Attention(models[0], masks[0]) if models and masks else None
+    return Attention(models[0], _table_of(masks[0])) if models and masks else None
 
 
 def is_causal(rule: Any) -> bool:
@@ -107,7 +168,25 @@ def class_of_new_layers(cache: Any) -> Any:
 _EXPERTS = "fused experts"
 _MOE = "transformers.integrations.moe"
 _GROUPED = "grouped_mm_experts_forward"
-_PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "has_post_expert_norm": False}
+_GATED_EXPERTS = {"has_gate": True, "has_post_expert_norm": False}
+_AUTO = "auto_experts_forward"
+
+
+class ClampedGate(NamedTuple):
+    """gpt-oss's: gate * sigmoid(slope * gate) * (up + 1), of clamped halves."""
+
+    module: str
+    is_interleaved: bool
+    slope: str
+    limit: str
+    """The names of the layer's attributes."""
+
+
+CLAMPED_GATES = {
+    "GptOssExperts": ClampedGate("gpt_oss", True, "alpha", "limit"),
+    "OpenAIPrivacyFilterExperts": ClampedGate("openai_privacy_filter", False, "alpha", "limit"),
+    "MiniMaxM3VLExperts": ClampedGate("minimax_m3_vl", False, "swiglu_alpha", "swiglu_limit"),
+}
 
 
 class Experts(NamedTuple):
@@ -116,16 +195,8 @@ class Experts(NamedTuple):
     forward: Callable[..., Tensor]
     gate: Callable[..., Tensor]
     """activation(gate) * up."""
-
-
-class _Entries:
-    """A dict, as an object whose attributes can be swapped."""
-
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.__dict__ = entries
-
-
-_tables: dict[int, _Entries] = {}
+    chooser: tuple[Any, str] | None
+    """The place of the function that picks that one or another by the call's size. Old releases lack it."""
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -140,19 +211,47 @@ def experts() -> Experts | None:
     if not is_function(forward, f"{_MOE}.{_GROUPED}"):
         return None  # It is the script's own.
     chains = [names for x in (forward, gate) for _, names in bypass.attribute_chains(x.__code__)]
-    known = vars(plain_experts(gate, Tensor(), Tensor(), abs, False, False))
+    known = vars(plain_experts(gate, {}, Tensor(), Tensor(), None, None, False, False)) | {"act_fn": None}
     if unknown := sorted({names[1] for names in chains if names[0] == "self"} - known.keys()):
         return _turn_off(_EXPERTS, f"gives its experts options that we do not know: {', '.join(unknown)}")
-    table = _tables.setdefault(id(entries), _Entries(entries))
-    return Experts(((table, "grouped_mm"), (sys.modules[_MOE], _GROUPED)), forward, gate)
+    table = _table_of(entries)
+    chooser = (table, "auto") if is_function(swaps.original(entries.get("auto")), f"{_MOE}.{_AUTO}") else None
+    return Experts(((table, "grouped_mm"), (sys.modules[_MOE], _GROUPED)), forward, gate, chooser)
 
 
-def are_plain_experts(layer: Any, gate: Callable[..., Tensor]) -> bool:
-    """Whether the layer is that gate between two matmuls, and no more."""
-    if any(getattr(layer, name, value) != value for name, value in _PLAIN_EXPERTS.items()):
-        return False
-    own_gate = swaps.original(getattr(type(layer), "_apply_gate", None))
-    return own_gate is gate and "_apply_gate" not in layer.__dict__
+def why_not_grouped(layer: Any) -> str | None:
+    name = getattr(getattr(layer, "config", None), "_experts_implementation", None)
+    return None if name in ("auto", "grouped_mm") else f"experts_implementation is {name!r}; use 'grouped_mm'"
+
+
+def gate_of(layer: Any) -> Callable[..., Tensor] | None:
+    """The method between its two matmuls, if it does no more than those three."""
+    if any(getattr(layer, name, value) != value for name, value in _GATED_EXPERTS.items()):
+        return None
+    return (
+        None if "_apply_gate" in layer.__dict__ else swaps.original(getattr(type(layer), "_apply_gate", None))
+    )
+
+
+def clamped_gate(name: str) -> Any:
+    family = CLAMPED_GATES[name].module
+    kind = getattr(sys.modules.get(f"transformers.models.{family}.modeling_{family}"), name, None)
+    return swaps.original(getattr(kind, "_apply_gate", None))
+
+
+@constant_when_traced
+def name_of_clamped_gate(gate: Any) -> str | None:
+    """None too if a release has changed what it calls."""
+    name = getattr(gate, "__qualname__", "").partition(".")[0]
+    if not (name in CLAMPED_GATES and gate is clamped_gate(name) and bypass.is_of_a_library(gate)):
+        return None
+    known = CLAMPED_GATES[name]
+    names = {"clamp", "torch", "sigmoid", known.slope, known.limit, *["chunk"] * (not known.is_interleaved)}
+    return name if names == set(gate.__code__.co_names) else None
+
+
+def biases_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    return (layer.gate_up_proj_bias, layer.down_proj_bias) if layer.has_bias else (None, None)
 
 
 def is_expert_parallel(layer: Any) -> bool:
@@ -160,18 +259,27 @@ def is_expert_parallel(layer: Any) -> bool:
 
 
 def plain_experts(
-    gate: Any, w1: Tensor, w2: Tensor, activation: Callable[..., Any], transposed: bool, parallel: bool
+    gate: Any,
+    of_gate: dict[str, Any],
+    w1: Tensor,
+    w2: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    transposed: bool,
+    parallel: bool,
 ) -> Any:
-    """All that `Experts.forward` reads of a layer for which `are_plain_experts` holds."""
+    """All that `Experts.forward` reads of a layer with this gate, which reads the attributes `of_gate`."""
     return types.SimpleNamespace(
-        **_PLAIN_EXPERTS,
-        **dict.fromkeys(["up_proj", "up_proj_bias", "gate_up_proj_bias", "down_proj_bias"]),
+        **_GATED_EXPERTS,
+        **dict.fromkeys(["up_proj", "up_proj_bias"]),
         _apply_post_expert_norm=None,
-        _apply_gate=types.MethodType(gate, types.SimpleNamespace(act_fn=activation)),
+        _apply_gate=types.MethodType(gate, types.SimpleNamespace(**of_gate)),
         _is_expert_parallel=parallel,
-        act_fn=activation,
+        has_bias=b1 is not None,
         gate_up_proj=w1,
+        gate_up_proj_bias=b1,
         down_proj=w2,
+        down_proj_bias=b2,
         is_transposed=transposed,
         num_experts=w1.shape[0],
     )

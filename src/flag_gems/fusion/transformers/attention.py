@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from flag_gems.fusion import bypass
+from flag_gems.fusion import bypass, choices, swaps
 from flag_gems.fusion.transformers import adapter, cache, masks
-from flag_gems.fusion.transformers.masks import Band, LazyMask, band_of, describing
+from flag_gems.fusion.transformers.masks import Band, LazyMask, band_of
 from flag_gems.ops.attention.programmable_ops import default_scale, programmable_op
 from flag_gems.runtime import calls
 from flag_gems.runtime.tracing import autocast, needs_grad, will_be_recomputed
@@ -21,61 +21,42 @@ Attend = Callable[..., Any]
 
 _SDPA_PARAMETERS = {"dropout", "scaling", "is_causal", "position_bias", "kwargs"}
 
+_UNKNOWN_MASK = (
+    "its mask is not a causal one that transformers built; in place of a 4-D mask, pass the 2-D mask"
+)
+
 _op = dataclasses.replace(programmable_op, falls_back=True)
 """A model has code of its own for the calls that the kernels decline."""
 
-_undo: list[Callable[[], None]] = []
-_interface: Any = object
+_chooser: swaps.Swap | None = None
 
 
-def install() -> None:
-    global _interface
-    if _undo or (stock := adapter.attention()) is None:
+def swaps_for(model: nn.Module) -> Iterator[swaps.Swap]:
+    global _chooser
+    if (stock := adapter.attention()) is None:
         return
-    _interface, builders = stock
     for name, builder in (("sdpa", adapter.SDPA_MASK), ("eager", adapter.EAGER_MASK)):
-        if adapter.is_function(builders.get(name), builder):
-            _swap(builders.get, builders.__setitem__, name, describing)
-    get, put = functools.partial(getattr, _interface), functools.partial(setattr, _interface)
-    _swap(get, put, "get_interface", _choosing)
+        swap = swaps.swap_of(stock.mask_builders, name, lambda: masks.build_and_describe)
+        if swap and adapter.is_function(swap.original, builder):
+            yield swap
+    if _chooser := swaps.swap_of(stock.interface, "get_interface", lambda: _choose):
+        yield _chooser
 
 
 def suspend() -> Callable[[], None]:
     """Until the result is called, layers get transformers' own function if no mask needs ours."""
-    ours: Any = vars(_interface).get("get_interface")
-    if masks.has_built_a_band or getattr(ours, "__globals__", None) is not globals():
+    if masks.has_built_a_band or _chooser is None or _chooser not in swaps.unpinned():
         return lambda: None
-    _interface.get_interface = stock = ours.__wrapped__
-    return lambda: setattr(_interface, "get_interface", ours) if _interface.get_interface is stock else None
+    _chooser.remove()
+    return _chooser.install
 
 
-def uninstall() -> None:
-    while _undo:
-        _undo[-1]()
-        _undo.pop()
-
-
-def _swap(
-    get: Callable[[str], Any], put: Callable[[str, Any], None], name: str, wrap: Callable[[Any], Any]
-) -> None:
-    original = get(name)
-    replacement = wrap(original)
-    # Another library may have patched it since.
-    _undo.append(lambda: put(name, original) if get(name) is replacement else None)
-    put(name, replacement)
-
-
-def _choosing(get_interface: Callable[..., Attend]) -> Callable[..., Attend]:
+def _choose(get_interface: Callable[..., Attend], /, *args: Any, **kwargs: Any) -> Attend:
     """For layers that run as they are, as in decoding. A captured one gets its window by a pattern."""
-
-    @functools.wraps(get_interface)
-    def choose(*args: Any, **kwargs: Any) -> Attend:
-        stock = get_interface(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or not (_undo and masks.has_built_a_band):
-            return stock
-        return _in_place_of(stock) if adapter.is_function(stock, adapter.SDPA) else stock
-
-    return choose
+    stock = get_interface(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling() or not masks.has_built_a_band:
+        return stock
+    return _in_place_of(stock) if adapter.is_function(stock, adapter.SDPA) else stock
 
 
 @functools.cache
@@ -89,8 +70,8 @@ def _in_place_of(stock: Attend) -> Attend:
     def by_rule(*args: Any, **options: Any) -> Any:
         ours = len(args) == 5 and not options.get("dropout") and not options.get("output_attentions")
         if ours and all(options.get(name) is None for name in unknown):
-            _, q, k, v, mask = args
-            if _rule_for(mask, q, k) and _may_skip(stock):
+            layer, q, k, v, mask = args
+            if "attention" in choices.ops_for(layer) and _rule_for(mask, q, k) and _may_skip(stock):
                 out = attend_by_rule(q, k, v, mask, options.get("scaling"))
                 if out is not None:
                     return out.transpose(1, 2), None
@@ -122,6 +103,8 @@ def attend_by_rule(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | No
     """SDPA's result, or None."""
     # For a static cache PyTorch would copy the keys for each head, and not split them among programs.
     if (band := _rule_for(mask, q, k)) is None and not cache.is_static(cache.current.cache):
+        if q.shape[2] > 1 and band_of(mask) is None:
+            calls.fall_back(_op, _UNKNOWN_MASK, by_policy=True)
         return None
     results = _attempt(q, k, v, mask, band, None, None, default_scale(q) if scale is None else scale)
     return results and results[0]

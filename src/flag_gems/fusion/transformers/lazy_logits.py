@@ -24,7 +24,10 @@ from flag_gems.runtime.tracing import obstacle
 # ordinary one.
 
 Operands = Sequence[Any]
-"""The hidden states, the weight and the bias or None."""
+"""The hidden states, the weight, the bias or None, and an adapter's second matrix or None.
+
+With an adapter, the hidden states end in its first matmul's result: it is a few more steps along K.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +40,14 @@ class Step:
     """Neither is set for a cast or a reshape."""
 
 
+def as_one_layer(operands: Operands) -> Operands:
+    hidden, weight, bias, up = operands
+    return hidden, weight if up is None else torch.cat([weight, up], 1), bias
+
+
 def logits_of(operands: Operands, steps: Sequence[Step]) -> Tensor:
-    return functools.reduce(lambda x, step: step.apply(x), steps, torch.nn.functional.linear(*operands))
+    logits = torch.nn.functional.linear(*as_one_layer(operands))
+    return functools.reduce(lambda x, step: step.apply(x), steps, logits)
 
 
 class Source:
@@ -50,9 +59,10 @@ class Source:
         self.is_watched = False
         """Whether the script has asked to see the logits' gradient."""
 
-    def copy_operands(self) -> None:
+    def copy_operands(self, owns_weight: bool) -> None:
         """An optimizer may change them before the logits are read."""
-        self.operands = [x if x is None else x.clone() for x in self.operands]
+        kept = self.operands[1] if owns_weight else None
+        self.operands = [x if x is None or x is kept else x.clone() for x in self.operands]
 
     def compute(self, steps: Sequence[Step]) -> Tensor:
         self.on_read()
@@ -93,26 +103,30 @@ def _is_unread(grad: Tensor) -> bool:
 class Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Source, *operands: Any) -> Tensor:
-        hidden, weight, _ = operands
-        ctx.save_for_backward(hidden, weight)
+        hidden, weight, _, up = operands
+        ctx.save_for_backward(hidden, weight, up)
         ctx.set_materialize_grads(False)
         return LazyLogits.of(source, (), (*hidden.shape[:-1], weight.shape[0]), hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if grad is None:
-            return None, None, None, None
-        (hidden, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+            return None, None, None, None, None
+        (hidden, weight, up), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if _is_unread(grad):
             of_rows, *others = grad.of_operands()
             return None, of_rows if of_rows is None else of_rows.view(hidden.shape), *others
-        rows = grad.reshape(-1, grad.shape[-1])
+        rows, inputs = (x.reshape(-1, x.shape[-1]) for x in (grad, hidden))
+        width = weight.shape[1]
         with torch._C._DisableAutocast():
             return (
                 None,
-                (rows @ weight).view(hidden.shape) if wanted[0] else None,
-                rows.T @ hidden.reshape(-1, hidden.shape[-1]) if wanted[1] else None,
+                (rows @ as_one_layer((hidden, weight, None, up))[1]).view(hidden.shape)
+                if wanted[0]
+                else None,
+                rows.T @ inputs[:, :width] if wanted[1] else None,
                 rows.sum(0) if wanted[2] else None,
+                rows.T @ inputs[:, width:] if wanted[3] else None,
             )
 
 
@@ -151,6 +165,8 @@ class LossCall:
     options: tuple[Any, ...]
     """As the loss's planners take them, with the steps' scale and cap."""
     routed: bool
+    sweep: Callable[..., Any]
+    """`linear_ops.sweep`, or one that shares the rows among ranks."""
 
 
 class Loss(torch.autograd.Function):
@@ -158,10 +174,14 @@ class Loss(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, source: Source, call: LossCall, target: Tensor, *operands: Any
     ) -> Any:
-        rows, wanted = operands[0].flatten(0, -2), ctx.needs_input_grad[4:]
-        loss, *sums = linear_ops.sweep(
-            rows, *operands[1:], target, None, None, call.reduction, wanted, *call.options, routed=call.routed
-        )
+        (hidden, weight, bias), width = as_one_layer(operands), operands[1].shape[1]
+        of_hidden, of_weight, of_bias, of_up = ctx.needs_input_grad[4:]
+        wanted, first = (of_hidden, of_weight or of_up, of_bias), 0 if of_weight else width
+        args = hidden.flatten(0, -2), weight, bias, target, None, None, call.reduction, wanted
+        loss, *sums = call.sweep(*args, *call.options, routed=call.routed, first_column=first)
+        columns = sums[2]
+        sums[2] = columns[:, :width].contiguous() if of_weight else None
+        sums.append(columns[:, width - first :].contiguous() if of_up else None)
         ctx.source, ctx.call, ctx.like = (
             weakref.ref(source),
             call,
@@ -173,7 +193,7 @@ class Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         target, *saved = ctx.saved_tensors
-        operands, sums, call, source = saved[:3], saved[3:], ctx.call, ctx.source()
+        operands, sums, call, source = saved[:4], saved[4:], ctx.call, ctx.source()
 
         def of_logits(operands: Operands) -> Tensor:
             with torch._C._DisableAutocast():
@@ -202,4 +222,4 @@ class Loss(torch.autograd.Function):
                 linear_ops.scaled, sums, grad, call.reduction, operands[0], factor
             )
             result = _LazyGradient.of(later, ctx.like, of_operands)
-        return result, None, None, None, None, None, None
+        return result, None, None, None, None, None, None, None

@@ -1,6 +1,7 @@
 """A tensor that is computed when it is first read."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
+_DDP = torch.nn.parallel.DistributedDataParallel.__module__
 
 
 class _Memory:
@@ -62,14 +64,21 @@ class LazyTensor(Tensor):
             alias = LazyTensor(compute, x.shape, x.dtype, x.device)
             alias._memory = x._memory
             return alias
-        # Accelerate casts every output to fp32, whether or not anyone reads it.
-        if compute and function is aten._to_copy.default and kwargs.keys() == {"dtype"}:
-            return LazyTensor(lambda: compute().to(kwargs["dtype"]), x.shape, kwargs["dtype"], x.device)
+        # accelerate casts every output to fp32 and moves it to the input's device, even if nobody reads it.
+        if compute and function is aten._to_copy.default and _stays_on_its_kind_of_device(x, kwargs):
+            dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
+            return LazyTensor(lambda: compute().to(device, dtype), x.shape, dtype, device)
         plain_args, plain_kwargs = tree_map_only(LazyTensor, LazyTensor.plain, (args, kwargs))
         result = function(*plain_args, **plain_kwargs)
         if torch.Tag.inplace_view in function.tags:
             return return_and_correct_aliasing(function, args, kwargs, x)
         return result
+
+    def clone(self, **options: Any) -> Tensor:
+        """A script's clone is an ordinary tensor. DDP clones every output, even if nobody reads it."""
+        if (compute := self._memory.compute) and sys._getframe(1).f_globals.get("__name__") == _DDP:
+            return LazyTensor(compute, self.shape, self.dtype, self.device)
+        return super().clone(**options)
 
     @property
     def data(self) -> Tensor:
@@ -92,6 +101,24 @@ class LazyTensor(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return copy.deepcopy(self._as_plain(), memo)
+
+
+def _stays_on_its_kind_of_device(x: Tensor, options: dict[str, Any]) -> bool:
+    device = options.get("device") or x.device
+    keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
+    is_named = device == x.device or (device.type == x.device.type and device.index is not None)
+    return is_named and keeps_layout and not options.get("pin_memory")
+
+
+def gather(original: Callable[..., Tensor], tensors: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for `torch.nn.parallel.comm.gather`, by which `DataParallel` joins its replicas' outputs."""
+    is_data_parallels = len(args) == 2 and type(args[1]) is int and not (kwargs or torch.is_grad_enabled())
+    if not (is_data_parallels and all(isinstance(x, LazyTensor) and not x.is_read for x in tensors)):
+        return original(tensors, *args, **kwargs)
+    (dim, index), first, parts = args, tensors[0], [x._memory.compute for x in tensors]
+    shape = torch.cat([torch.empty(x.shape, device="meta") for x in tensors], dim).shape
+    device = torch.device(first.device.type, index) if index >= 0 else torch.device("cpu")
+    return LazyTensor(lambda: original([compute() for compute in parts], *args), shape, first.dtype, device)
 
 
 def _reading_memory(name: str) -> Callable[..., Any]:

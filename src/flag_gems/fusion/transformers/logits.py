@@ -11,9 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from flag_gems.fusion.transformers.lazy_logits import Apply, Loss, LossCall, Project, Source, Step
+from flag_gems.fusion.transformers.lazy_logits import (
+    Apply,
+    Loss,
+    LossCall,
+    Operands,
+    Project,
+    Source,
+    Step,
+    as_one_layer,
+)
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
-from flag_gems.ops.loss.linear_ops import chunked_loss
+from flag_gems.ops.loss.linear_ops import chunked_loss, sweep
 from flag_gems.ops.loss.reductions import REDUCTIONS
 from flag_gems.runtime.tracing import is_autocasting
 
@@ -25,6 +34,10 @@ class Postponed:
 
     def value(self) -> Tensor:
         raise NotImplementedError
+
+    def returned(self, wanted: bool) -> Tensor | None:
+        """What the model's caller gets."""
+        return self.value()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value(), name)
@@ -69,14 +82,26 @@ class Projection:
     routed: bool
     """Whether the loss's products follow `policy="auto"` though nothing is enabled."""
     on_read: Callable[[], None]
+    on_loss: Callable[[], None]
+    up: Tensor | None = None
+    """An adapter's second matrix."""
+    owns_weight: bool = False
+    """Whether the weight is a copy, which no optimizer will change."""
+    sweep: Callable[..., Any] = sweep
     made: dict[tuple[Step, ...], Tensor] = field(default_factory=dict)
     """The logits after some steps. They are lazy once there is a `source`."""
     source: Source | None = None
-    has_loss: bool = False
 
     @property
-    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.hidden, self.weight, self.bias
+    def operands(self) -> Operands:
+        return self.hidden, self.weight, self.bias, self.up
+
+    def with_adapter(self, adapter: "Projection", scale: float) -> "Projection":
+        # Zeros keep the rows aligned to 16 bytes, whatever the rank.
+        padding, dtype = (0, -adapter.weight.shape[1] % 8), self.weight.dtype
+        low, up = (F.pad(x.to(dtype), padding) for x in (adapter.hidden * scale, adapter.weight))
+        up = up if self.up is None else torch.cat([self.up, up], 1)
+        return replace(self, hidden=torch.cat([self.hidden, low], -1), up=up, made={})
 
 
 @dataclass(frozen=True)
@@ -114,13 +139,13 @@ class Logits(Postponed):
         return logits if self._projection.source is None else logits.clone()
 
     def returned(self, wanted: bool) -> Tensor | None:
-        """What the model's caller gets. Unless they are `wanted`, logits that were never made stay so."""
+        """Unless they are `wanted`, logits that were never made stay so."""
         projection = self._projection
         if projection.chunked and not (wanted or self.is_made):
             return None
         if projection.source is None:
             return self.value()
-        projection.source.copy_operands()
+        projection.source.copy_operands(projection.owns_weight)
         return self._tensor()
 
     def _tensor(self) -> Tensor:
@@ -128,9 +153,8 @@ class Logits(Postponed):
         if recipe.steps not in projection.made:
             source = projection.source
             if self._previous is None:
-                made = (
-                    Project.apply(source, *projection.operands) if source else F.linear(*projection.operands)
-                )
+                operands = projection.operands
+                made = Project.apply(source, *operands) if source else F.linear(*as_one_layer(operands))
             elif source:
                 made = Apply.apply(self._previous._tensor(), source, recipe.steps, self.shape, self.dtype)
             else:
@@ -154,6 +178,28 @@ class Logits(Postponed):
 
     def __truediv__(self, divisor: Any) -> Any:
         return self._scaled(lambda x: x / divisor, divisor, inverse=True)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, Logits) and self._takes_as_an_adapter(other):
+            return Logits(self._projection.with_adapter(other._projection, other._recipe.inner))
+        return self.value() + other
+
+    def _takes_as_an_adapter(self, other: "Logits") -> bool:
+        base, adapter = self._projection, other._projection
+        if base.made or adapter.made or not base.chunked or self._recipe.steps or self.shape != other.shape:
+            return False
+        is_scaled_matmul = adapter.bias is adapter.up is None and all(
+            x.is_scaling for x in other._recipe.steps
+        )
+        # An fp32 adapter is rounded to the base's dtype, and its gradient might not fit fp16.
+        return (
+            is_scaled_matmul and self.dtype in (other.dtype, torch.bfloat16) and self.device == other.device
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        stays = len(args) == 1 and isinstance(args[0], torch.dtype | torch.device)
+        stays = stays and args[0] in (self.dtype, self.device) and kwargs.keys() <= {"non_blocking"}
+        return self if stays else self.value().to(*args, **kwargs)
 
     def tanh(self) -> Any:
         return self.value().tanh() if self.is_made or self._recipe.capped else self._then(_TANH, capped=True)
@@ -199,7 +245,7 @@ class Logits(Postponed):
             or not (are_classes and is_plain and 0 <= label_smoothing <= 1)
         ):
             return None
-        projection.has_loss = True
+        projection.on_loss()
         how, plain = REDUCTIONS[reduction], (ignore_index, label_smoothing + 0.0)
         options = (*plain, recipe.outer if recipe.capped else 0.0, 0.0, recipe.inner * recipe.outer)
         if not projection.chunked:  # The kernel widens as it reads, which saves the fp32 copy.
@@ -213,6 +259,6 @@ class Logits(Postponed):
             loss = chunked_loss(rows, projection.weight, projection.bias, target, None, how, *options)
         else:
             source = projection.source = projection.source or Source(projection.operands, projection.on_read)
-            call = LossCall(recipe.steps, how, options, projection.routed)
+            call = LossCall(recipe.steps, how, options, projection.routed, projection.sweep)
             loss = Loss.apply(self._tensor(), source, call, target, *projection.operands)
         return loss if is_autocasting(projection.hidden) else loss.to(self.dtype)

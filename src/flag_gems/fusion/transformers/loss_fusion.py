@@ -1,22 +1,26 @@
 """Fuses a model's output layer with its cross-entropy, and still gives the logits to whoever reads them."""
 
+import functools
 import inspect
+import sys
 import threading
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import comm
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, choices, swaps
 from flag_gems.fusion.linear_loss import LEAST_ROUTED_LOGITS
 from flag_gems.fusion.sites import Site
-from flag_gems.fusion.transformers import adapter
-from flag_gems.fusion.transformers.logits import Logits, Projection
+from flag_gems.fusion.transformers import adapter, heads, lazy_tensor
+from flag_gems.fusion.transformers.logits import Logits, Postponed, Projection
 from flag_gems.fusion.transformers.logits_flow import flow_of
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.runtime import calls
@@ -24,16 +28,19 @@ from flag_gems.runtime.tracing import autocast, constant_when_traced, obstacle
 
 DESCRIPTION = "output layer with cross-entropy"
 UNWANTED = "fused_loss is False"
+UNLABELLED = "pass `labels=` to fuse the loss"
 
-_SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy")
-"""What a model itself may call on logits that are never made."""
+_SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy", nn.Linear)
+"""What a model itself may call for logits that are never made."""
+_READ = "the script reads `logits`, so they are computed too"
 _MOST_READS_IN_A_ROW = 3
-"""A script that reads the logits at every step would pay for their product twice."""
+"""A script that reads the logits at every step would pay for their matmul twice."""
 
 
 class _Reads:
     def __init__(self) -> None:
         self.in_a_row, self.last_was_read = 0, False
+        self.site: Site | None = None
 
     def begin_step(self) -> None:
         self.in_a_row = self.in_a_row + 1 if self.last_was_read else 0
@@ -41,28 +48,17 @@ class _Reads:
 
     def record(self) -> None:
         self.last_was_read = True
+        if self.site:
+            self.site.reason = self.site.reason or _READ
 
 
-_reads: weakref.WeakKeyDictionary[nn.Module, _Reads] = weakref.WeakKeyDictionary()
-
-
-def _path_to(model: nn.Module, head: nn.Module) -> list[tuple[str, nn.Module]]:
-    paths = [[named] for named in model.named_children()]
-    for path in paths:
-        if path[-1][1] is head:
-            return path
-        paths += [[*path, named] for named in path[-1][1].named_children()]
-    return []
+_reads = WeakIdKeyDictionary()
+"""By model, and then by device, since `DataParallel` runs a replica on each."""
 
 
 def why_not_fusable(forward: Callable[..., Any], model: Any) -> str | None:
-    head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or not (path := _path_to(model, head)):
-        return "its output layer is not a plain nn.Linear"
-    # FSDP's hooks free the weight as soon as the layer returns, which is before the loss.
-    if reason := next(filter(None, (bypass.why_watched(layer) for _, layer in path)), None):
-        return f"its output layer {reason}"
-    if reason := bypass.why_not(_SKIPPED, (head,)):
+    path = heads.path_to(model, model.get_output_embeddings())
+    if reason := heads.why_not(path) or bypass.why_not(_SKIPPED):
         return reason
     reason, calls_loss_function = _flow(forward, tuple((name, type(layer)) for name, layer in path))
     if reason or not calls_loss_function:
@@ -93,38 +89,15 @@ def _thread() -> int:
     return 0 if torch.compiler.is_compiling() else threading.get_ident()
 
 
-class _TracedHead:
-    def __init__(self, head: nn.Module, forward: Callable[[Tensor], Any]) -> None:
-        self._head, self.forward = head, forward
-
-    def __call__(self, x: Tensor) -> Any:
-        return self.forward(x)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
-
-
-def _lend(model: nn.Module, head: nn.Module, forward: Callable[[Tensor], Any]) -> Callable[[], object]:
-    """Gives the output layer another `forward`, and returns what undoes that."""
-    if not torch.compiler.is_compiling():
-        head.forward, vars(forward)["is_lent"] = forward, True
-        return lambda: vars(head).pop("forward", None)
-    # Dynamo in torch 2.11 cannot remove an attribute again, so a trace replaces the whole layer.
-    siblings: dict[str, Any] = [("", model), *_path_to(model, head)][-2][1]._modules
-    lent = {name: head for name, child in siblings.items() if child is head}
-    siblings.update({name: _TracedHead(head, forward) for name in lent})
-    return lambda: siblings.update(lent)
-
-
 def _ignore() -> None:
     """With `fused_loss=True` no reading changes the next step."""
 
 
-def _note(model: nn.Module, reason: str | None, required: bool) -> None:
+def _refuse(model: nn.Module, reason: str, required: bool) -> None:
     if torch.compiler.is_compiling():
         return
-    account.record(model, [Site([(DESCRIPTION, "")], reason)])
-    if reason and reason != UNWANTED:
+    account.note(model, DESCRIPTION, reason)
+    if reason != UNWANTED:
         calls.fall_back(cross_entropy_op, reason, by_policy=not required)
         if required:
             warnings.warn(
@@ -133,54 +106,128 @@ def _note(model: nn.Module, reason: str | None, required: bool) -> None:
             )
 
 
+class _Call:
+    """One call of a model with labels. Its `forward` is lent to the output layer."""
+
+    def __init__(self, model: Any, required: bool) -> None:
+        self._model, self._head, self._required = model, model.get_output_embeddings(), required
+        self._forward = None if heads.is_plain(self._head) else self._head.forward
+        self._thread, self._is_training = _thread(), torch.is_grad_enabled()
+        self.reads: _Reads | None = None
+        self.has_loss = False
+        self.why_unfused = "its logits are used before the loss"
+        self.why_held: str | None = None
+        """Why the logits are computed whole, so that only the cross-entropy is fused."""
+
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        own = self._forward or functools.partial(nn.Linear.forward, self._head)
+        if self._thread != _thread() or args or kwargs or not isinstance(x, Tensor):
+            return own(x, *args, **kwargs)
+        base = self._head if self._forward is None else heads.base_of(self._head)
+        tokens = x.numel() // max(base.in_features, 1)
+        weighs_size = calls.settings.routed and not self._required
+        if x.ndim < 2 or (weighs_size and tokens * base.out_features < LEAST_ROUTED_LOGITS):
+            self.why_unfused = "too small to gain"
+            return own(x)
+        self.why_held = self._why_held(x, has_few_tokens=weighs_size and tokens <= base.in_features)
+        if self._forward is None:
+            return self._linear(x, base.weight, base.bias)
+        with heads.Projecting(self._linear, base.out_features):
+            logits = own(x)
+        account.forget(self._head)  # An adapter on it is a part of this fusion.
+        return logits
+
+    def _why_held(self, x: Tensor, has_few_tokens: bool) -> str | None:
+        if not self._is_training:
+            return "with no gradient, the logits are returned"
+        if self._required:
+            return None
+        if self.reads is None:
+            by_device = _reads.setdefault(account.family_of(self._model), {})
+            self.reads = by_device.setdefault(x.device, _Reads())
+            self.reads.begin_step()
+        # The copy of the weight that late reading needs would be larger than the logits.
+        if has_few_tokens:
+            return "it has fewer tokens than its hidden size, so the logits are small"
+        return _READ if self.reads.last_was_read else None
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        if _is_distributed(weight) and not torch.compiler.is_compiling():
+            return self._sharded_linear(x, weight, bias)
+        is_detached = self._is_training != torch.is_grad_enabled()
+        if reason := "a hook turns its gradient off" if is_detached else obstacle((x, weight)):
+            self.why_unfused = reason
+            return F.linear(x, weight, bias)
+        return self._postponed(x, weight, bias)
+
+    def _sharded_linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        from flag_gems.fusion.transformers import sharded_head
+
+        # Ranks must agree on their collectives, so what one rank's script reads decides nothing.
+        self.why_held = None if self.why_held == _READ else self.why_held
+        weighs_size = calls.settings.routed and not self._required
+        if reason := self.why_held or sharded_head.why_not(self._head, x, weight, weighs_size):
+            self.why_unfused = reason
+            return F.linear(x, weight, bias)
+        return sharded_head.Replicated(x, weight, bias, self._postponed)
+
+    def _postponed(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Logits:
+        # With `patch` alone nobody has chosen a policy, and the default one holds.
+        is_alone = not (torch.compiler.is_compiling() or calls.settings.patched)
+        routed = is_alone and active_backend().needs_evidence
+        hidden, matrix, bias = autocast(x, weight, bias)
+        on_read = self.reads.record if self.reads else _ignore
+        options = {"owns_weight": matrix is not weight} | options
+        chunked = self.why_held is None
+        return Logits(Projection(hidden, matrix, bias, chunked, routed, on_read, self._on_loss, **options))
+
+    def _on_loss(self) -> None:
+        self.has_loss = True
+
+
+def _is_distributed(x: Tensor) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = model.__dict__.get(choices.MARK, choices.fused_loss)
-    compiling = torch.compiler.is_compiling()
-    wanted = "cross_entropy" in choices.ops_for(model) and kwargs.get("labels") is not None
-    if not wanted or (compiling and not mode) or model.get_output_embeddings() is None:
+    compiling, has_labels = torch.compiler.is_compiling(), kwargs.get("labels") is not None
+    is_training = not compiling and model.training and torch.is_grad_enabled()
+    wanted = "cross_entropy" in choices.ops_for(model) and (has_labels or is_training)
+    if not wanted or (compiling and not mode) or (head := model.get_output_embeddings()) is None:
+        return original(model, *args, **kwargs)
+    if not has_labels:
+        account.note(model, DESCRIPTION, UNWANTED if mode is False else UNLABELLED, account.EVALUATION)
         return original(model, *args, **kwargs)
     if reason := UNWANTED if mode is False else why_not_fusable(original, model):
-        _note(model, reason, bool(mode))
+        _refuse(model, reason, bool(mode))
         return original(model, *args, **kwargs)
 
-    head, training, thread = model.get_output_embeddings(), torch.is_grad_enabled(), _thread()
-    reads = None if mode or not training else _reads.setdefault(model, _Reads())
-    if reads:
-        reads.begin_step()
-
-    # With `patch` alone nobody has chosen a policy, and the default one holds.
-    routed = not compiling and not calls.settings.patched and active_backend().needs_evidence
-
-    projections: list[Projection] = []
-    reasons = ["its logits are used before the loss"]
-
-    def project(x: Tensor) -> Any:
-        tokens = x.numel() // max(head.in_features, 1)
-        small = calls.settings.routed and not mode and tokens * head.out_features < LEAST_ROUTED_LOGITS
-        reason = "too small to gain" if small or x.ndim < 2 else obstacle((x, head.weight))
-        if thread != _thread() or reason:
-            reasons.append(reason or reasons[-1])
-            return nn.Linear.forward(head, x)
-        # With few tokens, the copy of the weight that late reading needs is larger than the logits.
-        pays = not calls.settings.routed or tokens > head.in_features
-        chunked = training and (reads is None or (pays and not reads.last_was_read))
-        hidden, weight, bias = autocast(x, head.weight, head.bias)
-        projections.append(
-            Projection(hidden, weight, bias, chunked, routed, reads.record if reads else _ignore)
-        )
-        return Logits(projections[-1])
-
-    give_back = _lend(model, head, project)
+    call = _Call(model, bool(mode))
+    give_back = heads.lend(model, head, call.forward)
     try:
         outputs = original(model, *args, **kwargs)
     finally:
         give_back()
-    _note(model, None if any(each.has_loss for each in projections) else reasons[-1], bool(mode))
-    return tree_map_only(Logits, lambda logits: logits.returned(wanted=reads is not None), outputs)
+    if not call.has_loss:
+        _refuse(model, call.why_held or call.why_unfused, bool(mode) and not call.why_held)
+    elif not compiling:
+        site = account.note(model, DESCRIPTION, call.why_held)
+        if call.reads:
+            call.reads.site = site
+    return tree_map_only(Postponed, lambda logits: logits.returned(wanted=not mode), outputs)
 
 
 def is_for(model: Any) -> bool:
     return takes_labels(type(model)) and model.get_output_embeddings() is not None
+
+
+def swaps_for(model: nn.Module) -> Iterator[swaps.Swap]:
+    for module in model.modules():
+        if swap := install(type(module)):
+            swap.rebind(module)
+            yield swap
+            yield from filter(None, [swaps.swap_of(comm, "gather", lambda: lazy_tensor.gather)])
 
 
 def install(kind: type) -> swaps.Swap | None:

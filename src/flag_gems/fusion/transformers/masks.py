@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flag_gems.fusion import bypass
+from flag_gems.fusion import bypass, choices
 from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.attention.programmable_ops import programmable_op
@@ -62,7 +62,7 @@ class LazyMask(LazyTensor):
 _FEW_QUERIES = 16
 """A mask for so few is no square, and costs less than its segments would."""
 _KNOWN_CODE = ("transformers.", "torch.nn.", "peft.")
-_MASK_MAKERS = (adapter.MASKING, "transformers.utils.")
+_MASK_MAKERS = (adapter.MASKING, "transformers.utils.", "flag_gems.fusion.")
 
 
 _bands = WeakIdKeyDictionary()
@@ -78,46 +78,38 @@ def band_of(mask: object) -> Band | None:
     return band if band and version == mask._version else None
 
 
-def describing(build: Callable[..., Any]) -> Callable[..., Any]:
+def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    global has_built_a_band
+    if args or torch.compiler.is_dynamo_compiling():
+        return build(*args, **kwargs)
+    if not ("attention" in choices.selected or _is_asked_by_a_patched_model()):
+        return build(**kwargs)
     is_boolean = adapter.is_function(build, adapter.SDPA_MASK)
-    skipped: list[bypass.Definition] = [build, *adapter.MASK_RULES]
-
-    @functools.wraps(build)
-    def build_and_describe(*args: Any, **kwargs: Any) -> Any:
-        global has_built_a_band
-        if args or torch.compiler.is_dynamo_compiling():
-            return build(*args, **kwargs)
-        queries, keys = kwargs.get("q_length"), kwargs.get("kv_length")
-        if (
-            type(queries) is not int
-            or type(keys) is not int
-            or (band := _band(kwargs, queries, keys)) is None
-        ):
-            return build(**kwargs)
-        if reason := bypass.why_not(skipped):
-            calls.fall_back(programmable_op, reason, by_policy=True)
-            return build(**kwargs)
-        with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
-            is_described = queries > _FEW_QUERIES and _is_described(kwargs, queries, keys)
-            is_lazy = is_described and _only_known_code_runs()
-            if is_lazy and not is_boolean:
-                mask = torch.empty((), dtype=kwargs["dtype"], device=kwargs["device"])
-            else:
-                # With no rule, transformers still decides whether it needs a mask, and builds no square.
-                mask = build(**kwargs | ({"mask_function": _sees_all} if is_lazy else {}))
-            if mask is None or mask.is_inference():
-                return mask
-            shape = (kwargs["batch_size"], 1, queries, keys)
-            if is_described and (is_lazy or not (obstacle((mask,)) or is_traced(mask))):
-                band = replace(band, whole=True, segments=_segments(kwargs, shape, mask.device))
-            if is_lazy:
-                mask = _lazy(band, shape, mask.dtype, mask.device)
-        if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
-            _bands[mask] = band, mask._version
-            has_built_a_band |= band.left is not None or queries > _FEW_QUERIES
-        return mask
-
-    return build_and_describe
+    queries, keys = kwargs.get("q_length"), kwargs.get("kv_length")
+    if type(queries) is not int or type(keys) is not int or (band := _band(kwargs, queries, keys)) is None:
+        return build(**kwargs)
+    if reason := bypass.why_not((build, *adapter.MASK_RULES)):
+        calls.fall_back(programmable_op, reason, by_policy=True)
+        return build(**kwargs)
+    with torch.inference_mode(False):  # Only an ordinary tensor counts the writes to it.
+        is_described = queries > _FEW_QUERIES and _is_described(kwargs, queries, keys)
+        is_lazy = is_described and _only_known_code_runs()
+        if is_lazy and not is_boolean:
+            mask = torch.empty((), dtype=kwargs["dtype"], device=kwargs["device"])
+        else:
+            # With no rule, transformers still decides whether it needs a mask, and builds no square.
+            mask = build(**kwargs | ({"mask_function": _sees_all} if is_lazy else {}))
+        if mask is None or mask.is_inference():
+            return mask
+        shape = (kwargs["batch_size"], 1, queries, keys)
+        if is_described and (is_lazy or not (obstacle((mask,)) or is_traced(mask))):
+            band = replace(band, whole=True, segments=_segments(kwargs, shape, mask.device))
+        if is_lazy:
+            mask = _lazy(band, shape, mask.dtype, mask.device)
+    if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
+        _bands[mask] = band, mask._version
+        has_built_a_band |= band.left is not None or queries > _FEW_QUERIES
+    return mask
 
 
 def _sees_all(batch: Tensor, *others: Tensor) -> Tensor:
@@ -137,18 +129,25 @@ def _lazy(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.
     return mask
 
 
+def _asking_frame() -> Any:
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_MASK_MAKERS):
+        frame = frame.f_back
+    return frame
+
+
+def _is_asked_by_a_patched_model() -> bool:
+    return choices.MARK in getattr(_asking_frame().f_locals.get("self"), "__dict__", ())
+
+
 def _only_known_code_runs() -> bool:
     """Whether the mask is for the layers of the model that asks, with no script's code among them."""
     if torch._C._len_torch_dispatch_stack() or obstacle(()):
         return False
     if bypass.why_not_anywhere() or bypass.why_not((adapter.SDPA,)):
         return False
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__", "").startswith(_MASK_MAKERS):
-        frame = frame.f_back
-    if not (
-        frame and frame.f_code.co_name == "forward" and frame.f_globals["__name__"].startswith(_KNOWN_CODE)
-    ):
+    frame = _asking_frame()
+    if not (frame.f_code.co_name == "forward" and frame.f_globals["__name__"].startswith(_KNOWN_CODE)):
         return False
     model = frame.f_locals.get("self")
     if not isinstance(model, nn.Module) or frame_hook() is not None:

@@ -34,7 +34,7 @@ def _clamp_passes_gradient_at_bound() -> bool:
         return bool(x.clamp(max=0).grad_fn(torch.ones_like(x)))  # type: ignore[misc, operator]
 
 
-_PASSES_AT_BOUND = _clamp_passes_gradient_at_bound()
+PASSES_AT_BOUND = _clamp_passes_gradient_at_bound()
 
 
 def gated_reference(gate: Tensor, up: Tensor, activation: str, out: Tensor | None = None) -> Tensor:
@@ -66,7 +66,7 @@ def clamped_gated_backward_reference(
     slope, gate_max, up_min, up_max, shift = constants
     clamped = gate.clamp(max=gate_max) * slope, up.clamp(up_min, up_max) + shift
     grad_gate, grad_up = gated_backward_reference(grad, *clamped, activation)
-    below = torch.le if _PASSES_AT_BOUND else torch.lt
+    below = torch.le if PASSES_AT_BOUND else torch.lt
     up_is_free = below(up, up_max) & below(-up, -up_min)
     return grad_gate.where(below(gate, gate_max), 0), (grad_up / slope).where(up_is_free, 0)
 
@@ -175,7 +175,7 @@ def clamped_gated_backward_op(
     up_max: float,
     shift: float,
 ) -> tuple[TensorSpec, TensorSpec]:
-    numbers = [*_numbers(gate, slope, gate_max, up_min, up_max, shift), Constant(_PASSES_AT_BOUND)]
+    numbers = [*_numbers(gate, slope, gate_max, up_min, up_max, shift), Constant(PASSES_AT_BOUND)]
     return _map(ctx, kernels.clamped_gated_backward, 2, activation, grad, gate, up, numbers=numbers)
 
 
@@ -185,11 +185,11 @@ def _numbers(
     require(x.dtype.is_floating_point, f"no kernel for {str(x.dtype).removeprefix('torch.')}")
     require(slope != 0 and up_min <= up_max, "the slope is zero or the range is empty")
     # PyTorch compares in x's dtype, so a value can lie on a bound that only rounds to it.
-    bounds = (_rounded(bound, x.dtype) for bound in (gate_max, up_min, up_max))
+    bounds = (rounded_to(bound, x.dtype) for bound in (gate_max, up_min, up_max))
     return [As(number, math_dtype(x.dtype)) for number in (slope, 1 / slope, *bounds, shift)]
 
 
-def _rounded(number: float, dtype: torch.dtype) -> float:
+def rounded_to(number: float, dtype: torch.dtype) -> float:
     if math.isinf(number):
         return number
     mantissa, exponent = math.frexp(number)

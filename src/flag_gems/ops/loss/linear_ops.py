@@ -140,21 +140,24 @@ def sweep(
     wanted: Sequence[bool],
     *options: Any,
     routed: bool = False,
+    first_column: int = 0,
 ) -> Results:
     """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`, or
     with no `grad` times the `forward_scale`.
 
-    `routed` puts its products under `policy="auto"` though nothing is enabled.
+    `routed` puts its products under `policy="auto"` though nothing is enabled. The linear weight's gradient
+    begins at `first_column`.
     """
     ignore_index, *_ = options
     if grad is None and any(wanted) and (factor := forward_scale(x, target, weight, options)) is not None:
         factor = factor if isinstance(factor, Tensor) else x.new_full((), factor, dtype=torch.float32)
         grad = factor.expand(target.shape)
+    how = reduction, wanted, options, routed, first_column
     if (rows := labelled_rows(target, ignore_index)) is None:
-        return _sweep_all(x, linear_weight, bias, target, weight, grad, reduction, wanted, options, routed)
+        return _sweep_all(x, linear_weight, bias, target, weight, grad, *how)
     inputs, labels, grad = x.index_select(0, rows), target[rows], None if grad is None else grad[rows]
     loss, total_weight, grad_x, grad_weight, grad_bias = _sweep_all(
-        inputs, linear_weight, bias, labels, weight, grad, reduction, wanted, options, routed
+        inputs, linear_weight, bias, labels, weight, grad, *how
     )
     loss = spread_rows(loss, rows, x.shape[0]) if reduction == NONE else loss
     grad_x = None if grad_x is None else spread_rows(grad_x, rows, x.shape[0])
@@ -194,7 +197,7 @@ def chunks_of_logits(
         elif grad_x is not None and rows:
             _accumulate(routed, grad_x[chunk], logits, linear_weight, first=True)
         if grad_weight is not None and rows:
-            _accumulate(routed, grad_weight, logits.T, inputs, not first)
+            _accumulate(routed, grad_weight, logits.T, inputs[:, -grad_weight.shape[1] :], not first)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
 
@@ -210,8 +213,9 @@ def _sweep_all(
     wanted: Sequence[bool],
     options: Sequence[Any],
     routed: bool,
+    first_column: int,
 ) -> Results:
-    grad_x, grad_weight, grad_bias = sums = gradient_sums(x, linear_weight, wanted)
+    grad_x, grad_weight, grad_bias = sums = gradient_sums(x, linear_weight[:, first_column:], wanted)
     losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
     _, smoothing, softcap, _, scale = options
     is_plain = any(wanted) and not (smoothing or softcap) and scale == 1

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.gate.ops import gated_reference
-from flag_gems.ops.moe.workloads import fused_experts, topk_softmax, trained_experts, trained_experts_backward
+from flag_gems.ops.moe.biased_ops import gate_reference
+from flag_gems.ops.moe.workloads import (
+    biased_experts,
+    biased_experts_backward,
+    fused_experts,
+    topk_softmax,
+    trained_experts,
+    trained_experts_backward,
+)
 from flag_gems.runtime import calls
 from flag_gems.runtime.baseline import (
     Baseline,
@@ -130,5 +138,59 @@ declare_baseline(
         functools.partial(trained_experts_backward, tiny=True),
         make_valid=_save_forward,
         bind=_bind_backward,
+    ),
+)
+
+
+def _grouped_with_bias(
+    x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, bias: Tensor | None, *gate: Any
+) -> Tensor:
+    ascending, order = ids.flatten().sort()
+    experts = torch.arange(len(w1), dtype=ids.dtype, device=x.device)
+    ends = torch.searchsorted(ascending, experts, right=True, out_int32=True)
+    both = torch._grouped_mm(x[order // ids.shape[1]], w1.mT, ends)
+    hidden = gate_reference(both if bias is None else both + bias[ascending], *gate)
+    terms = torch._grouped_mm(hidden, w2.mT, ends) * weights.reshape(-1, 1)[order]
+    return torch.empty_like(terms).index_copy_(0, order, terms).unflatten(0, ids.shape).sum(1).to(x.dtype)
+
+
+def _route_biased(*args: Any) -> None:
+    x, w1, w2, weights, ids, *_ = args
+    _route(x, w1, w2, weights, ids, None)
+
+
+def _save_biased_forward(grad: Tensor, projected: Tensor, wanted: Any, *args: Any) -> None:
+    _route_biased(*args)
+    if not grad.is_meta:
+        projected.copy_(calls.run(OPS["biased_experts"], *args)[1])
+
+
+def _bind_biased_backward(
+    forward: Implementation, grad: Tensor, projected: Tensor, wanted: Any, *args: Any
+) -> Call:
+    x, w1, w2, weights, ids, bias, *gate = args
+
+    def run(x: Tensor, w1: Tensor, w2: Tensor, bias: Tensor, weights: Tensor) -> Any:
+        return forward(x, w1, w2, weights, ids, bias, *gate)
+
+    return backward_call(run, (x, w1, w2, bias, weights), (grad,))
+
+
+declare_baseline(
+    OPS["biased_experts"],
+    Baseline(
+        _grouped_with_bias,
+        functools.partial(biased_experts, tiny=True),
+        make_valid=_route_biased,
+        work=_chosen_experts,
+    ),
+)
+declare_baseline(
+    OPS["biased_experts_backward"],
+    Baseline(
+        _grouped_with_bias,
+        functools.partial(biased_experts_backward, tiny=True),
+        make_valid=_save_biased_forward,
+        bind=_bind_biased_backward,
     ),
 )

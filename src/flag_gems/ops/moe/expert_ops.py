@@ -5,7 +5,7 @@ each token's rows by their weights.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,7 +111,7 @@ def _backward_reference(
 
 
 @dataclass(frozen=True)
-class _Experts:
+class Experts:
     x: TensorSpec
     w1: TensorSpec
     w2: TensorSpec
@@ -145,7 +145,7 @@ class _Experts:
         (_, width, inner), slots = self.w2.shape, self.ids.numel
         weights, order = contiguous(ctx, self.weights), self.sort(ctx)
         hidden, rows = (ctx.empty((slots, size), self.x.dtype) for size in (inner, width))
-        tokens, picks = _by_place(ctx, self.x, order)
+        tokens, picks = by_place(ctx, self.x, order)
         gate, up = (self.w1.narrow(1, start, inner).transpose(1, 2) for start in (0, inner))
         arguments = row_groups(ctx, tokens, gate, hidden, order.ends, picks, up)
         ctx.launch(
@@ -161,8 +161,56 @@ class _Experts:
         ctx.flops += 6 * slots * width * inner
         ctx.does_less, ctx.why_slower = True, None
 
+    def gate_tile(self, ctx: Context) -> tuple[int, int]:
+        # The largest power of two that divides a usual width leaves no lane idle.
+        inner = self.w2.shape[2]
+        return row_tile(self.ids.numel, inner if inner % 64 else inner & -inner, ctx.target)
 
-def _by_place(ctx: Context, x: TensorSpec, order: Sorted) -> tuple[TensorSpec, TensorSpec | None]:
+    def backward(
+        self,
+        ctx: Context,
+        grad: TensorSpec,
+        projected: TensorSpec,
+        wanted: Sequence[bool],
+        through_gate: Callable[[Sorted, TensorSpec, TensorSpec, TensorSpec], None],
+    ) -> tuple[TensorSpec | None, TensorSpec | None, TensorSpec | None, TensorSpec]:
+        """The matmuls around a launch such as `gate_slots_backward`."""
+        x, w1, w2 = self.x, self.w1, self.w2
+        (_, width, inner), slots = w2.shape, self.ids.numel
+        saved = (projected.shape, projected.dtype) == ((slots, 2 * inner), x.dtype) and projected.contiguous
+        require(
+            saved and (grad.shape, grad.dtype) == (x.shape, x.dtype), "the tensors are not the forward pass's"
+        )
+        new = functools.partial(zeros, ctx) if self.is_empty else ctx.empty
+        of_x, of_w1, of_w2 = (
+            new(y.shape, y.dtype) if needed else None for y, needed in zip((x, w1, w2), wanted, strict=True)
+        )
+        of_weights = new(self.weights.shape, self.weights.dtype)
+        if self.is_empty:
+            return of_x, of_w1, of_w2, of_weights
+
+        order, hidden = self.sort(ctx), ctx.empty((slots, inner), x.dtype)
+        of_projected = ctx.empty(projected.shape, x.dtype)
+        upstream, picks = by_place(ctx, grad, order)
+        multiply_row_groups(ctx, upstream, w2, hidden, order.ends, picks)
+        through_gate(order, hidden, of_projected, of_weights)
+        if of_w2:
+            multiply_depth_groups(
+                ctx, hidden.transpose(0, 1), upstream, of_w2.transpose(1, 2), order.ends, picks
+            )
+        if of_w1:
+            tokens, picks = by_place(ctx, x, order)
+            multiply_depth_groups(ctx, of_projected.transpose(0, 1), tokens, of_w1, order.ends, picks)
+        if of_x:
+            multiply_row_groups(
+                ctx, of_projected, w1, of_rows := ctx.empty((slots, width), x.dtype), order.ends
+            )
+            collect(ctx, of_x, of_rows, order.places, None)
+        ctx.flops += 2 * slots * width * inner * (1 + bool(of_w2) + 2 * bool(of_w1) + 2 * bool(of_x))
+        return of_x, of_w1, of_w2, of_weights
+
+
+def by_place(ctx: Context, x: TensorSpec, order: Sorted) -> tuple[TensorSpec, TensorSpec | None]:
     """A matrix, and the rows of it that a product must take, if not all in order."""
     if x.strides[1] != 1 or not x.aligned:  # Each token is read k times, so those reads should be wide.
         x = contiguous_copy(ctx, x)
@@ -203,7 +251,7 @@ def fused_experts_op(
     weigh_input: bool,
     inplace: bool = False,
 ) -> TensorSpec:
-    call = _Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
+    call = Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
     call.check(ctx)
     if inplace:
         ctx.require_writable(x, weights)
@@ -246,7 +294,7 @@ def trained_experts_op(
     weigh_input: bool,
 ) -> tuple[TensorSpec, TensorSpec]:
     """As `fused_experts`. For backward, it also returns the first product's row for each place."""
-    call = _Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
+    call = Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
     call.check(ctx)
     shapes = x.shape, (ids.numel, w1.shape[1])
     out, projected = (
@@ -278,57 +326,32 @@ def trained_experts_backward_op(
     weigh_input: bool,
 ) -> tuple[TensorSpec | None, TensorSpec | None, TensorSpec | None, TensorSpec]:
     """The gradients of x, w1 and w2 that are `wanted`, and of the weights."""
-    call = _Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
+    call = Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
     call.check(ctx)
-    (_, width, inner), slots = w2.shape, ids.numel
-    saved = (projected.shape, projected.dtype) == ((slots, 2 * inner), x.dtype) and projected.contiguous
-    require(
-        saved and (grad.shape, grad.dtype) == (x.shape, x.dtype), "the tensors are not the forward pass's"
-    )
-    new = functools.partial(zeros, ctx) if call.is_empty else ctx.empty
-    of_x, of_w1, of_w2 = (
-        new(y.shape, y.dtype) if needed else None for y, needed in zip((x, w1, w2), wanted, strict=True)
-    )
-    of_weights = new(weights.shape, weights.dtype)
-    if call.is_empty:
-        return of_x, of_w1, of_w2, of_weights
 
-    order, hidden, of_projected = (
-        call.sort(ctx),
-        ctx.empty((slots, inner), x.dtype),
-        ctx.empty(projected.shape, x.dtype),
-    )
-    upstream, picks = _by_place(ctx, grad, order)
-    multiply_row_groups(ctx, upstream, w2, hidden, order.ends, picks)
-    # The largest power of two that divides a usual width leaves no lane idle.
-    rows, cols = row_tile(slots, inner if inner % 64 else inner & -inner, ctx.target)
-    ctx.launch(
-        kernels.gate_slots_backward,
-        ceil_div(slots, rows),
-        hidden=hidden,
-        projected=projected,
-        places=order.places,
-        weights=contiguous(ctx, weights),
-        grad_projected=of_projected,
-        grad_weights=of_weights,
-        slots=slots,
-        width=inner,
-        ROWS=rows,
-        COLS=cols,
-        ACTIVATION=activation,
-        WEIGH_INPUT=weigh_input,
-        INDEX=ctx.index_type(projected),
-    )
-    if of_w2:
-        multiply_depth_groups(ctx, hidden.transpose(0, 1), upstream, of_w2.transpose(1, 2), order.ends, picks)
-    if of_w1:
-        tokens, picks = _by_place(ctx, x, order)
-        multiply_depth_groups(ctx, of_projected.transpose(0, 1), tokens, of_w1, order.ends, picks)
-    if of_x:
-        multiply_row_groups(ctx, of_projected, w1, of_rows := ctx.empty((slots, width), x.dtype), order.ends)
-        collect(ctx, of_x, of_rows, order.places, None)
-    ctx.flops += 2 * slots * width * inner * (1 + bool(of_w2) + 2 * bool(of_w1) + 2 * bool(of_x))
-    return of_x, of_w1, of_w2, of_weights
+    def through_gate(
+        order: Sorted, hidden: TensorSpec, of_projected: TensorSpec, of_weights: TensorSpec
+    ) -> None:
+        rows, cols = call.gate_tile(ctx)
+        ctx.launch(
+            kernels.gate_slots_backward,
+            ceil_div(ids.numel, rows),
+            hidden=hidden,
+            projected=projected,
+            places=order.places,
+            weights=contiguous(ctx, weights),
+            grad_projected=of_projected,
+            grad_weights=of_weights,
+            slots=ids.numel,
+            width=w2.shape[2],
+            ROWS=rows,
+            COLS=cols,
+            ACTIVATION=activation,
+            WEIGH_INPUT=weigh_input,
+            INDEX=ctx.index_type(projected),
+        )
+
+    return call.backward(ctx, grad, projected, wanted, through_gate)
 
 
 @fused_experts_op.public

@@ -55,3 +55,17 @@ def trained_experts_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator
     for case in trained_experts(dtype, tiny):
         x, w1, _, _, ids, *_ = case.args
         yield Case(case.label, (x, dense((ids.numel, w1.shape[1]), dtype), [True] * 3, *case.args))
+
+
+def biased_experts(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    sizes = (12, 2, 3, 32, 16) if tiny else (8192, 4, 32, 2880, 2880)
+    x, w1, w2, *routing = _case("", dtype, *sizes).args[:5]
+    stored = (dense((w.shape[0], w.shape[2], w.shape[1]), dtype).transpose(1, 2) for w in (w1, w2))
+    gate = "silu", True, 1.702, 7.0
+    yield Case("tiny" if tiny else "gpt-oss-20b", (x, *stored, *routing, dense(w1.shape[:2], dtype), *gate))
+
+
+def biased_experts_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    for case in biased_experts(dtype, tiny):
+        x, w1, _, _, ids, *_ = case.args
+        yield Case(case.label, (x, dense((ids.numel, w1.shape[1]), dtype), [True] * 4, *case.args))
