@@ -30,7 +30,9 @@ def time_op(bench: Bench, workload: Workload, suite: str = "ops") -> tuple[Row, 
     """Raises WrongResult or Refused for our side. A rival that fails is left out, with the reason."""
     op, dtype = workload.op, dtype_of(workload)
     with torch_settings(workload), _fresh_compiler(bench.compiled_rivals):
-        plan = current_engine().plan(op, workload.case.args, workload.case.kwargs, bench.device, routed=False)
+        plan = current_engine().plan(
+            op, workload.case.args, workload.case.kwargs, bench.device, weighs_speed=False
+        )
         if isinstance(plan, Refusal):
             raise Refused(plan.reason)
         binders, absent = _checked(bench, workload)

@@ -86,7 +86,7 @@ class Tensors:
         self.generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, *shape, scale=1.0, grad=False, dtype=None):
-        with calls.set_aside():  # Our own `randn` gives other values.
+        with calls.suspended():  # Our own `randn` gives other values.
             values = torch.randn(shape, generator=self.generator) * scale
             return values.to(DEVICE, dtype or self.dtype).requires_grad_(grad)
 
@@ -111,7 +111,7 @@ def assert_accurate(got, wanted, *, roundings=1.0, dtype=None, terms=None):
     dtype = dtype or got.dtype
     assert got.shape == wanted.shape
     rounding = Rounding(torch.finfo(dtype).eps, roundings * (8 if dtype == torch.float32 else 1), fused=True)
-    with calls.set_aside():
+    with calls.suspended():
         assert (fault := difference(got.detach().cpu(), wanted.double(), rounding, terms=terms)) is None, (
             fault
         )

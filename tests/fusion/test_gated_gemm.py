@@ -98,10 +98,10 @@ def test_auto_fuses_only_where_a_table_has_it_ahead(ours, fused, monkeypatch):
     monkeypatch.setattr(policy, "_HOST_SECONDS_PER_STEP", 0)
     with running_as(ops=OPS), monkeypatch.context() as patch:
         args = (x, mlp.gate_proj.weight, mlp.up_proj.weight, None, None, "silu")
-        choice = current_engine().plan(gated_gemm, args, {}, x.device, routed=False).choice
+        choice = current_engine().plan(gated_gemm, args, {}, x.device, weighs_speed=False).choice
         entry = ours and Entry(dataclasses.asdict(choice.variant), ours, 100.0)
         patch.setattr(tuning.Evidence, "verdict", lambda self, target, op, plan: entry)
         patch.setattr(tuning.Evidence, "user_covers", lambda self, target, op: bool(entry))
-        patch.setattr(calls, "settings", dataclasses.replace(calls.settings, routed=True))
+        patch.setattr(calls, "settings", dataclasses.replace(calls.settings, weighs_speed=True))
         mlp(x)
     assert set(flag_gems.stats()) == {"gated_gemm" if fused else "gated"}

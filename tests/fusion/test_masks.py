@@ -26,13 +26,13 @@ IDS = tokens(length=LENGTH)
 def no_square_built():
     """But for a moment in a graph's first call, which runs the layer's own code too."""
 
-    def square(*args, build=masks.Band.square):
+    def square(*args, build=masks.MaskRule.dense):
         assert not stats.is_counting
         return build(*args)
 
     with (
         mock.patch.object(masks, "_lazy", side_effect=masks._lazy) as lazy,
-        mock.patch.object(masks.Band, "square", square),
+        mock.patch.object(masks.MaskRule, "dense", square),
     ):
         yield
     assert lazy.called

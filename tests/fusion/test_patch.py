@@ -155,7 +155,7 @@ class SometimesScaled(nn.Module):
 
 
 @pytest.mark.parametrize("scale", [None, 2.0])
-def test_a_branch_that_the_rehearsal_did_not_take_is_right(scale):
+def test_a_branch_that_the_dry_run_did_not_take_is_right(scale):
     layer, x = SometimesScaled().to(DEVICE), Tensors()(3, 8)
     wanted = layer(x, scale)
     assert flag_gems.patch(layer).changed == {"": "residual add with its norm", "norm": "LayerNorm"}

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flag_gems.fusion import account, choices
 from flag_gems.ops import catalog
+from flag_gems.runtime.policy import Policy
 from flag_gems.runtime.registry import Provider
 from tests.harness import DEVICE, Tensors, running_as
 from tests.models import FUSED_OPS, assert_as_accurate_as_stock, step, tiny, tokens
@@ -19,7 +20,7 @@ from tests.models import FUSED_OPS, assert_as_accurate_as_stock, step, tiny, tok
 peft = pytest.importorskip("peft")
 
 OPS = ("gemm", "gated", "rms_norm", "rope")
-"""The products stay PyTorch's."""
+"""The matmuls stay PyTorch's."""
 BF16 = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
 
 
@@ -176,7 +177,7 @@ def test_the_gates_product_and_the_norms_results_are_not_saved():
 
 def test_products_too_small_to_hide_the_host_run_one_by_one_on_a_device(monkeypatch):
     model = tiny(layers=1, intermediate_size=80)
-    monkeypatch.setattr(choices, "is_routed", lambda: True)
+    monkeypatch.setattr(choices, "current_policy", lambda: Policy(weighs_speed=True))
     assert saved_widths(model, running_as(ops=OPS)).count(80) == 3
     assert fused("projections of one input") == {"too small to gain, so they run one by one": 2}
     assert fused("gated activation") == {None: 1}

@@ -195,13 +195,13 @@ def test_a_bad_budget_is_named(budget):
         flag_gems.enable(tune=budget)
 
 
-def test_an_op_that_only_falls_back_steps_aside_until_it_is_measured():
+def test_an_op_that_only_falls_back_is_unregistered_until_it_is_measured():
     flag_gems.enable()
     for _ in range(4):
         assert not multiply()
         step()
     flag_gems.report(text := io.StringIO())
-    assert flag_gems.stats()["mm"].native == 2 and "stepped aside" in text.getvalue()
+    assert flag_gems.stats()["mm"].native == 2 and "unregistered" in text.getvalue()
     flag_gems.tune()
     assert multiply()
     for _ in range(4):
@@ -209,7 +209,7 @@ def test_an_op_that_only_falls_back_steps_aside_until_it_is_measured():
     assert multiply()
 
 
-def test_it_steps_aside_in_decoding_too():
+def test_it_is_unregistered_in_decoding_too():
     with torch.device("cuda"):
         model = handwritten.Decoder("gpt-fast", 8, 64, 128, 4, 2, 100)
         token = torch.zeros(1, 1, dtype=torch.long)

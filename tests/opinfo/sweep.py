@@ -84,7 +84,7 @@ class Sweep:
                 yield Sample(f"{label} {str(dtype)[6:]}", call)
 
     def _as_stock(self, call):
-        with self._engine.set_aside(), torch.enable_grad():
+        with self._engine.suspended(), torch.enable_grad():
             return call()
 
     def _both_ways(self, label, call):

@@ -267,7 +267,7 @@ def test_the_policy_may_leave_the_products_to_pytorch(monkeypatch):
     inputs = head()
     wanted = with_gradients(stock_linear, *exact(*inputs))
     with running_as(ops=["addmm"], strict=False) as witness, monkeypatch.context() as patch:
-        patch.setattr(calls, "settings", calls.Settings(routed=True))
+        patch.setattr(calls, "settings", calls.Settings(weighs_speed=True))
         got = with_gradients(linear_cross_entropy, *inputs)
     assert "gemm" not in witness.kernels
     assert witness.kernels.count("cross_entropy_backward") == 3

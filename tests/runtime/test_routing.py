@@ -16,26 +16,26 @@ from flag_gems.runtime.specs import TensorSpec
 from tests.harness import Tensors
 
 
-def routed_reason(name, *args):
+def auto_reason(name, *args):
     engine = Engine(InterpreterExecutor(named_target("sm_90")), "cpu")
     args = [TensorSpec.dense(arg, torch.bfloat16) if isinstance(arg, tuple) else arg for arg in args]
-    verdict = engine.plan(OPS[name], args, {}, torch.device("cpu"), routed=True)
+    verdict = engine.plan(OPS[name], args, {}, torch.device("cpu"), weighs_speed=True)
     return verdict.reason if isinstance(verdict, Refusal) else None
 
 
 def test_only_calls_that_hide_the_launch_are_taken():
-    assert routed_reason("mm", (4096, 4096), (4096, 4096)) is None
-    assert routed_reason("mm", (256, 256), (256, 256)) == "too small to hide the launch"
+    assert auto_reason("mm", (4096, 4096), (4096, 4096)) is None
+    assert auto_reason("mm", (256, 256), (256, 256)) == "too small to hide the launch"
 
 
 def test_decoding_on_a_long_cache_is_ours_if_splitting_the_keys_fills_the_chip():
     cache = (1, 8, 65536, 128)
     options = (None, 0.0, False, 0.1, "input")
-    assert routed_reason("attention", (1, 32, 1, 128), cache, cache, *options) is None
+    assert auto_reason("attention", (1, 32, 1, 128), cache, cache, *options) is None
     one_head = (1, 1, 2**20, 128)
-    assert routed_reason("attention", (1, 8, 1, 128), one_head, one_head, *options) is None
+    assert auto_reason("attention", (1, 8, 1, 128), one_head, one_head, *options) is None
     too_short_to_split = (1, 1, 4096, 128)
-    assert routed_reason("attention", (1, 8, 1, 128), too_short_to_split, too_short_to_split, *options)
+    assert auto_reason("attention", (1, 8, 1, 128), too_short_to_split, too_short_to_split, *options)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_light_op_is_left_unregistered(as_on_a_gpu, monkeypatch):
 def test_a_plainly_small_call_is_not_even_planned(monkeypatch):
     engine, x = Engine(InterpreterExecutor(named_target("sm_90")), "cpu"), torch.empty(64, 64)
     monkeypatch.setattr(engine, "plan", None)
-    assert engine.look_up(OPS["mm"], (x, x), {}, routed=True)[0] == Refusal(
+    assert engine.look_up(OPS["mm"], (x, x), {}, weighs_speed=True)[0] == Refusal(
         "too small to hide the launch", True
     )
 
@@ -83,7 +83,7 @@ def test_a_plainly_small_call_is_not_even_planned(monkeypatch):
 def is_planned(monkeypatch, name, *args):
     engine, planned = Engine(InterpreterExecutor(named_target("sm_90")), "cpu"), []
     monkeypatch.setattr(engine, "plan", lambda *call, **options: planned.append(call) or Refusal("planned"))
-    engine.look_up(OPS[name], args, {}, routed=True)
+    engine.look_up(OPS[name], args, {}, weighs_speed=True)
     return bool(planned)
 
 

@@ -42,7 +42,7 @@ def engine_of(chip, target="sm_90"):
 
 def is_ours(call, chip=H100, target="sm_90", training=False):
     op, *args = call
-    plan = engine_of(chip, target).plan(OPS[op], args, {}, CPU, routed=True, differentiated=training)
+    plan = engine_of(chip, target).plan(OPS[op], args, {}, CPU, weighs_speed=True, differentiated=training)
     assert not isinstance(plan, Refusal) or plan.reason in (policy.NOT_MEASURED, policy.NOT_AHEAD)
     return not isinstance(plan, Refusal)
 
@@ -129,7 +129,7 @@ def test_only_a_wide_margin_outlasts_an_edit_of_the_kernel(monkeypatch):
 @pytest.mark.parametrize("torch_then", ["2.11.0+cu130", "2.10.0"])
 def test_the_users_table_overrules_it_however_old(torch_then):
     op, *args = call = head(8192, 50257)
-    shape_class = engine_of(H200).plan(OPS[op], args, {}, CPU, routed=False).shape_class
+    shape_class = engine_of(H200).plan(OPS[op], args, {}, CPU, weighs_speed=False).shape_class
     ops = {op: {shape_class: Entry({}, 110, 100)}}
     (path := tuning.user_table_path(H200)).parent.mkdir()
     write_table(dataclasses.replace(tuning.empty_table(H200), ops=ops, torch=torch_then), path)
@@ -143,7 +143,9 @@ def test_ever_new_shapes_are_planned_only_while_some_are_ours(classes, most_plan
     monkeypatch.setattr(policy, "is_too_small", lambda plan, target: planned.append(plan))
     weight = torch.empty(classes, 768, dtype=torch.bfloat16).T
     for tokens in range(4096, 4196):
-        engine.look_up(OPS["mm"], (torch.empty(tokens, 768, dtype=torch.bfloat16), weight), {}, routed=True)
+        engine.look_up(
+            OPS["mm"], (torch.empty(tokens, 768, dtype=torch.bfloat16), weight), {}, weighs_speed=True
+        )
     assert len(planned) == most_planned
 
 

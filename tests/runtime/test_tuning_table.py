@@ -33,9 +33,9 @@ def folders(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "SHIPPED", tmp_path / "shipped")
 
 
-def planned(op="mm", args=SQUARE, target=TARGET, routed=False, differentiated=False, **forced):
+def planned(op="mm", args=SQUARE, target=TARGET, weighs_speed=False, differentiated=False, **forced):
     engine = Engine(InterpreterExecutor(target), "cpu", forced)
-    return engine.plan(OPS[op], args, {}, torch.device("cpu"), routed, differentiated)
+    return engine.plan(OPS[op], args, {}, torch.device("cpu"), weighs_speed, differentiated)
 
 
 def untuned(op="mm", args=SQUARE):
@@ -134,18 +134,18 @@ def test_a_corrupt_or_misnamed_table_costs_one_warning(damage, cause, caplog):
     path = save(choice.shape_class, mm=entry(others(choice)[0]))
     path.write_text(damage(json.loads(path.read_text())))
     assert [planned().choice.variant for _ in range(2)] == [choice.variant] * 2
-    assert planned(routed=True).reason == policy.NOT_MEASURED
+    assert planned(weighs_speed=True).reason == policy.NOT_MEASURED
     (warning,) = caplog.messages
     assert str(path) in warning and cause in warning
 
 
-@pytest.mark.parametrize(("ours", "routed_away"), [(97.9, False), (98.1, True), (100, True), (110, True)])
-def test_auto_takes_a_shape_only_when_ours_is_over_2_percent_ahead(ours, routed_away):
+@pytest.mark.parametrize(("ours", "reason"), [(97.9, False), (98.1, True), (100, True), (110, True)])
+def test_auto_takes_a_shape_only_when_ours_is_over_2_percent_ahead(ours, reason):
     choice = untuned()
     save(choice.shape_class, mm=entry(choice.variant, ours, native=100))
-    routed = planned(routed=True)
-    assert (isinstance(routed, Refusal) and routed.by_policy) == routed_away
-    assert planned(routed=False).launches
+    verdict = planned(weighs_speed=True)
+    assert (isinstance(verdict, Refusal) and verdict.by_policy) == reason
+    assert planned(weighs_speed=False).launches
 
 
 def test_a_measurement_overrules_the_planners_doubt():
@@ -153,10 +153,10 @@ def test_a_measurement_overrules_the_planners_doubt():
         (TensorSpec.dense((4096, 4096), torch.float32),) * 2,
         dataclasses.replace(TARGET, needs_evidence=False),
     )
-    assert planned(args=fp32, target=trusting, routed=True).reason == planned(args=fp32).why_slower
+    assert planned(args=fp32, target=trusting, weighs_speed=True).reason == planned(args=fp32).why_slower
     choice = untuned(args=fp32)
     save(choice.shape_class, mm=entry(choice.variant))
-    assert planned(args=fp32, target=trusting, routed=True).launches
+    assert planned(args=fp32, target=trusting, weighs_speed=True).launches
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_an_upgrade_keeps_the_tiles_and_voids_only_the_verdicts_that_it_touches(
     choice = untuned()
     save(choice.shape_class, header=header, mm=dataclasses.replace(entry(others(choice)[0]), **stamps))
     assert planned().choice.variant == others(choice)[0]
-    assert getattr(planned(routed=True), "reason", None) == (None if holds else policy.NOT_MEASURED)
+    assert getattr(planned(weighs_speed=True), "reason", None) == (None if holds else policy.NOT_MEASURED)
 
 
 def test_the_table_of_another_triton_gives_its_tiles_and_no_verdict(monkeypatch):
@@ -187,7 +187,7 @@ def test_the_table_of_another_triton_gives_its_tiles_and_no_verdict(monkeypatch)
         earlier.setattr(triton, "__version__", "3.0.0")
         save(choice.shape_class, mm=entry(others(choice)[0]))
     assert planned().choice.variant == others(choice)[0]
-    assert planned(routed=True).reason == policy.NOT_MEASURED
+    assert planned(weighs_speed=True).reason == policy.NOT_MEASURED
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,8 @@ def test_a_call_that_needs_gradients_is_judged_on_both_passes(forward, backward,
     save(choice.shape_class, **both)
     with using_engine(Engine(InterpreterExecutor(TARGET), "cpu")):
         results = [
-            attempt_rms_norm(x.requires_grad_(grad), [64], weight, routed=True) for grad in (False, True)
+            attempt_rms_norm(x.requires_grad_(grad), [64], weight, weighs_speed=True)
+            for grad in (False, True)
         ]
     assert [result is not None for result in results] == on_triton
 
@@ -212,7 +213,7 @@ def test_a_call_with_dropout_goes_to_the_same_side_with_and_without_gradients():
     slower_in_all = {"attention": Entry({}, 90, 100), "attention_backward": Entry({}, 400, 300)}
     save(untuned("attention", args).shape_class, **slower_in_all)
     for differentiated in (False, True):
-        assert planned("attention", args, routed=True, differentiated=differentiated).by_policy
+        assert planned("attention", args, weighs_speed=True, differentiated=differentiated).by_policy
 
 
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.is_composite])
@@ -238,7 +239,7 @@ def test_a_tables_variant_that_does_not_fit_gives_way_to_the_heuristic():
                 raise KernelFailure("out of shared memory")
             return super().program(plan, device)
 
-    program, slots = Engine(Small(TARGET), "cpu").look_up(OPS["rms_norm"], args, {}, routed=False)
+    program, slots = Engine(Small(TARGET), "cpu").look_up(OPS["rms_norm"], args, {}, weighs_speed=False)
     torch.testing.assert_close(program(slots)[0], OPS["rms_norm"].reference(*args)[0])
     assert tried == [others(choice)[0], choice.variant]
 

@@ -111,7 +111,7 @@ def all_registered_keys() -> list[str]:
 
 
 def register_afresh() -> None:
-    """Ops that stepped aside come back, since new verdicts may give them calls."""
+    """Ops that were unregistered come back, since new verdicts may give them calls."""
     with overrides.lock:
         patch_set.apply(patch_set.current)
 

@@ -122,30 +122,32 @@ class Override:
         return lambda keys, *args, **kwargs: composite(*args, **kwargs)
 
     def _planned(self, op: Op, overload: str, native: Callable[..., Any], key: str) -> Callable[..., Any]:
-        op, routable = form(op, overload), native is not no_kernel
+        op, has_native = form(op, overload), native is not no_kernel
         native = accepting_numbers(self._aten, native)
         # No key lies below a backend's, so the set is made once, not handed over at each call.
         keys, is_random = key_set(key), op.is_random is not None
 
         @hidden_from_dynamo
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            routed = routable and (calls.settings.auto if is_random else calls.settings.routed)
+            weighs_speed = has_native and (calls.settings.auto if is_random else calls.settings.weighs_speed)
             if all_idle or not self.active:
                 self._idle()
-            elif prepared := prepare(op, args, kwargs, routed):
+            elif prepared := prepare(op, args, kwargs, weighs_speed):
                 return prepared[0](prepared[1])
             return native(keys, *args, **kwargs)
 
         return kernel
 
     def _adapted(self, attempt: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
-        routable = native is not no_kernel
+        has_native = native is not no_kernel
 
         @hidden_from_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if all_idle or not self.active:
                 self._idle()
-            elif (result := attempt(*args, **kwargs, routed=routable and calls.settings.routed)) is not None:
+            elif (
+                result := attempt(*args, **kwargs, weighs_speed=has_native and calls.settings.weighs_speed)
+            ) is not None:
                 return result
             return native(keys, *args, **kwargs)
 

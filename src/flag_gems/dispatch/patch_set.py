@@ -13,7 +13,7 @@ import torch.compiler.config
 
 import flag_gems
 from flag_gems.backends import active_backend
-from flag_gems.dispatch import between_steps, overrides, recomputation, recording, stepping_aside
+from flag_gems.dispatch import between_steps, overrides, recomputation, recording, unregistering
 from flag_gems.dispatch.aten import Override
 from flag_gems.dispatch.cpp import layer
 from flag_gems.dispatch.recording import Recording
@@ -75,13 +75,13 @@ def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
 
     discovery.select(_model_ops(wanted.routes), wanted.fused_loss, wanted.replay)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
-    steps_aside = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
-    watch = stepping_aside.start(wanted.settings.patched if steps_aside else frozenset())
+    unregisters = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
+    watch = unregistering.start(wanted.settings.patched if unregisters else frozenset())
     between_steps.call_after_steps(watch.after_step if watch else wanted.after_step)
     recording.record_to(wanted.recording)
     config, tag = (
         torch.compiler.config,
-        _compile_tag(wanted.routes, wanted.settings.auto, wanted.settings.routed),
+        _compile_tag(wanted.routes, wanted.settings.auto, wanted.settings.weighs_speed),
     )
     config.cache_key_tag = _OUR_TAG.sub("", config.cache_key_tag) + tag
 
@@ -92,23 +92,23 @@ def _model_ops(routes: frozenset[Route]) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile_tag(routes: frozenset[Route], auto: bool, routed: bool) -> str:
+def _compile_tag(routes: frozenset[Route], auto: bool, weighs_speed: bool) -> str:
     """torch.compile's disk cache cannot see what is patched, so this joins its key."""
     names = ",".join(sorted(route.overload or route.op for route in routes))
     digest = hashlib.sha256(names.encode()).hexdigest()
-    return f"<flag_gems {flag_gems.__version__} {auto} {routed} {digest}>" if names else ""
+    return f"<flag_gems {flag_gems.__version__} {auto} {weighs_speed} {digest}>" if names else ""
 
 
 def _as_it_is_now(stock: bool) -> Callable[[], AbstractContextManager[None]]:
     """What returns for a while to the present patches and verdicts, or to none."""
-    stepping_aside.come_back()  # A checkpoint's two passes must meet the same layers.
+    unregistering.restore()  # A checkpoint's two passes must meet the same layers.
     return functools.partial(_as_it_was, PatchSet() if stock else current, current_engine().evidence)
 
 
 @contextlib.contextmanager
 def _as_it_was(patches: PatchSet, evidence: Evidence) -> Iterator[None]:
     engine = current_engine()
-    stepping_aside.come_back()
+    unregistering.restore()
     with contextlib.ExitStack() as stack:
         if patches is not current or evidence is not engine.evidence:
             stack.enter_context(overrides.lock)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from flag_gems.backends import Target, active_backend, device_module, device_target
-from flag_gems.dispatch import stepping_aside
+from flag_gems.dispatch import unregistering
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
 from flag_gems.fusion.replay import state as replay
@@ -45,9 +45,10 @@ def report(file: IO[str] | None = None) -> None:
         names = (f"{each.name} (skipped)" if each.problem else each.name for each in packs)
         console.print(f"Packs, best first: {', '.join(names)}.", soft_wrap=True)
     console.print(table if table.rows else "No calls yet.")
-    if idle := stepping_aside.watch and ", ".join(sorted(stepping_aside.watch.aside)):
+    if idle := unregistering.watch and ", ".join(sorted(unregistering.watch.unregistered)):
         console.print(
-            f"These only passed calls on, so they stepped aside and count no more: {idle}.", soft_wrap=True
+            f"These kept falling back, so they are unregistered and no longer counted: {idle}.",
+            soft_wrap=True,
         )
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())

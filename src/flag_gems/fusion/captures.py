@@ -215,7 +215,7 @@ class Captures:
 
         self._tracer = self._tracer or dynamo.Tracer()
         try:
-            with calls.set_aside():
+            with calls.suspended():
                 return Fused(self._tracer.capture(arguments, backend, learned), ops=ops, **found), ()
         except dynamo.NotCaptured as refusal:
             return str(refusal), refusal.path

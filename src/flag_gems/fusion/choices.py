@@ -3,7 +3,7 @@
 from torch import nn
 
 from flag_gems.backends import active_backend
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 
 OPS = frozenset(
     {"attention", "clamped_gated", "cross_entropy", "fused_experts", "gated", "gated_gemm", "gelu", "gemm"}
@@ -24,13 +24,9 @@ def ops_for(layer: nn.Module) -> frozenset[str]:
     return OPS if MARK in layer.__dict__ else selected
 
 
-def is_auto() -> bool:
-    """With `patch` alone nobody has chosen a policy, and the default one holds."""
-    return calls.settings.auto or not selected
-
-
-def is_routed() -> bool:
-    return calls.settings.routed if selected else not active_backend().interpreted
+def current_policy() -> policy.Policy:
+    """With `patch` alone nobody has chosen one, and the default holds."""
+    return calls.settings if selected else policy.default(active_backend())
 
 
 def check_fused_loss(fused_loss: object) -> None:

@@ -38,9 +38,9 @@ _captures: dict[object, Captures] = {}
 _applied: frozenset[str] | None = frozenset()
 """None in the middle of a change."""
 _registration_hooks: dict[Any, Any] = torch_modules._global_module_registration_hooks
-_lookouts: dict[int, Layer] = {}
+_watched_layers: dict[int, Layer] = {}
 """The unhooked layers that watch for a large input, by their modules' ids."""
-_on_waking: list[Callable[[], object]] = []
+_on_rehooking: list[Callable[[], object]] = []
 
 
 # TorchScript copies a module's attributes, and cannot type this one.
@@ -52,7 +52,7 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied
     choices.fused_loss = fused_loss
-    wake()
+    rehook_layers()
     replay.turn(replays and not choices.OPS.isdisjoint(ops))
     if (chosen := frozenset([*ops, *[integrations.REPLAY] * replay.is_on])) == _applied:
         return
@@ -79,37 +79,37 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None
     _applied = chosen
 
 
-def doze() -> None:
-    """While layers are too small to fuse, they get their own methods back until `wake`.
+def unhook_layers() -> None:
+    """While layers are too small to fuse, they get their own methods back until `rehook_layers`.
 
     Of the outermost ones, the first of each stack still announces a call that may be large.
     """
     layers: dict[int, Layer] = {}
     for swap in swaps.unpinned():
         if isinstance(swap.run, Method):
-            _on_waking.append(swap.install)
+            _on_rehooking.append(swap.install)
             swap.remove()
             layers |= {key: x for key, x in swap.run.layers.items() if x and not x.is_idle}
     inner = {part for layer in layers.values() for part in layer.part_ids()}
     firsts = {(x.parent, x.captures): key for key, x in reversed(layers.items()) if key not in inner}
     for key in firsts.values():
         if (module := _seen.get(key)) is not None and vars(module).get(_FIRST_CALL, ...) is None:
-            _lookouts[key], layers[key].quiet_calls = layers[key], QUIET_CALLS
+            _watched_layers[key], layers[key].quiet_calls = layers[key], QUIET_CALLS
             del vars(module)[_FIRST_CALL]
     if __name__ in _registration_hooks:  # transformers slices its list of layers at every call.
-        _on_waking.append(lambda: _registration_hooks.setdefault(__name__, _on_registration))
+        _on_rehooking.append(lambda: _registration_hooks.setdefault(__name__, _on_registration))
         del _registration_hooks[__name__]
-    _on_waking.append(attention.suspend())
+    _on_rehooking.append(attention.suspend())
 
 
-def wake() -> None:
-    while _on_waking:
-        _on_waking[-1]()
-        _on_waking.pop()
-    for module in map(_seen.get, _lookouts):
+def rehook_layers() -> None:
+    while _on_rehooking:
+        _on_rehooking[-1]()
+        _on_rehooking.pop()
+    for module in map(_seen.get, _watched_layers):
         if module is not None:
             vars(module).setdefault(_FIRST_CALL, None)
-    _lookouts.clear()
+    _watched_layers.clear()
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
@@ -121,7 +121,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
 def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _is_traced():
         pass
-    elif layer := _lookouts.get(id(module)):
+    elif layer := _watched_layers.get(id(module)):
         layer.quiet_calls -= 1
         least = layer.least_elements[torch.is_grad_enabled()]
         if not (layer.quiet_calls > 0 and args and type(args[0]) is Tensor and args[0].numel() < least):
@@ -137,7 +137,7 @@ def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 @hidden_from_dynamo
 def _announce(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> None:
     if id(module) not in _seen:  # It has the address of a layer that is gone.
-        del _lookouts[id(module)]
+        del _watched_layers[id(module)]
         _see(module)
     else:
         layer.announce(module, input_of(args, kwargs) if layer.quiet_calls > 0 else None)

@@ -31,7 +31,7 @@ Visit = Callable[[nn.Module], None]
 _FULL_CACHE = "its cache is not an empty one of keys and values"
 
 _is_traced = torch.compiler.is_dynamo_compiling
-rehearsing = False
+is_dry_run = False
 """Whether the call only shows what a large one would do."""
 before_layer: Callable[[nn.Module, bool], None] | None = None
 """Told whether the call is too small to fuse. With no optimizer, there is no other gap between steps."""
@@ -213,12 +213,12 @@ class Layer:
 
     def _why_too_small(self, x: Tensor | None) -> str | None:
         least = self.least_elements[torch.is_grad_enabled()]
-        return None if x is None or rehearsing else payoff.why_not(x, least)
+        return None if x is None or is_dry_run else payoff.why_not(x, least)
 
     def part_ids(self) -> list[int]:
         return [id(part()) for part in self._parts]
 
-    def rehearse(self, original: Callable[..., Any], module: nn.Module, x: Tensor) -> bool:
+    def capture_in_dry_run(self, original: Callable[..., Any], module: nn.Module, x: Tensor) -> bool:
         """Notes what a call would run, and runs nothing."""
         if is_captured := isinstance(found := self._graph(original, module, (x,), {}), Fused):
             account.record(module, found.sites)  # type: ignore[union-attr]

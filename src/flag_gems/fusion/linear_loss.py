@@ -74,7 +74,7 @@ def _attempt(
         or (weight is not None and weight.requires_grad)
     ):
         return None
-    if choices.is_routed() and rows * classes < LEAST_ROUTED_LOGITS:
+    if choices.current_policy().weighs_speed and rows * classes < LEAST_ROUTED_LOGITS:
         return None
     ignored = -100 if ignore_index is None else ignore_index
     loss = linear_cross_entropy(

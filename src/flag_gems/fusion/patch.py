@@ -20,7 +20,7 @@ from flag_gems.runtime import stats
 
 
 class Patched:
-    """By each layer's name in `named_modules()`. A model that has not run is rehearsed on fake tensors."""
+    """By each layer's name in `named_modules()`. A model that has not run gets a dry run on fake tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -40,11 +40,11 @@ class Patched:
 
     def _verdicts(self) -> tuple[dict[str, str], dict[str, str]]:
         has_run = any(account.outcome_of(x) is not None for x in self._model.modules())
-        return _verdicts_of(self._model) if has_run else self._rehearsed
+        return _verdicts_of(self._model) if has_run else self._dry_run_verdicts
 
     @functools.cached_property
-    def _rehearsed(self) -> tuple[dict[str, str], dict[str, str]]:
-        with rehearsed(self._model) as replica:
+    def _dry_run_verdicts(self) -> tuple[dict[str, str], dict[str, str]]:
+        with dry_run(self._model) as replica:
             return _verdicts_of(replica, is_dry_run=True)
 
 
@@ -106,7 +106,7 @@ _LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")
 
 
 @contextlib.contextmanager
-def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
+def dry_run(model: nn.Module) -> Iterator[nn.Module]:
     mode, device = FakeTensorMode(allow_non_fake_inputs=True), active_backend().device
     copies: dict[int, Any] = {}
     with mode:
@@ -118,7 +118,7 @@ def rehearsed(model: nn.Module) -> Iterator[nn.Module]:
             copies[id(hooks)] = type(hooks).fromkeys(hooks, lambda *args, **kwargs: None)
     replica = copy.deepcopy(model, copies)
     discovery.prepare(replica, pinned=True)
-    with mode, stats.uncounted(), torch.enable_grad(), mock.patch.object(layers, "rehearsing", True):
+    with mode, stats.uncounted(), torch.enable_grad(), mock.patch.object(layers, "is_dry_run", True):
         _run_outermost(replica)
     yield replica
     account.forget(replica)
@@ -139,7 +139,7 @@ def _run_outermost(module: nn.Module) -> None:
             with contextlib.suppress(Exception):  # It takes something else.
                 module(x)
                 return
-        elif layer and layer.rehearse(swap.original, module, x):
+        elif layer and layer.capture_in_dry_run(swap.original, module, x):
             return
     for child in module.children():
         _run_outermost(child)

@@ -30,16 +30,16 @@ def is_inference() -> bool:
 def why_not(x: Tensor, least_elements: int) -> str | None:
     if (fuses := replay.thread.fuses_decoding) is not None:
         return None if fuses else "decoding has not yet repaid capturing"
-    if x.is_nested or not choices.is_auto():
+    if x.is_nested or not choices.current_policy().auto:
         return None
     if x.ndim > 2 and x.shape[1] == 1 and is_inference():
         return "decoding would not repay capturing"
-    if choices.is_routed() and x.is_floating_point() and x.numel() < least_elements:
+    if choices.current_policy().weighs_speed and x.is_floating_point() and x.numel() < least_elements:
         return None if replay.takes_small_layers() else "too small to repay capturing"
     return None
 
 
 def why_not_projections(multiply_adds: int) -> str | None:
     """Of dense layers on one input, with no adapter."""
-    is_small = multiply_adds < _LEAST_PROJECTED and choices.is_routed()
+    is_small = multiply_adds < _LEAST_PROJECTED and choices.current_policy().weighs_speed
     return "too small to gain, so they run one by one" if is_small else None

@@ -13,7 +13,7 @@ from flag_gems.fusion import effects, spellings
 from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Layout, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, path_of, value_of
-from flag_gems.fusion.transformers.masks import band_of
+from flag_gems.fusion.transformers.masks import rule_of
 from flag_gems.runtime.registry import OPS
 from flag_gems.runtime.tracing import example
 
@@ -256,7 +256,7 @@ def _with_copies(graph: fx.Graph, nodes: Sequence[Any], terms: Sequence[Any], co
 def _copy(x: Tensor) -> Tensor:
     if x.requires_grad:
         return x.clone()
-    if band_of(x):  # transformers made it for this pass alone.
+    if rule_of(x):  # transformers made it for this pass alone.
         return x
     return x[tuple(slice(None if stride else 1) for stride in x.stride())].clone().expand(x.shape)
 

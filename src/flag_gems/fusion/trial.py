@@ -83,7 +83,7 @@ def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> 
             raise
         fault = None  # Only the fused layer fits, so there is nothing for it to differ from.
     else:
-        with _apart(keeps_activations=False), calls.set_aside():
+        with _apart(keeps_activations=False), calls.suspended():
             is_rough = fused.traits.has_half_floats or uses_tf32()
             fault = failure or difference(got, tree_leaves(results), is_rough, not has_effects)
         if not fault and generators.states() != after:
@@ -128,7 +128,7 @@ def compare_on_tape(
     try:
         with _apart(keeps_activations=False), _without_cudnn(call[2:]):
             got = tree_leaves(fused.run_taped(tape, original, module, args, kwargs))
-            with calls.set_aside():
+            with calls.suspended():
                 got, wanted = [got, [x for x, _ in tape.repeated]], [results, [x for _, x in tape.repeated]]
                 is_rough = fused.traits.has_half_floats or uses_tf32()
                 fault = difference(tree_leaves(got), tree_leaves(wanted), is_rough, True)
@@ -187,7 +187,7 @@ def _run_apart(own_code: Run, on_pytorch: bool, forward: Any, module: Any, args:
     def plain(x: Any) -> Any:
         return x.plain_for_now() if type(x) is LazyMask else x
 
-    scope = calls.set_aside() if on_pytorch else contextlib.nullcontext()
+    scope = calls.suspended() if on_pytorch else contextlib.nullcontext()
     with _apart(keeps_activations=True), _without_cudnn((args, kwargs)), scope:
         return own_code(
             forward, module, tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
@@ -235,7 +235,7 @@ class Generators:
     def states(self) -> list[bytes]:
         if not self._devices:
             return []
-        with _disable_current_modes(), calls.set_aside():
+        with _disable_current_modes(), calls.suspended():
             return [self._ask(x, "get_rng_state").numpy().tobytes() for x in self._devices]
 
     def rewind(self, states: list[bytes]) -> None:

@@ -47,25 +47,24 @@ class Settings(Policy):
 settings = Settings()
 replaying: Engine | None = None
 """While the C++ layer is on, the engine whose programs it runs."""
-_aside: list[int] = []
-"""Threads."""
+_suspended_threads: list[int] = []
 
 
 @contextlib.contextmanager
-def set_aside() -> Iterator[None]:
+def suspended() -> Iterator[None]:
     """Meanwhile the calls that reach Python from this thread go to PyTorch, and are not counted."""
-    _aside.append(thread := threading.get_ident())
+    _suspended_threads.append(thread := threading.get_ident())
     try:
         yield
     finally:
-        _aside.remove(thread)
+        _suspended_threads.remove(thread)
 
 
 def prepare(
     op: Op,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] = NO_KEYWORDS,
-    routed: bool = False,
+    weighs_speed: bool = False,
     differentiated: bool = False,
     tentative: bool = False,
 ) -> tuple[Action, list[Any]] | None:
@@ -73,10 +72,10 @@ def prepare(
 
     A `tentative` caller has another way in to try, which accounts for the call if this one refuses it.
     """
-    if _aside and threading.get_ident() in _aside:
+    if _suspended_threads and threading.get_ident() in _suspended_threads:
         return None
     prepared: Any = (replaying or engine.current or current_engine()).look_up(
-        op, args, kwargs, routed, differentiated
+        op, args, kwargs, weighs_speed, differentiated
     )
     if type(entry := prepared[0]) is Refusal:
         if entry.host:
@@ -103,7 +102,7 @@ def prepare_or_raise(
     entry, slots = (replaying or current_engine()).look_up(op, args, kwargs, False)
     if isinstance(entry, Refusal):
         raise unsupported(op, args, entry)
-    return entry, slots  # This thread is set aside, but PyTorch has nothing to run.
+    return entry, slots  # This thread is suspended, but PyTorch has nothing to run.
 
 
 def unsupported(op: Op, args: Sequence[Any], refusal: Refusal) -> Unsupported:

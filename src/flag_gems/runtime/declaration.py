@@ -107,11 +107,11 @@ class CallableOp(Op):
         PUBLIC[function.__name__] = function
         return function
 
-    def __call__(self, *args: Any, routed: bool = False) -> Any:
-        results = self.attempt(*args, routed=routed)
+    def __call__(self, *args: Any, weighs_speed: bool = False) -> Any:
+        results = self.attempt(*args, weighs_speed=weighs_speed)
         return self.reference(*args) if results is None else results
 
-    def attempt(self, *args: Any, routed: bool = False, is_plain: bool = False) -> Any:
+    def attempt(self, *args: Any, weighs_speed: bool = False, is_plain: bool = False) -> Any:
         """The op's results, which may be (), or None when the caller must compute them with PyTorch.
 
         A caller that has just found `is_plain_eager` to hold may say so.
@@ -124,13 +124,13 @@ class CallableOp(Op):
             if reason := obstacle(args):
                 return calls.leave_to_pytorch(self, reason)
             if is_traced(args[0]):
-                if not self._accepts_traced(args, routed):
+                if not self._accepts_traced(args, weighs_speed):
                     return None
                 results = self.custom_op(*args)
                 return () if results is None else results
         if self.falls_back:
-            weighs_backward = routed and (differentiated or will_be_recomputed())
-            prepared = calls.prepare(self, args, calls.NO_KEYWORDS, routed, weighs_backward)
+            weighs_backward = weighs_speed and (differentiated or will_be_recomputed())
+            prepared = calls.prepare(self, args, calls.NO_KEYWORDS, weighs_speed, weighs_backward)
             if prepared is None:
                 return None
         else:
@@ -160,11 +160,11 @@ class CallableOp(Op):
         torch.autograd.graph.increment_version(written)
         return True
 
-    def _accepts_traced(self, args: Sequence[Any], routed: bool) -> bool:
+    def _accepts_traced(self, args: Sequence[Any], weighs_speed: bool) -> bool:
         if torch.compiler.is_dynamo_compiling():
             return True  # It cannot trace a planner. The custom op falls back for itself.
         examples = [example(arg) for arg in args]
-        plan = current_engine().plan(self, examples, {}, args[0].device, routed, needs_grad(args))
+        plan = current_engine().plan(self, examples, {}, args[0].device, weighs_speed, needs_grad(args))
         if isinstance(plan, Refusal):
             if not self.falls_back:
                 raise calls.unsupported(self, args, plan)

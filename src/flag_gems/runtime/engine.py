@@ -45,10 +45,10 @@ class Refusal:
     """The compiler's own words, if it was the one to refuse."""
 
 
-def _refusal(decline: Decline, routed: bool) -> Refusal:
+def _refusal(decline: Decline, weighs_speed: bool) -> Refusal:
     if isinstance(decline, NeedsData):
         # It waits for the device between launches, so none of our host time is hidden.
-        return Refusal(str(decline), by_policy=routed, host=None if routed else decline.host)
+        return Refusal(str(decline), by_policy=weighs_speed, host=None if weighs_speed else decline.host)
     return Refusal(str(decline), by_policy=isinstance(decline, Transfer))
 
 
@@ -114,7 +114,7 @@ class Engine:
         self._unused_plans = collections.Counter[str]()
 
     def adopt(self, evidence: Evidence) -> None:
-        """Every call is planned and routed afresh."""
+        """Every call is planned afresh, and the policy asked again."""
         self.evidence, self.cache, self._repeats, self._growing = evidence, {}, {}, {}
         _notify()
 
@@ -123,12 +123,12 @@ class Engine:
         op: Op,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        routed: bool,
+        weighs_speed: bool,
         differentiated: bool = False,
     ) -> tuple[Action | Refusal, list[Any]]:
-        """The program and the slots to call it with. A `routed` call is subject to `policy="auto"`."""
+        """The program and the slots to call it with. With `weighs_speed`, `policy="auto"` applies."""
         try:
-            kind = (op, routed, differentiated, getattr(args[0], "shape", None))
+            kind = (op, weighs_speed, differentiated, getattr(args[0], "shape", None))
             for recognise, known in self._repeats.get(kind, ()):
                 if slots := recognise(args, kwargs):
                     known.calls += 1
@@ -147,12 +147,12 @@ class Engine:
         parts: list[Any],
         slots: list[Any],
     ) -> Action | Refusal:
-        (_, routed, differentiated, shape), cache, repeats = kind, self.cache, self._repeats
-        key = (op, routed, differentiated, settings := _torch_settings(), *parts)
+        (_, weighs_speed, differentiated, shape), cache, repeats = kind, self.cache, self._repeats
+        key = (op, weighs_speed, differentiated, settings := _torch_settings(), *parts)
         cached = cache.get(key)
         if cached is None:
-            entry = self._grown(op, args, slots, routed, differentiated) or self._build(
-                op, args, kwargs, slots, routed, differentiated
+            entry = self._grown(op, args, slots, weighs_speed, differentiated) or self._build(
+                op, args, kwargs, slots, weighs_speed, differentiated
             )
             cached = self._keep(cache, key, Cached(entry, _workload(op, args, kwargs, entry), differentiated))
         elif cached.recognisers < _RECOGNISERS_AN_ENTRY and shape is not None:
@@ -168,21 +168,23 @@ class Engine:
         return cached.entry
 
     def _grown(
-        self, op: Op, args: Sequence[Any], slots: list[Any], routed: bool, differentiated: bool
+        self, op: Op, args: Sequence[Any], slots: list[Any], weighs_speed: bool, differentiated: bool
     ) -> Action | Refusal | None:
         """What serves a decoding call from its second length on. The first may be all that there is."""
         if op.growth is None or len(op.providers) > 1 or (growth := op.growth(*args)) is None:
             return None
         # Which side is faster depends on the length, so that is asked again whenever it has doubled.
-        octave = (growth.sizes[0] - 1).bit_length() if routed else None
-        key = (op, routed, differentiated, _torch_settings(), *call_key(op, growth.constant, {})[0])
+        octave = (growth.sizes[0] - 1).bit_length() if weighs_speed else None
+        key = (op, weighs_speed, differentiated, _torch_settings(), *call_key(op, growth.constant, {})[0])
         if (known := self._growing.get(key)) is None:
             if len(self._growing) >= CAPACITY:
                 self._growing.clear()
             self._growing[key] = {}
             return None
         if octave not in known:
-            known[octave] = self._build(op, args, {}, slots, routed, differentiated, sizes=len(growth.sizes))
+            known[octave] = self._build(
+                op, args, {}, slots, weighs_speed, differentiated, sizes=len(growth.sizes)
+            )
         entry = known[octave]
         return entry if isinstance(entry, Refusal) else lambda slots: entry([*slots, *growth.sizes])
 
@@ -208,7 +210,7 @@ class Engine:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         device: torch.device,
-        routed: bool,
+        weighs_speed: bool,
         differentiated: bool = False,
         *,
         tuned: bool = True,
@@ -217,15 +219,15 @@ class Engine:
         if device.type != self.device_type:
             is_transfer = kwargs.get("device") is not None
             return Refusal(f"tensors are on {device.type}, not {self.device_type}", by_policy=is_transfer)
-        if routed and op.is_random and op.is_random(*args):
+        if weighs_speed and op.is_random and op.is_random(*args):
             return _by_policy(policy.RANDOM)
         conditions = self._conditions(device, tuned)
         try:
             plan = make_plan(op, args, kwargs, conditions, sizes)
         except Decline as decline:
-            return _refusal(decline, routed)
+            return _refusal(decline, weighs_speed)
         shape_recorder.record(op, args, kwargs, plan, uses_tf32())
-        if not routed:
+        if not weighs_speed:
             return plan
         if reason := policy.reason_for_native(op, args, kwargs, plan, conditions, differentiated):
             self._unused_plans[op.name] += 1
@@ -239,16 +241,16 @@ class Engine:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         slots: list[Any],
-        routed: bool,
+        weighs_speed: bool,
         differentiated: bool,
         tuned: bool = True,
         sizes: int = 0,
     ) -> Action | Refusal:
         try:
             device = call_device(slots)
-            if routed and (reason := self._plain_reason_for_native(op, args, slots, device)):
+            if weighs_speed and (reason := self._plain_reason_for_native(op, args, slots, device)):
                 return _by_policy(reason)
-            plan = self.plan(op, args, kwargs, device, routed, differentiated, tuned=tuned, sizes=sizes)
+            plan = self.plan(op, args, kwargs, device, weighs_speed, differentiated, tuned=tuned, sizes=sizes)
             if isinstance(plan, Refusal):
                 return plan
             self._compile_ahead(op, args, kwargs, plan, device)
@@ -257,19 +259,21 @@ class Engine:
             except KernelFailure as failure:
                 if plan.choice and plan.choice.measured:
                     # The table's variant fitted the call that was timed, but not this one.
-                    return self._build(op, args, kwargs, slots, routed, differentiated, False, sizes)
+                    return self._build(op, args, kwargs, slots, weighs_speed, differentiated, False, sizes)
                 others = [
                     each for each in op.providers if not (each.from_pack and each.name == plan.provider)
                 ]
                 if len(others) in (0, len(op.providers)):
                     raise
                 _pass_over(op, plan.provider, failure)
-                return self._build(replace(op, providers=others), args, kwargs, slots, routed, differentiated)
+                return self._build(
+                    replace(op, providers=others), args, kwargs, slots, weighs_speed, differentiated
+                )
             op.counter.providers.add(plan.provider)
             op.counter.passed_over.update(plan.passed_over)
             return program
         except Decline as decline:
-            return _refusal(decline, routed)
+            return _refusal(decline, weighs_speed)
         except KernelFailure as failure:
             if op.name not in self._warned:
                 self._warned.add(op.name)

@@ -46,13 +46,16 @@ class Policy:
 
     auto: bool = False
     """Whether `policy="auto"` holds. Random draws are then PyTorch's, and decoding is not fused."""
-    routed: bool = False
+    weighs_speed: bool = False
     """Whether it also leaves us only the calls that should be faster. Not so in the interpreter."""
+
+
+_AUTO_INTERPRETED, _AUTO_ON_DEVICE = Policy(auto=True), Policy(auto=True, weighs_speed=True)
 
 
 def default(backend: Backend) -> Policy:
     """`policy="auto"` on this backend. It also holds for `patch(model)` while nothing is enabled."""
-    return Policy(auto=True, routed=not backend.interpreted)
+    return _AUTO_INTERPRETED if backend.interpreted else _AUTO_ON_DEVICE
 
 
 def requested(name: str | None, strict: bool, names_ops: bool, backend: Backend) -> Policy:
@@ -66,12 +69,12 @@ def requested(name: str | None, strict: bool, names_ops: bool, backend: Backend)
 
 def registers_light_ops(policy: Policy, cpp: bool, backend: Backend) -> bool:
     """Those that cost less than a call through Python."""
-    return cpp or backend.light_ops or not policy.routed
+    return cpp or backend.light_ops or not policy.weighs_speed
 
 
 def needs_evidence(policy: Policy, backend: Backend) -> bool:
     """Whether a kernel of ours replaces one of PyTorch's only once it is measured faster."""
-    return policy.routed and backend.needs_evidence
+    return policy.weighs_speed and backend.needs_evidence
 
 
 def is_ahead(ours: float, native: float) -> bool:

@@ -41,7 +41,7 @@ class Adapter:
     """Serves ATen overloads whose arguments are not the planner's."""
 
     attempts: Mapping[str, Callable[..., Any]]
-    """By overload. Each takes its arguments and `routed`, and returns None to fall back."""
+    """By overload. Each takes its arguments and `weighs_speed`, and returns None to fall back."""
     layout: str = ""
     """How the dispatch key of a sparse layout begins. With none they are composites: PyTorch makes them of
     other ops, so each is replaced together with its gradient."""

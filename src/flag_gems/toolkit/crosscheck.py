@@ -109,9 +109,9 @@ class CheckingEngine(Engine):
         self._note = note
 
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Meanwhile this thread's calls go to PyTorch, and are not counted."""
-        with calls.set_aside(), torch.no_grad(), disable_autocast():
+        with calls.suspended(), torch.no_grad(), disable_autocast():
             yield
 
     def look_up(
@@ -119,10 +119,10 @@ class CheckingEngine(Engine):
         op: Op,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        routed: bool,
+        weighs_speed: bool,
         differentiated: bool = False,
     ) -> tuple[Action | Refusal, list[Any]]:
-        entry, slots = super().look_up(op, args, kwargs, routed, differentiated)
+        entry, slots = super().look_up(op, args, kwargs, weighs_speed, differentiated)
         checked = functools.partial(self._checked, op, Arguments(args, kwargs))
         if not isinstance(entry, Refusal):
             return functools.partial(checked, entry), slots
@@ -131,10 +131,10 @@ class CheckingEngine(Engine):
     def _checked(
         self, op: Op, given: Arguments, compute: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        with self.set_aside():
+        with self.suspended():
             before = given.copied()
         results = compute(*args, **kwargs)
-        with self.set_aside():
+        with self.suspended():
             self._note(Checked(op, before, _fault(op, before, given, results)))
         return results
 

@@ -160,7 +160,7 @@ def test_a_recorded_tf32_call_is_planned_with_tf32():
     engine = Engine(InterpreterExecutor(named_target("sm_90")), "cpu")
     for task in tasks:
         with torch_settings(task.workload):
-            plan = engine.plan(OPS["mm"], (x, x), {}, torch.device("cpu"), routed=False)
+            plan = engine.plan(OPS["mm"], (x, x), {}, torch.device("cpu"), weighs_speed=False)
         assert plan.choice.shape_class == task.shape_class
 
 

@@ -99,7 +99,7 @@ def test_planners_get_the_fastest_variant_unless_its_lead_is_noise(microseconds,
     assert (outcome.timed, outcome.heuristic_microseconds) == (len(task.variants), 50)
     saved = read_table(path).ops["rms_norm"][task.shape_class]
     assert (saved.microseconds, saved.native_microseconds) == (40 if winner else 50, 100)
-    plan = Engine(chip, "cpu").plan(task.workload.op, task.workload.case.args, {}, CPU, routed=False)
+    plan = Engine(chip, "cpu").plan(task.workload.op, task.workload.case.args, {}, CPU, weighs_speed=False)
     assert plan.choice.measured and is_(plan.choice.variant, task.variants[winner])
 
 

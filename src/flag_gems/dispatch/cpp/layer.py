@@ -128,11 +128,11 @@ class _ReplayEngine(Engine):
         op: Op,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        routed: bool,
+        weighs_speed: bool,
         differentiated: bool = False,
     ) -> tuple[Action | Refusal, list[Any]]:
         source: Any = super() if _is_replayed(op) else self._python
-        entry, slots = source.look_up(op, args, kwargs, routed, differentiated)
+        entry, slots = source.look_up(op, args, kwargs, weighs_speed, differentiated)
         return watched(op, entry, slots), slots
 
 
@@ -244,15 +244,15 @@ def _aten_entrance(op: Op, overload: str, aten: Any) -> Any:
         attempt = op.adapter.attempts[overload]
 
         def composite(*args: Any, **kwargs: Any) -> Any:
-            result = attempt(*args, **kwargs, routed=calls.settings.routed)
+            result = attempt(*args, **kwargs, weighs_speed=calls.settings.weighs_speed)
             return NotImplemented if result is None else result
 
         return _entrance(None, aten, composite)
     op = form(op, overload)
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        routed = calls.settings.auto if op.is_random else calls.settings.routed
-        if prepared := calls.prepare(op, args, kwargs, routed):
+        weighs_speed = calls.settings.auto if op.is_random else calls.settings.weighs_speed
+        if prepared := calls.prepare(op, args, kwargs, weighs_speed):
             program, slots = prepared
             return program(slots)
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Attention written out as two products and a softmax, and SDPA under a mask whose window we know."""
+"""Attention written out as two matmuls and a softmax, and SDPA under a mask whose window we know."""
 
 import functools
 import math

@@ -170,7 +170,7 @@ GATE = Pattern(_find_gate, frozenset(["silu", "gelu", "sigmoid"]))
 SPELLED_GELU = Pattern(_find_gelu, frozenset(["tanh", "erf"]))
 
 
-# An MLP's two projections as one product with the gate in its epilogue, where no gradient is needed.
+# An MLP's two projections as one matmul with the gate in its epilogue, where no gradient is needed.
 
 
 def gated_product(activation: str, *tensors: Any) -> list[Tensor]:
@@ -186,7 +186,7 @@ def gated_product(activation: str, *tensors: Any) -> list[Tensor]:
 
 
 def _is_chosen(tensors: tuple[Any, ...], activation: str) -> bool:
-    if gated_gemm.name in choices.selected and not calls.settings.routed:
+    if gated_gemm.name in choices.selected and not calls.settings.weighs_speed:
         return True
     x = tensors[0]
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else None
@@ -200,8 +200,8 @@ def _is_chosen(tensors: tuple[Any, ...], activation: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _measured_ahead(engine: Engine, evidence: Evidence, device: torch.device, args: tuple[Any, ...]) -> bool:
-    """On every backend, since the fused product takes the place of two of the vendor's."""
-    plan = engine.plan(gated_gemm, args, {}, device, routed=True)
+    """On every backend, since the fused matmul takes the place of two of the vendor's."""
+    plan = engine.plan(gated_gemm, args, {}, device, weighs_speed=True)
     if isinstance(plan, Refusal):
         return False
     return evidence.verdict(engine.executor.target(device), gated_gemm.name, plan) is not None

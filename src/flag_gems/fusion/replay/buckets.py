@@ -193,7 +193,7 @@ class Padding:
             else:
                 parts[place] = x.clone()
         for places in groups.values():
-            with calls.set_aside():  # Exact. Older releases have no `_foreach_clone`.
+            with calls.suspended():  # Exact. Older releases have no `_foreach_clone`.
                 copies = torch._foreach_mul([parts[place] for place in places], 1)
             for place, x in zip(places, copies, strict=True):
                 parts[place] = x

@@ -137,14 +137,20 @@ class _Generation:
         decoder = self._decoder
         if decoder.fuses or not choices.selected:
             return False
-        return not choices.is_auto() or decoder.credit * decoder.pace.host_seconds >= _SECONDS_TO_FUSE
+        return (
+            not choices.current_policy().auto
+            or decoder.credit * decoder.pace.host_seconds >= _SECONDS_TO_FUSE
+        )
 
     def _start(self, inputs: dict[str, Any], ids: Tensor) -> Any:
         """The step's output, or why it must be an eager one."""
         decoder, recording = self._decoder, self._decoder.recording
         sure = max(self._request.fewest_steps - self._steps, 0)
         left = self._request.most_steps - self._steps
-        can_pay = decoder.credit + sure * _SAVED_BY_A_REPLAY >= _COST_OF_RECORDING or not choices.is_auto()
+        can_pay = (
+            decoder.credit + sure * _SAVED_BY_A_REPLAY >= _COST_OF_RECORDING
+            or not choices.current_policy().auto
+        )
         why_not_record = decoder.pace.why_not(self._size(ids)) or (None if can_pay else _TOO_SHORT)
         is_large_enough = recording and self._length < recording.cache.capacity <= 4 * (self._length + _SLOTS)
         may_fit = (

@@ -20,20 +20,20 @@ Link = Callable[[int, Tensor], Tensor]
 class _Mask:
     """One of transformers' that is a rule and segments. Only the segments are copied."""
 
-    def __init__(self, band: masks.Band, mask: Tensor) -> None:
-        self.count, self._band = len(band.segments), replace(band, segments=())
+    def __init__(self, mask_rule: masks.MaskRule, mask: Tensor) -> None:
+        self.count, self._requested_rule = len(mask_rule.segments), replace(mask_rule, segments=())
         self._shape, self._dtype, self._device = tuple(mask.shape), mask.dtype, mask.device
-        self.is_causal = band.offset == 0
+        self.is_causal = mask_rule.offset == 0
 
     def shape(self, length: int) -> tuple[int, ...]:
         return (*self._shape[:2], length, length) if length else self._shape
 
     def key(self, length: int) -> tuple[Any, ...]:
-        return self._band, self.count, self.shape(length)
+        return self._requested_rule, self.count, self.shape(length)
 
     def rebuilt(self, segments: Sequence[Tensor], length: int) -> Tensor:
-        band = replace(self._band, segments=tuple(segments))
-        return masks.lazy_mask(band, self.shape(length), self._dtype, self._device)
+        mask_rule = replace(self._requested_rule, segments=tuple(segments))
+        return masks.lazy_mask(mask_rule, self.shape(length), self._dtype, self._device)
 
 
 class LayerCall:
@@ -45,10 +45,10 @@ class LayerCall:
         places: list[int] = []
         for place in layout.copied:
             x, self._values[place] = inputs[place], None
-            band = masks.band_of(x) if x.ndim == 4 else None
-            if band and band.whole:
-                self._masks[place] = _Mask(band, x)
-            own = band.segments if band and band.whole else (x,)
+            mask_rule = masks.rule_of(x) if x.ndim == 4 else None
+            if mask_rule and mask_rule.whole:
+                self._masks[place] = _Mask(mask_rule, x)
+            own = mask_rule.segments if mask_rule and mask_rule.whole else (x,)
             self.tensors += own
             places += [place] * len(own)
         self.residents = [inputs[place] for place in layout.resident]

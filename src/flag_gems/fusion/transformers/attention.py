@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from flag_gems.fusion import bypass, choices, swaps
 from flag_gems.fusion.transformers import adapter, cache, masks
-from flag_gems.fusion.transformers.masks import Band, LazyMask, band_of
+from flag_gems.fusion.transformers.masks import LazyMask, MaskRule, rule_of
 from flag_gems.ops.attention.programmable_ops import default_scale, programmable_op
 from flag_gems.runtime import calls
 from flag_gems.runtime.tracing import autocast, needs_grad, will_be_recomputed
@@ -45,7 +45,7 @@ def swaps_for(model: nn.Module) -> Iterator[swaps.Swap]:
 
 def suspend() -> Callable[[], None]:
     """Until the result is called, layers get transformers' own function if no mask needs ours."""
-    if masks.has_built_a_band or _chooser is None or _chooser not in swaps.unpinned():
+    if masks.has_built_a_rule or _chooser is None or _chooser not in swaps.unpinned():
         return lambda: None
     _chooser.remove()
     return _chooser.install
@@ -54,7 +54,7 @@ def suspend() -> Callable[[], None]:
 def _choose(get_interface: Callable[..., Attend], /, *args: Any, **kwargs: Any) -> Attend:
     """For layers that run as they are, as in decoding. A captured one gets its window by a pattern."""
     stock = get_interface(*args, **kwargs)
-    if torch.compiler.is_dynamo_compiling() or not masks.has_built_a_band:
+    if torch.compiler.is_dynamo_compiling() or not masks.has_built_a_rule:
         return stock
     return _in_place_of(stock) if adapter.is_function(stock, adapter.SDPA) else stock
 
@@ -71,7 +71,7 @@ def _in_place_of(stock: Attend) -> Attend:
         ours = len(args) == 5 and not options.get("dropout") and not options.get("output_attentions")
         if ours and all(options.get(name) is None for name in unknown):
             layer, q, k, v, mask = args
-            if "attention" in choices.ops_for(layer) and _rule_for(mask, q, k) and _may_skip(stock):
+            if "attention" in choices.ops_for(layer) and _rule_for_sdpa(mask, q, k) and _may_skip(stock):
                 out = attend_by_rule(q, k, v, mask, options.get("scaling"))
                 if out is not None:
                     return out.transpose(1, 2), None
@@ -86,57 +86,70 @@ def _may_skip(stock: Attend) -> bool:
     return reason is None
 
 
-def _band_for(mask: Tensor | None, q: Tensor, k: Tensor) -> Band | None:
-    band = band_of(mask)
-    return band if band and mask is not None and mask.shape[2:] == (q.shape[2], k.shape[2]) else None
-
-
-def _rule_for(mask: Any, q: Tensor, k: Tensor) -> Band | None:
-    """Of SDPA's mask, if it is known to empty tiles."""
-    band = _band_for(mask, q, k)
+def _matching_rule(mask: Tensor | None, q: Tensor, k: Tensor) -> MaskRule | None:
+    mask_rule = rule_of(mask)
     return (
-        None if band is None or (band.left is None and q.shape[2] == 1) or mask.dtype != torch.bool else band
+        mask_rule if mask_rule and mask is not None and mask.shape[2:] == (q.shape[2], k.shape[2]) else None
+    )
+
+
+def _rule_for_sdpa(mask: Any, q: Tensor, k: Tensor) -> MaskRule | None:
+    """Of SDPA's mask, if it is known to empty tiles."""
+    mask_rule = _matching_rule(mask, q, k)
+    return (
+        None
+        if mask_rule is None or (mask_rule.left is None and q.shape[2] == 1) or mask.dtype != torch.bool
+        else mask_rule
     )
 
 
 def attend_by_rule(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
     """SDPA's result, or None."""
     # For a static cache PyTorch would copy the keys for each head, and not split them among programs.
-    if (band := _rule_for(mask, q, k)) is None and not cache.is_static(cache.current.cache):
-        if q.shape[2] > 1 and band_of(mask) is None:
+    if (mask_rule := _rule_for_sdpa(mask, q, k)) is None and not cache.is_static(cache.current.cache):
+        if q.shape[2] > 1 and rule_of(mask) is None:
             calls.fall_back(_op, _UNKNOWN_MASK, by_policy=True)
         return None
-    results = _attempt(q, k, v, mask, band, None, None, default_scale(q) if scale is None else scale)
+    results = _attempt(q, k, v, mask, mask_rule, None, None, default_scale(q) if scale is None else scale)
     return results and results[0]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, sinks: Any, cap: float | None, scale: float) -> Any:
-    """What the products and the softmax give, under a boolean or an additive mask."""
-    band = _band_for(mask, q, k)
+    """What the matmuls and the softmax give, under a boolean or an additive mask."""
+    mask_rule = _matching_rule(mask, q, k)
     # transformers' additive mask spreads a row of padding over every key, in the window or not. Its lowest
     # value swallows the scores, so that row is the mean of v; but not in fp16, and not in its gradients.
-    spreads = band is not None and not band.sees_itself and sinks is None and mask.is_floating_point()
+    spreads = (
+        mask_rule is not None and not mask_rule.sees_itself and sinks is None and mask.is_floating_point()
+    )
     if spreads and (
         needs_grad((q, k, v)) or will_be_recomputed() or mask.dtype == torch.float16 or q.shape[2] == 1
     ):
-        band, spreads = None, False
-    if (results := _attempt(q, k, v, mask, band, sinks, cap, scale)) is None:
+        mask_rule, spreads = None, False
+    if (results := _attempt(q, k, v, mask, mask_rule, sinks, cap, scale)) is None:
         return None
     out, lse, _ = results
     if spreads:
         mean = v.mean(2, keepdim=True).repeat_interleave(q.shape[1] // v.shape[1], 1).to(out.dtype)
         return torch.where(lse[..., None] < torch.finfo(mask.dtype).min / 2, mean, out, out=out)
-    if mask is None or sinks is not None or band_of(mask):
+    if mask is None or sinks is not None or rule_of(mask):
         return out
     return out.masked_fill(lse[..., None] == -math.inf, math.nan)  # The softmax of a row that sees no key.
 
 
 def _attempt(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Band | None, sinks: Any, cap: float | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    mask_rule: MaskRule | None,
+    sinks: Any,
+    cap: float | None,
+    scale: float,
 ) -> Any:
-    window = (None, None, 0) if band is None else (band.left, 0, band.offset)
-    if band and band.whole:
-        mask, segments = None, band.segments
+    window = (None, None, 0) if mask_rule is None else (mask_rule.left, 0, mask_rule.offset)
+    if mask_rule and mask_rule.whole:
+        mask, segments = None, mask_rule.segments
     else:
         mask, segments = mask.plain() if isinstance(mask, LazyMask) else mask, ()
     if mask is not None and mask.ndim < 2:

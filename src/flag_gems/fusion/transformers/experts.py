@@ -168,14 +168,14 @@ def _fused(
     _: bool,
 ) -> Tensor | None:
     tensors = x.to(w1.dtype), *((w1.mT, w2.mT) if transposed else (w1, w2)), weights, ids
-    routed, known = calls.settings.routed, adapter.CLAMPED_GATES.get(gate)
+    weighs_speed, known = calls.settings.weighs_speed, adapter.CLAMPED_GATES.get(gate)
     if known or b1 is not None:
         shape = ("silu", known.is_interleaved) if known else (gate, False)
-        results = biased_experts_op.attempt(*tensors, b1, *shape, slope, limit, routed=routed)
+        results = biased_experts_op.attempt(*tensors, b1, *shape, slope, limit, weighs_speed=weighs_speed)
     elif needs_grad(tensors) or will_be_recomputed():
-        results = trained_experts_op.attempt(*tensors, None, gate, False, routed=routed)
+        results = trained_experts_op.attempt(*tensors, None, gate, False, weighs_speed=weighs_speed)
     else:
-        out = fused_experts_op.attempt(*tensors, None, gate, False, routed=routed)
+        out = fused_experts_op.attempt(*tensors, None, gate, False, weighs_speed=weighs_speed)
         return out if out is None else out.to(x.dtype)
     if results is None:
         return None

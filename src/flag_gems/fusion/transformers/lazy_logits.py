@@ -164,7 +164,7 @@ class LossCall:
     reduction: int
     options: tuple[Any, ...]
     """As the loss's planners take them, with the steps' scale and cap."""
-    routed: bool
+    weighs_speed: bool
     sweep: Callable[..., Any]
     """`linear_ops.sweep`, or one that shares the rows among ranks."""
 
@@ -178,7 +178,7 @@ class Loss(torch.autograd.Function):
         of_hidden, of_weight, of_bias, of_up = ctx.needs_input_grad[4:]
         wanted, first = (of_hidden, of_weight or of_up, of_bias), 0 if of_weight else width
         args = hidden.flatten(0, -2), weight, bias, target, None, None, call.reduction, wanted
-        loss, *sums = call.sweep(*args, *call.options, routed=call.routed, first_column=first)
+        loss, *sums = call.sweep(*args, *call.options, weighs_speed=call.weighs_speed, first_column=first)
         columns = sums[2]
         sums[2] = columns[:, :width].contiguous() if of_weight else None
         sums.append(columns[:, width - first :].contiguous() if of_up else None)

@@ -79,8 +79,8 @@ class Projection:
     bias: Tensor | None
     chunked: bool
     """Whether the loss should do without the logits."""
-    routed: bool
-    """Whether the loss's products follow `policy="auto"` though nothing is enabled."""
+    weighs_speed: bool
+    """Whether the loss's matmuls follow `policy="auto"` though nothing is enabled."""
     on_read: Callable[[], None]
     on_loss: Callable[[], None]
     up: Tensor | None = None
@@ -105,7 +105,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Derivation:
     """The logits are outer * tanh(inner * projection) if `capped`, and else inner * projection."""
 
     shape: tuple[int, ...]
@@ -119,14 +119,16 @@ class _Recipe:
 
 class Logits(Postponed):
     def __init__(
-        self, projection: Projection, recipe: _Recipe | None = None, previous: "Logits | None" = None
+        self, projection: Projection, derivation: _Derivation | None = None, previous: "Logits | None" = None
     ) -> None:
         self._projection, self._previous = projection, previous
         hidden = projection.hidden
-        self._recipe = recipe or _Recipe((*hidden.shape[:-1], projection.weight.shape[0]), hidden.dtype)
+        self._derivation = derivation or _Derivation(
+            (*hidden.shape[:-1], projection.weight.shape[0]), hidden.dtype
+        )
         self.shape, self.dtype, self.device = (
-            torch.Size(self._recipe.shape),
-            self._recipe.dtype,
+            torch.Size(self._derivation.shape),
+            self._derivation.dtype,
             hidden.device,
         )
 
@@ -149,28 +151,28 @@ class Logits(Postponed):
         return self._tensor()
 
     def _tensor(self) -> Tensor:
-        projection, recipe = self._projection, self._recipe
-        if recipe.steps not in projection.made:
+        projection, derivation = self._projection, self._derivation
+        if derivation.steps not in projection.made:
             source = projection.source
             if self._previous is None:
                 operands = projection.operands
                 made = Project.apply(source, *operands) if source else F.linear(*as_one_layer(operands))
             elif source:
-                made = Apply.apply(self._previous._tensor(), source, recipe.steps, self.shape, self.dtype)
+                made = Apply.apply(self._previous._tensor(), source, derivation.steps, self.shape, self.dtype)
             else:
-                made = recipe.steps[-1].apply(self._previous._tensor())
-            projection.made[recipe.steps] = made
-        return projection.made[recipe.steps]
+                made = derivation.steps[-1].apply(self._previous._tensor())
+            projection.made[derivation.steps] = made
+        return projection.made[derivation.steps]
 
     def _then(self, step: Step, **changes: Any) -> "Logits":
-        recipe = replace(self._recipe, steps=(*self._recipe.steps, step), **changes)
-        return Logits(self._projection, recipe, self)
+        derivation = replace(self._derivation, steps=(*self._derivation.steps, step), **changes)
+        return Logits(self._projection, derivation, self)
 
     def _scaled(self, scale: Callable[[Tensor], Tensor], factor: Any, inverse: bool = False) -> Any:
         if self.is_made or not (isinstance(factor, int | float) and 0 < factor < math.inf):
             return scale(self.value())
-        side = "outer" if self._recipe.capped else "inner"
-        total = getattr(self._recipe, side) * (1 / factor if inverse else factor)
+        side = "outer" if self._derivation.capped else "inner"
+        total = getattr(self._derivation, side) * (1 / factor if inverse else factor)
         return self._then(Step(scale, is_scaling=True), **{side: total})
 
     def __mul__(self, factor: Any) -> Any:
@@ -181,15 +183,21 @@ class Logits(Postponed):
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Logits) and self._takes_as_an_adapter(other):
-            return Logits(self._projection.with_adapter(other._projection, other._recipe.inner))
+            return Logits(self._projection.with_adapter(other._projection, other._derivation.inner))
         return self.value() + other
 
     def _takes_as_an_adapter(self, other: "Logits") -> bool:
         base, adapter = self._projection, other._projection
-        if base.made or adapter.made or not base.chunked or self._recipe.steps or self.shape != other.shape:
+        if (
+            base.made
+            or adapter.made
+            or not base.chunked
+            or self._derivation.steps
+            or self.shape != other.shape
+        ):
             return False
         is_scaled_matmul = adapter.bias is adapter.up is None and all(
-            x.is_scaling for x in other._recipe.steps
+            x.is_scaling for x in other._derivation.steps
         )
         # An fp32 adapter is rounded to the base's dtype, and its gradient might not fit fp16.
         return (
@@ -202,7 +210,9 @@ class Logits(Postponed):
         return self if stays else self.value().to(*args, **kwargs)
 
     def tanh(self) -> Any:
-        return self.value().tanh() if self.is_made or self._recipe.capped else self._then(_TANH, capped=True)
+        return (
+            self.value().tanh() if self.is_made or self._derivation.capped else self._then(_TANH, capped=True)
+        )
 
     def float(self) -> Any:
         return self.value().float() if self.is_made else self._then(_WIDENED, dtype=torch.float32)
@@ -234,7 +244,7 @@ class Logits(Postponed):
         reduction: str = "mean",
         label_smoothing: Any = 0.0,
     ) -> Tensor | None:
-        projection, recipe = self._projection, self._recipe
+        projection, derivation = self._projection, self._derivation
         are_classes = (
             isinstance(target, Tensor) and target.dtype == torch.int64 and target.shape == self.shape[:1]
         )
@@ -247,10 +257,15 @@ class Logits(Postponed):
             return None
         projection.on_loss()
         how, plain = REDUCTIONS[reduction], (ignore_index, label_smoothing + 0.0)
-        options = (*plain, recipe.outer if recipe.capped else 0.0, 0.0, recipe.inner * recipe.outer)
+        options = (
+            *plain,
+            derivation.outer if derivation.capped else 0.0,
+            0.0,
+            derivation.inner * derivation.outer,
+        )
         if not projection.chunked:  # The kernel widens as it reads, which saves the fp32 copy.
             logits = self
-            while logits._previous is not None and logits._recipe.steps[-1] in (_WIDENED, _AS_ROWS):
+            while logits._previous is not None and logits._derivation.steps[-1] in (_WIDENED, _AS_ROWS):
                 logits = logits._previous
             rows = _AS_ROWS.apply(logits.value())
             loss = cross_entropy_op(rows, target, None, how, True, *plain, 0.0, 0.0, 1.0)[0]
@@ -259,6 +274,6 @@ class Logits(Postponed):
             loss = chunked_loss(rows, projection.weight, projection.bias, target, None, how, *options)
         else:
             source = projection.source = projection.source or Source(projection.operands, projection.on_read)
-            call = LossCall(recipe.steps, how, options, projection.routed, projection.sweep)
+            call = LossCall(derivation.steps, how, options, projection.weighs_speed, projection.sweep)
             loss = Loss.apply(self._tensor(), source, call, target, *projection.operands)
         return loss if is_autocasting(projection.hidden) else loss.to(self.dtype)

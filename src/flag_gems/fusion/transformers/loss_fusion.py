@@ -125,7 +125,7 @@ class _Call:
             return own(x, *args, **kwargs)
         base = self._head if self._forward is None else heads.base_of(self._head)
         tokens = x.numel() // max(base.in_features, 1)
-        weighs_size = calls.settings.routed and not self._required
+        weighs_size = calls.settings.weighs_speed and not self._required
         if x.ndim < 2 or (weighs_size and tokens * base.out_features < LEAST_ROUTED_LOGITS):
             self.why_unfused = "too small to gain"
             return own(x)
@@ -165,7 +165,7 @@ class _Call:
 
         # Ranks must agree on their collectives, so what one rank's script reads decides nothing.
         self.why_held = None if self.why_held == _READ else self.why_held
-        weighs_size = calls.settings.routed and not self._required
+        weighs_size = calls.settings.weighs_speed and not self._required
         if reason := self.why_held or sharded_head.why_not(self._head, x, weight, weighs_size):
             self.why_unfused = reason
             return F.linear(x, weight, bias)
@@ -174,12 +174,14 @@ class _Call:
     def _postponed(self, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Logits:
         # With `patch` alone nobody has chosen a policy, and the default one holds.
         is_alone = not (torch.compiler.is_compiling() or calls.settings.patched)
-        routed = is_alone and active_backend().needs_evidence
+        weighs_speed = is_alone and active_backend().needs_evidence
         hidden, matrix, bias = autocast(x, weight, bias)
         on_read = self.reads.record if self.reads else _ignore
         options = {"owns_weight": matrix is not weight} | options
         chunked = self.why_held is None
-        return Logits(Projection(hidden, matrix, bias, chunked, routed, on_read, self._on_loss, **options))
+        return Logits(
+            Projection(hidden, matrix, bias, chunked, weighs_speed, on_read, self._on_loss, **options)
+        )
 
     def _on_loss(self) -> None:
         self.has_loss = True

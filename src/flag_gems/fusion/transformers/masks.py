@@ -22,7 +22,7 @@ from flag_gems.runtime.tracing import is_traced, obstacle
 
 
 @dataclass(frozen=True)
-class Band:
+class MaskRule:
     """Query i sees no key outside `offset + i - left` to `offset + i`. A `left` of None has no limit."""
 
     left: int | None
@@ -34,7 +34,7 @@ class Band:
     segments: tuple[Tensor, ...] = ()
     """Each query's document and each key's, with -1 for a key that is padding."""
 
-    def square(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    def dense(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
         """The mask that a `whole` one stands for: boolean, or else additive."""
         lead = torch.arange(shape[3], device=device) - self.offset
         rows = torch.arange(shape[2], device=device)[:, None]
@@ -60,33 +60,37 @@ class LazyMask(LazyTensor):
 
 
 _FEW_QUERIES = 16
-"""A mask for so few is no square, and costs less than its segments would."""
+"""A dense mask for so few queries is small, and costs less than its segments would."""
 _KNOWN_CODE = ("transformers.", "torch.nn.", "peft.")
 _MASK_MAKERS = (adapter.MASKING, "transformers.utils.", "flag_gems.fusion.")
 
 
-_bands = WeakIdKeyDictionary()
-"""Each mask's band and version."""
-has_built_a_band = False
+_known_rules = WeakIdKeyDictionary()
+"""Each mask's rule and version."""
+has_built_a_rule = False
 
 
-def band_of(mask: object) -> Band | None:
+def rule_of(mask: object) -> MaskRule | None:
     """None for a mask that was built elsewhere, or changed since."""
     if not isinstance(mask, Tensor):
         return None
-    band, version = _bands.get(mask, (None, None))
-    return band if band and version == mask._version else None
+    mask_rule, version = _known_rules.get(mask, (None, None))
+    return mask_rule if mask_rule and version == mask._version else None
 
 
 def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    global has_built_a_band
+    global has_built_a_rule
     if args or torch.compiler.is_dynamo_compiling():
         return build(*args, **kwargs)
     if not ("attention" in choices.selected or _is_asked_by_a_patched_model()):
         return build(**kwargs)
     is_boolean = adapter.is_function(build, adapter.SDPA_MASK)
     queries, keys = kwargs.get("q_length"), kwargs.get("kv_length")
-    if type(queries) is not int or type(keys) is not int or (band := _band(kwargs, queries, keys)) is None:
+    if (
+        type(queries) is not int
+        or type(keys) is not int
+        or (mask_rule := _requested_rule(kwargs, queries, keys)) is None
+    ):
         return build(**kwargs)
     if reason := bypass.why_not((build, *adapter.MASK_RULES)):
         calls.fall_back(programmable_op, reason, by_policy=True)
@@ -97,18 +101,18 @@ def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         if is_lazy and not is_boolean:
             mask = torch.empty((), dtype=kwargs["dtype"], device=kwargs["device"])
         else:
-            # With no rule, transformers still decides whether it needs a mask, and builds no square.
+            # With no rule, transformers still decides whether it needs a mask, and builds no dense one.
             mask = build(**kwargs | ({"mask_function": _sees_all} if is_lazy else {}))
         if mask is None or mask.is_inference():
             return mask
         shape = (kwargs["batch_size"], 1, queries, keys)
         if is_described and (is_lazy or not (obstacle((mask,)) or is_traced(mask))):
-            band = replace(band, whole=True, segments=_segments(kwargs, shape, mask.device))
+            mask_rule = replace(mask_rule, whole=True, segments=_segments(kwargs, shape, mask.device))
         if is_lazy:
-            mask = _lazy(band, shape, mask.dtype, mask.device)
+            mask = _lazy(mask_rule, shape, mask.dtype, mask.device)
     if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
-        _bands[mask] = band, mask._version
-        has_built_a_band |= band.left is not None or queries > _FEW_QUERIES
+        _known_rules[mask] = mask_rule, mask._version
+        has_built_a_rule |= mask_rule.left is not None or queries > _FEW_QUERIES
     return mask
 
 
@@ -116,15 +120,17 @@ def _sees_all(batch: Tensor, *others: Tensor) -> Tensor:
     return batch.new_ones((1, 1, 1, 1), dtype=torch.bool)
 
 
-def lazy_mask(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
+def lazy_mask(
+    mask_rule: MaskRule, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> LazyMask:
     with torch.inference_mode(False):
-        mask = _lazy(band, shape, dtype, device)
-    _bands[mask] = band, mask._version
+        mask = _lazy(mask_rule, shape, dtype, device)
+    _known_rules[mask] = mask_rule, mask._version
     return mask
 
 
-def _lazy(band: Band, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
-    mask = LazyMask(functools.partial(band.square, shape, device, dtype), shape, dtype, device)
+def _lazy(mask_rule: MaskRule, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> LazyMask:
+    mask = LazyMask(functools.partial(mask_rule.dense, shape, device, dtype), shape, dtype, device)
     mask.placeholder = torch.empty((), dtype=dtype, device=device).expand(shape)
     return mask
 
@@ -163,7 +169,7 @@ def _only_known_code_runs() -> bool:
 
 
 def _is_described(request: dict[str, Any], queries: int, keys: int) -> bool:
-    """Whether a band and segments say all of it."""
+    """Whether a MaskRule and segments say all of it."""
     names, padding = [name for name, _ in _rules(request.get("mask_function"))], request.get("attention_mask")
     if "unknown" in names or request.get("use_vmap") or "device" not in request:
         return False
@@ -183,7 +189,7 @@ def _segments(request: dict[str, Any], shape: tuple[int, ...], device: torch.dev
     return tuple(ids.to(device, torch.int32).expand(batch, keys) for ids in documents) * 2
 
 
-def _band(request: dict[str, Any], queries: int, keys: int) -> Band | None:
+def _requested_rule(request: dict[str, Any], queries: int, keys: int) -> MaskRule | None:
     # A static cache keeps its length on the device, and reading that would wait for it.
     first_query, first_key = request.get("q_offset"), request.get("kv_offset")
     if type(first_query) is not int or type(first_key) is not int:
@@ -195,7 +201,7 @@ def _band(request: dict[str, Any], queries: int, keys: int) -> Band | None:
     if "causal" not in names or not 0 <= offset <= keys - queries:
         return None
     plain = request.get("attention_mask") is None and "unknown" not in names
-    return Band(min(windows) - 1 if windows else None, offset, plain and "packed" not in names, plain)
+    return MaskRule(min(windows) - 1 if windows else None, offset, plain and "packed" not in names, plain)
 
 
 def _rules(function: Any) -> list[tuple[str, Any]]:

@@ -43,14 +43,14 @@ def attempt_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    routed: bool | None = None,
+    weighs_speed: bool | None = None,
 ) -> Tensor | None:
     """ATen's `scaled_dot_product_attention`, or None when PyTorch must compute it.
 
-    `routed` is None for a call of our own function.
+    `weighs_speed` is None for a call of our own function.
     """
-    if dropout_p and routed is not None:
-        routed = calls.settings.auto  # Random draws are routed in the interpreter too.
+    if dropout_p and weighs_speed is not None:
+        weighs_speed = calls.settings.auto  # Random draws are PyTorch's in the interpreter too.
     tensors = (query, key, value, attn_mask)
     is_plain = is_plain_eager(tensors) and not (query.is_nested or key.is_nested or value.is_nested)
     reason = None if is_plain else obstacle(tensors)
@@ -67,7 +67,13 @@ def attempt_attention(
     else:
         layout = "input" if query.ndim == 4 else "contiguous"
     results = attention_op.attempt(
-        *operands, float(dropout_p), is_causal, float(scale), layout, routed=bool(routed), is_plain=is_plain
+        *operands,
+        float(dropout_p),
+        is_causal,
+        float(scale),
+        layout,
+        weighs_speed=bool(weighs_speed),
+        is_plain=is_plain,
     )
     if results is None:
         return None

@@ -23,7 +23,7 @@ from flag_gems.templates.sizes import ALL_FLOATS, FLOATS, INTEGERS, ceil_div, ma
 
 # The fused losses in PyTorch: the fallback, and the source of higher derivatives.
 
-# Before 2.10, `addmm` could not add a half-precision product to fp32.
+# Before 2.10, `addmm` could not add a half-precision matmul to fp32.
 CUBLAS_ADDS_TO_FP32 = torch.version.cuda is not None and torch.__version__ >= "2.10"
 
 
@@ -276,7 +276,7 @@ def cross_entropy_in_place_op(
     custom_op=True,
 )
 def accumulate_product_op(ctx: Context, total: TensorSpec, a: TensorSpec, b: TensorSpec, first: bool) -> None:
-    """total += a @ b, in fp32 whatever the operands' dtype. The `first` product does not read `total`."""
+    """total += a @ b, in fp32 whatever the operands' dtype. The `first` matmul does not read `total`."""
     ctx.require_dtypes(FLOATS, a)
     require((b.dtype, total.dtype) == (a.dtype, torch.float32), "dtypes differ")
     fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and total.shape == (a.shape[0], b.shape[1])

@@ -119,8 +119,8 @@ def _sweep(
     if (rows := labelled_rows(factors, 0)) is not None:
         x, teacher_x, factors = x[rows], teacher_x[rows], factors[rows]
     sums = gradient_sums(x, layer[0], wanted)
-    own = chunks_of_logits(x, layer[0], layer[1], sums, routed=False)
-    others = chunks_of_logits(teacher_x, teacher_layer[0], teacher_layer[1], [None] * 3, routed=False)
+    own = chunks_of_logits(x, layer[0], layer[1], sums, weighs_speed=False)
+    others = chunks_of_logits(teacher_x, teacher_layer[0], teacher_layer[1], [None] * 3, weighs_speed=False)
     losses = torch.cat(
         [
             divergence_op(logits, targets, factors[chunk], any(wanted), *options)

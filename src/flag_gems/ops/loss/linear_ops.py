@@ -4,9 +4,9 @@ For a mean or a sum, the forward pass turns each chunk's logits into their gradi
 once, so that backward only scales. A loss for each row has to compute the logits again.
 
 A loss scale arrives only with backward, too late to keep small fp16 values from rounding to 0. So in fp16 the
-logits' gradient is made as large as is sure to fit, its products stay in fp32, and backward divides again.
+logits' gradient is made as large as is sure to fit, its matmuls stay in fp32, and backward divides again.
 
-It is host code over planned ops rather than one plan, so that each product follows its own tuning table.
+It is host code over planned ops rather than one plan, so that each matmul follows its own tuning table.
 """
 
 import itertools
@@ -45,7 +45,7 @@ from flag_gems.runtime.tracing import (
 )
 from flag_gems.templates.sizes import ceil_div, math_dtype
 
-# Each chunk reads and writes the weight's whole gradient in fp32, which only a tall product can hide.
+# Each chunk reads and writes the weight's whole gradient in fp32, which only a tall matmul can hide.
 LEAST_ROWS, MOST_ROWS, ROW_STEP = 1024, 4096, 128
 _LOGITS_PER_CHUNK = 2**29
 FP16_PEAK = 2.0**15
@@ -62,20 +62,22 @@ def chunk_rows(rows: int, classes: int) -> int:
     return min(ceil_div(rows, ceil_div(rows, most) * ROW_STEP) * ROW_STEP, rows) if rows else 1
 
 
-def multiply(routed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+def multiply(weighs_speed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     op, operands = (mm_op, (a, b)) if bias is None else (addmm_op, (bias, a, b))
     if (
-        routed or calls.settings.routed or is_traced(out)
+        weighs_speed or calls.settings.weighs_speed or is_traced(out)
     ):  # Through ATen, where the selection and the policy decide.
         op.reference(*operands, out=out)
     else:
         calls.run(op, *operands, out=out)
 
 
-def _accumulate(routed: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+def _accumulate(weighs_speed: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     # Without cuBLAS's kernel for it, PyTorch could only multiply fp16 in fp32, several times slower.
     has_rival = a.dtype != torch.float16 or CUBLAS_ADDS_TO_FP32
-    accumulate_product_op(total, a, b, first, routed=has_rival and (routed or calls.settings.routed))
+    accumulate_product_op(
+        total, a, b, first, weighs_speed=has_rival and (weighs_speed or calls.settings.weighs_speed)
+    )
 
 
 def forward_scale(
@@ -139,20 +141,21 @@ def sweep(
     reduction: int,
     wanted: Sequence[bool],
     *options: Any,
-    routed: bool = False,
+    weighs_speed: bool = False,
     first_column: int = 0,
 ) -> Results:
     """The gradients, which only a mean or a sum gives, are those of the rows' losses times `grad`, or
     with no `grad` times the `forward_scale`.
 
-    `routed` puts its products under `policy="auto"` though nothing is enabled. The linear weight's gradient
+    `weighs_speed` puts its matmuls under `policy="auto"` though nothing is enabled. The linear weight's
+    gradient
     begins at `first_column`.
     """
     ignore_index, *_ = options
     if grad is None and any(wanted) and (factor := forward_scale(x, target, weight, options)) is not None:
         factor = factor if isinstance(factor, Tensor) else x.new_full((), factor, dtype=torch.float32)
         grad = factor.expand(target.shape)
-    how = reduction, wanted, options, routed, first_column
+    how = reduction, wanted, options, weighs_speed, first_column
     if (rows := labelled_rows(target, ignore_index)) is None:
         return _sweep_all(x, linear_weight, bias, target, weight, grad, *how)
     inputs, labels, grad = x.index_select(0, rows), target[rows], None if grad is None else grad[rows]
@@ -169,16 +172,16 @@ def chunks_of_logits(
     linear_weight: Tensor,
     bias: Tensor | None,
     sums: Sequence[Tensor | None],
-    routed: bool,
+    weighs_speed: bool,
     wants_log_sums: bool = False,
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """The caller turns each chunk into its gradient, which is then added to the `gradient_sums`.
 
-    A chunk comes with its `log_sums` if they are wanted and the product is ours.
+    A chunk comes with its `log_sums` if they are wanted and the matmul is ours.
     """
     rows, classes = x.shape[0], linear_weight.shape[0]
     height, (grad_x, grad_weight, grad_bias) = chunk_rows(rows, classes), sums
-    # Rows are padded so that the products can use aligned accesses whatever the vocabulary.
+    # Rows are padded so that the matmuls can use aligned accesses whatever the vocabulary.
     scratch = x.new_empty((height, ceil_div(classes, 16) * 16))
     for first in range(0, max(rows, 1), height):
         inputs = x[chunk := slice(first, first + height)]
@@ -186,18 +189,21 @@ def chunks_of_logits(
         args, log_sums = (logits, inputs, linear_weight, bias), None
         if wants_log_sums and not is_traced(logits):
             prepared = calls.prepare(
-                project_logits_op, args, routed=routed or calls.settings.routed, tentative=True
+                project_logits_op,
+                args,
+                weighs_speed=weighs_speed or calls.settings.weighs_speed,
+                tentative=True,
             )
             log_sums = prepared[0](prepared[1]) if prepared else None
         if log_sums is None:
-            multiply(routed, logits, inputs, linear_weight.T, bias)
+            multiply(weighs_speed, logits, inputs, linear_weight.T, bias)
         yield chunk, logits, log_sums
         if grad_x is not None and grad_x.dtype == x.dtype:
-            multiply(routed, grad_x[chunk], logits, linear_weight)
+            multiply(weighs_speed, grad_x[chunk], logits, linear_weight)
         elif grad_x is not None and rows:
-            _accumulate(routed, grad_x[chunk], logits, linear_weight, first=True)
+            _accumulate(weighs_speed, grad_x[chunk], logits, linear_weight, first=True)
         if grad_weight is not None and rows:
-            _accumulate(routed, grad_weight, logits.T, inputs[:, -grad_weight.shape[1] :], not first)
+            _accumulate(weighs_speed, grad_weight, logits.T, inputs[:, -grad_weight.shape[1] :], not first)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
 
@@ -212,14 +218,14 @@ def _sweep_all(
     reduction: int,
     wanted: Sequence[bool],
     options: Sequence[Any],
-    routed: bool,
+    weighs_speed: bool,
     first_column: int,
 ) -> Results:
     grad_x, grad_weight, grad_bias = sums = gradient_sums(x, linear_weight[:, first_column:], wanted)
     losses, weights, launched = [], [], cross_entropy_in_place_op.counter.triton
     _, smoothing, softcap, _, scale = options
     is_plain = any(wanted) and not (smoothing or softcap) and scale == 1
-    for chunk, logits, log_sums in chunks_of_logits(x, linear_weight, bias, sums, routed, is_plain):
+    for chunk, logits, log_sums in chunks_of_logits(x, linear_weight, bias, sums, weighs_speed, is_plain):
         labels = target[chunk]
         if any(wanted):
             upstream = None if grad is None else grad[chunk]

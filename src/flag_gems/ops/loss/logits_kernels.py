@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Each row's log-sum-exp, taken while a product's tile is still on the chip."""
+"""Each row's log-sum-exp, taken while a matmul's tile is still on the chip."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from flag_gems.templates.row_kernels import finite_peak, quick_exp
 @triton.jit
 def keep_sums(tile, _up, row, col, m, n, parts, logits, _2, _3, _4, _5, _6, _7, INDEX: tl.constexpr):
     """A `finish` hook. `parts` is (tiles of a row, 2, m): a maximum, and a sum of exp(logit - maximum)."""
-    # Masked first: if the sums themselves are rounded to fp16, ptxas waits after every product.
+    # Masked first: if the sums themselves are rounded to fp16, ptxas waits after every matmul.
     tile = tl.where(tl.arange(0, tile.shape[1])[None, :] < n - col, tile, float("-inf"))
     rounded = tile.to(logits.dtype.element_ty)  # The gradient's pass will read these.
     z, peak = rounded.to(tl.float32), tl.max(tile, 1).to(rounded.dtype).to(tl.float32)

@@ -1,4 +1,4 @@
-"""An output layer's product, which also gives the log-sum-exp that its loss needs."""
+"""An output layer's matmul, which also gives the log-sum-exp that its loss needs."""
 
 from dataclasses import replace
 

@@ -1,6 +1,6 @@
 """The experts' MLPs, with vLLM's arguments and layouts.
 
-Slots are sorted by expert. The first product gathers its tokens and applies the gate, and the last step sums
+Slots are sorted by expert. The first matmul gathers its tokens and applies the gate, and the last step sums
 each token's rows by their weights.
 """
 
@@ -211,7 +211,7 @@ class Experts:
 
 
 def by_place(ctx: Context, x: TensorSpec, order: Sorted) -> tuple[TensorSpec, TensorSpec | None]:
-    """A matrix, and the rows of it that a product must take, if not all in order."""
+    """A matrix, and the rows of it that a matmul must take, if not all in order."""
     if x.strides[1] != 1 or not x.aligned:  # Each token is read k times, so those reads should be wide.
         x = contiguous_copy(ctx, x)
     if ctx.target.broadcasts_addresses:
@@ -293,7 +293,7 @@ def trained_experts_op(
     activation: str,
     weigh_input: bool,
 ) -> tuple[TensorSpec, TensorSpec]:
-    """As `fused_experts`. For backward, it also returns the first product's row for each place."""
+    """As `fused_experts`. For backward, it also returns the first matmul's row for each place."""
     call = Experts(x, w1, w2, weights, ids, expert_map, activation, weigh_input)
     call.check(ctx)
     shapes = x.shape, (ids.numel, w1.shape[1])

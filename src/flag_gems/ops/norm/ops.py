@@ -48,20 +48,22 @@ def attempt_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
-    routed: bool = False,
+    weighs_speed: bool = False,
 ) -> Tensor | None:
     """ATen's `rms_norm`, or None when PyTorch must compute it."""
     dims = 0 if x.is_nested else _normalised_dims(x, normalized_shape, weight)
     if not dims:
         leave_to_pytorch(rms_norm_op, "normalized_shape does not match the input and the weight")
         return None
-    if routed and is_symbolic(x) and active_backend().needs_evidence:
+    if weighs_speed and is_symbolic(x) and active_backend().needs_evidence:
         # Tables compare us with ATen's kernel, not with the compiler's.
         fall_back(rms_norm_op, "the compiler fuses it", by_policy=True)
         return None
     if x.dtype.itemsize == 2 and needs_grad((x, weight)) and not _pytorch_saves_input(x, weight):
         x = x.clone()  # We save it, and the script may overwrite it.
-    results = rms_norm_op.attempt(x, None, weight, dims, default_eps(eps, x), False, routed=routed)
+    results = rms_norm_op.attempt(
+        x, None, weight, dims, default_eps(eps, x), False, weighs_speed=weighs_speed
+    )
     if results is None:
         return None
     if x.ndim >= 4 and x.stride(-1) != 1:  # PyTorch keeps a channels-last layout.

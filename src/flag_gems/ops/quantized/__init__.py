@@ -1,4 +1,4 @@
-"""FP8 and INT8: quantising, and scaled products on the GEMM template."""
+"""FP8 and INT8: quantising, and scaled matmuls on the GEMM template."""
 
 from flag_gems.runtime.on_demand import submodules
 

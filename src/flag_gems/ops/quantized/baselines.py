@@ -1,4 +1,4 @@
-"""8-bit products are timed beside ATen's. An INT8 weight is timed beside dequantising it first."""
+"""8-bit matmuls are timed beside ATen's. An INT8 weight is timed beside dequantising it first."""
 
 import dataclasses
 from typing import Any

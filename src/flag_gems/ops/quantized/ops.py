@@ -34,7 +34,7 @@ from flag_gems.templates.gemm import Epilogue, Variation, multiply
 from flag_gems.templates.mapping import As, Constant, fill, map_elements
 from flag_gems.templates.sizes import FLOATS, ceil_div, gather_cost, power_of_two, warps_for
 
-# Quantising and the scaled products in PyTorch, by way of float32.
+# Quantising and the scaled matmuls in PyTorch, by way of float32.
 
 
 def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
@@ -161,7 +161,7 @@ def _in_two_passes(
     map_elements(ctx, kernels.scaled_down, [q], As(x, torch.float32), inverse, integer, cost=cost)
 
 
-# ATen's 8-bit products, and ours, which has none of cuBLAS's limits on shapes and layouts.
+# ATen's 8-bit matmuls, and ours, which has none of cuBLAS's limits on shapes and layouts.
 
 _RECIPES = {0: "tensor", 1: "row", 4: "group", 5: "block"}
 """By the value of `torch.nn.functional.ScalingType`."""

@@ -1,4 +1,4 @@
-"""Plans products of 8-bit matrices on the GEMM template."""
+"""Plans matmuls of 8-bit matrices on the GEMM template."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""8-bit products at real models' shapes."""
+"""8-bit matmuls at real models' shapes."""
 
 from collections.abc import Iterator
 

@@ -87,7 +87,7 @@ def csr_mm_reference(
     return (total if bias is None or beta == 0 else total.add(bias, alpha=beta)).to(dense.dtype)
 
 
-def _attempt(dense_rank: int, *tensors: Tensor, routed: bool, **factors: Any) -> Tensor | None:
+def _attempt(dense_rank: int, *tensors: Tensor, weighs_speed: bool, **factors: Any) -> Tensor | None:
     """ATen's `mv`, `mm` or `addmm` of a sparse matrix, or None when PyTorch must compute it."""
     *bias, matrix, dense = tensors
     if matrix.layout != torch.sparse_csr or any(x.layout != torch.strided for x in (dense, *bias)):
@@ -96,7 +96,7 @@ def _attempt(dense_rank: int, *tensors: Tensor, routed: bool, **factors: Any) ->
         calls.fall_back(csr_mm, "shapes do not multiply")
     else:
         parts = matrix.values(), matrix.crow_indices(), matrix.col_indices(), matrix.shape[-1]
-        if prepared := calls.prepare(csr_mm, (*parts, dense, *bias), factors, routed):
+        if prepared := calls.prepare(csr_mm, (*parts, dense, *bias), factors, weighs_speed):
             program, slots = prepared
             return program(slots)
     return None

@@ -97,7 +97,7 @@ def on_triton(engine: Engine, op: Op) -> Binder:
 
     def bind(*args: Any, **kwargs: Any) -> Call:
         def call() -> Any:
-            program, slots = engine.look_up(op, args, kwargs, routed=False)
+            program, slots = engine.look_up(op, args, kwargs, weighs_speed=False)
             if isinstance(program, Refusal):
                 raise Refused(program.reason)
             return program(slots)

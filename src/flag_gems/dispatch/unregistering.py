@@ -1,4 +1,4 @@
-"""Falling back costs up to three native calls, so an op that has only passed calls on steps aside."""
+"""Falling back costs up to three native calls, so an op that keeps falling back is unregistered."""
 
 from torch import nn
 
@@ -27,19 +27,19 @@ class Watch:
         self._before: dict[str, OpStats] = {}
 
     @property
-    def aside(self) -> frozenset[str]:
+    def unregistered(self) -> frozenset[str]:
         return self._for_good | self._while_small
 
     def after_step(self) -> None:
         self._steps += 1
         if self._has_tried and (not self._is_training or replay.small_layers.are_due()):
-            self.come_back()
+            self.restore()
         if self._steps == policy.STEPS_BEFORE_UNREGISTERING:
-            self._step_aside(is_small=False)
+            self._unregister(is_small=False)
 
     def before_layer(self, layer: nn.Module, is_small: bool) -> None:
         if not is_small or self._passes > discovery.QUIET_CALLS:
-            self.come_back()
+            self.restore()
             return
         self._small_layers += 1
         if id(layer) in self._ran:
@@ -50,20 +50,20 @@ class Watch:
                 self._before = stats()
             elif self._small_layers >= policy.SMALL_LAYERS_BEFORE_UNREGISTERING and not self._has_tried:
                 self._has_tried = True
-                self._step_aside(is_small=True)
+                self._unregister(is_small=True)
         self._ran.add(id(layer))
 
-    def come_back(self) -> None:
+    def restore(self) -> None:
         self._small_layers = self._passes = 0
         self._is_training = self._has_tried = False
         self._ran.clear()
-        discovery.wake()
+        discovery.rehook_layers()
         if self._while_small:
             with overrides.lock:
                 self._while_small = frozenset()
                 overrides.restore(staying=self._for_good)
 
-    def _step_aside(self, is_small: bool) -> None:
+    def _unregister(self, is_small: bool) -> None:
         if shape_recorder.is_on() or not _is_safe():
             return
         backend, engine, seen = active_backend(), current_engine(), stats()
@@ -75,8 +75,8 @@ class Watch:
             if is_small:
                 idle = (x.name for x in passed_on if seen[x.name].triton == self._before[x.name].triton)
                 self._while_small |= frozenset(idle)
-                discovery.doze()
-            overrides.withdraw(overrides.of_ops(self.aside))
+                discovery.unhook_layers()
+            overrides.withdraw(overrides.of_ops(self.unregistered))
 
 
 def _is_safe() -> bool:
@@ -93,6 +93,6 @@ def start(names: frozenset[str]) -> Watch | None:
     return watch
 
 
-def come_back() -> None:
+def restore() -> None:
     if watch:
-        watch.come_back()
+        watch.restore()
