@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import flag_gems
-from flag_gems.fusion import payoff
 from flag_gems.ops.gemm.epilogue_ops import gated_gemm
 from flag_gems.runtime import calls, policy, tuning
 from flag_gems.runtime.engine import current_engine
@@ -94,7 +93,7 @@ def test_only_projections_of_one_tensor_with_no_other_use_are_joined():
 @torch.no_grad()
 def test_auto_fuses_only_where_a_table_has_it_ahead(ours, fused, monkeypatch):
     mlp, x = first_mlp(), Tensors()(5, 32)
-    monkeypatch.setattr(payoff, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(policy, "LEAST_LAYER_ELEMENTS", 0)
     monkeypatch.setattr(policy, "_HOST_SECONDS_PER_STEP", 0)
     with running_as(ops=OPS), monkeypatch.context() as patch:
         args = (x, mlp.gate_proj.weight, mlp.up_proj.weight, None, None, "silu")

@@ -38,7 +38,7 @@ class Watch:
             self._unregister(is_small=False)
 
     def before_layer(self, layer: nn.Module, is_small: bool) -> None:
-        if not is_small or self._passes > discovery.QUIET_CALLS:
+        if not is_small or self._passes > policy.CALLS_BEFORE_REHOOKING:
             self.restore()
             return
         self._small_layers += 1

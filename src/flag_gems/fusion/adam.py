@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flag_gems.fusion import bypass, swaps
 from flag_gems.ops.optim.ops import adam_step, fused_adam_, fused_adamw_
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 from flag_gems.runtime.tracing import are_ordinary, hidden_from_dynamo, is_traced, obstacle
 
 _NUMBERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
@@ -23,8 +23,6 @@ _KNOWN = {
     "grad_scale",
     "found_inf",
 }
-_MOST_COUNTS = 4
-"""Each count of steps needs a plan and launches of its own."""
 _MOST_REMEMBERED = 4096
 _CHANGING = "the parameters that have gradients keep changing"
 
@@ -57,7 +55,7 @@ def _grouped(tensors: Group, steps: list[Tensor]) -> dict[float, Group] | str:
         if not step.is_cpu or step.ndim:
             return "its steps are counted on the device"
         places.setdefault(step.item(), []).append(place)
-        if len(places) > _MOST_COUNTS and calls.settings.auto:
+        if len(places) > policy.MOST_ADAM_STEP_COUNTS and calls.settings.auto:
             return _CHANGING
     if calls.settings.auto and not _repays_planning(tensors[0], places):
         return _CHANGING

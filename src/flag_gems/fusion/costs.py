@@ -18,10 +18,6 @@ from flag_gems.runtime import policy
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.tracing import example
 
-# Round figures from host times on the stand-in for CUDA. A backward pass makes PyTorch's calls dearer too.
-_HOST_SECONDS_PER_CALL = 10e-6
-_CALLS_PER_LAYER, _CALLS_PER_SITE = {True: 3, False: 10}, {True: 6, False: 12}
-"""With gradients and without."""
 _FUSED_ANYWAY = frozenset(["", "experts"])
 """transformers' experts and masked attention reach our kernels from the layer's own code too."""
 _MATMULS = ("linear", "matmul", "bmm", "addmm", "baddbmm")
@@ -64,10 +60,10 @@ def least_elements(x: Tensor | None, stock: Costs, left: Costs, sites: Sequence[
     trains = torch.is_grad_enabled()
     calls = (site for site in sites if not (site.reason or site.shares_a_call))
     fused = sum(not _FUSED_ANYWAY.issuperset(dict(site.credits)) for site in calls)
-    added = _CALLS_PER_LAYER[trains] + _CALLS_PER_SITE[trains] * fused
+    added = policy.CALLS_PER_LAYER[trains] + policy.CALLS_PER_SITE[trains] * fused
     if x is None or left.other_calls + added <= stock.other_calls:
         return 0
-    host = (stock.matmuls + left.other_calls + added) * _HOST_SECONDS_PER_CALL
+    host = (stock.matmuls + left.other_calls + added) * policy.HOST_SECONDS_PER_CALL
     target = current_engine().executor.target(x.device)
     device = policy.device_seconds(stock.flops, 0, target) + policy.device_seconds(
         0, stock.moved_bytes, target

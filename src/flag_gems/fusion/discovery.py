@@ -16,6 +16,7 @@ from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.payoff import input_of
 from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.transformers import attention, loss_fusion
+from flag_gems.runtime import policy
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _METHODS = ("forward", "_apply_gate")
@@ -28,8 +29,6 @@ _SINGLE_OPS = frozenset(
     for kind in ("activation", "dropout", "flatten", "loss", "padding", "pooling", "upsampling")
 )
 """A script may build one of these for every call, so the first of a class stands for all."""
-QUIET_CALLS = 4096
-"""A cache grows as a model decodes, until its attention may be ours. So all is hooked again now and then."""
 
 _is_traced = torch.compiler.is_dynamo_compiling
 _seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -94,7 +93,7 @@ def unhook_layers() -> None:
     firsts = {(x.parent, x.captures): key for key, x in reversed(layers.items()) if key not in inner}
     for key in firsts.values():
         if (module := _seen.get(key)) is not None and vars(module).get(_FIRST_CALL, ...) is None:
-            _watched_layers[key], layers[key].quiet_calls = layers[key], QUIET_CALLS
+            _watched_layers[key], layers[key].quiet_calls = layers[key], policy.CALLS_BEFORE_REHOOKING
             del vars(module)[_FIRST_CALL]
     if __name__ in _registration_hooks:  # transformers slices its list of layers at every call.
         _on_rehooking.append(lambda: _registration_hooks.setdefault(__name__, _on_registration))

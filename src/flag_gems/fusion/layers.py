@@ -19,7 +19,7 @@ from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 from flag_gems.runtime.torch_adapter import FakeTensor, frame_hook
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
 
@@ -81,7 +81,7 @@ class Layer:
         self._swap, self.captures, self._on_idle = swap, captures, on_idle
         self._on_first_fallback: Visit | None = on_first_fallback
         self.is_idle = self._has_fused = False
-        self.least_elements = [payoff.LEAST_ELEMENTS] * 2
+        self.least_elements = [policy.LEAST_LAYER_ELEMENTS] * 2
         """Of its input under `policy="auto"` on a device, without gradients and with them."""
         self.parent = 0
         """The id of the module that holds it."""

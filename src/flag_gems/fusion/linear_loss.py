@@ -12,10 +12,9 @@ from flag_gems.backends import active_backend
 from flag_gems.fusion import bypass, choices, swaps
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.linear_ops import linear_cross_entropy
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 from flag_gems.runtime.tracing import is_autocasting, obstacle
 
-LEAST_ROUTED_LOGITS = 2**22
 _SKIPPED = ("torch.nn.functional.linear", "torch.nn.functional.cross_entropy")
 
 
@@ -74,7 +73,7 @@ def _attempt(
         or (weight is not None and weight.requires_grad)
     ):
         return None
-    if choices.current_policy().weighs_speed and rows * classes < LEAST_ROUTED_LOGITS:
+    if choices.current_policy().weighs_speed and rows * classes < policy.LEAST_LOGITS:
         return None
     ignored = -100 if ignore_index is None else ignore_index
     loss = linear_cross_entropy(

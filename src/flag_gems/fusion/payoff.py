@@ -7,12 +7,8 @@ from torch import Tensor
 
 from flag_gems.fusion import choices
 from flag_gems.fusion.replay import state as replay
+from flag_gems.runtime import policy
 from flag_gems.runtime.tracing import will_be_recomputed
-
-LEAST_ELEMENTS = 2**18
-"""Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
-_LEAST_PROJECTED = 2**35
-"""Multiply-adds. Smaller matmuls would not hide what an autograd function in Python costs the host."""
 
 
 def input_of(args: Any, kwargs: Any) -> Tensor | None:
@@ -41,5 +37,5 @@ def why_not(x: Tensor, least_elements: int) -> str | None:
 
 def why_not_projections(multiply_adds: int) -> str | None:
     """Of dense layers on one input, with no adapter."""
-    is_small = multiply_adds < _LEAST_PROJECTED and choices.current_policy().weighs_speed
+    is_small = multiply_adds < policy.LEAST_PROJECTION_MULTIPLY_ADDS and choices.current_policy().weighs_speed
     return "too small to gain, so they run one by one" if is_small else None

@@ -34,6 +34,36 @@ IDLE_CALLS_BEFORE_REMOVAL = 16
 STEPS_BEFORE_UNREGISTERING, SMALL_LAYERS_BEFORE_UNREGISTERING = 2, 64
 """An op that keeps falling back stays this long, so that the tuner and the report know the script's calls."""
 
+# When fusing pays.
+
+LEAST_LAYER_ELEMENTS = 2**18
+"""Of a layer's input. Below this the host bounds it, and would not win back the seconds of capturing."""
+
+LEAST_PROJECTION_MULTIPLY_ADDS = 2**35
+"""Smaller matmuls would not hide what an autograd function in Python costs the host."""
+
+LEAST_LOGITS = 2**22
+"""With fewer, the output layer and its loss are not fused."""
+
+LEAST_TOKENS_PER_COLUMN = 2
+"""Of a sharded output layer. With fewer, sending its weight and gradient costs more than the logits do."""
+
+MOST_LOGIT_READS_IN_A_ROW = 3
+"""A script that reads the logits at every step would pay for their matmul twice."""
+
+MOST_ADAM_STEP_COUNTS = 4
+"""Parameters that have taken different numbers of steps need plans and launches of their own."""
+
+CALLS_BEFORE_REHOOKING = 4096
+"""A cache grows as a model decodes, until its attention may be ours. So layers are hooked again at times."""
+
+# Round figures from host times on the stand-in for CUDA. A backward pass makes PyTorch's calls dearer too.
+HOST_SECONDS_PER_CALL = 10e-6
+CALLS_PER_LAYER, CALLS_PER_SITE = {True: 3, False: 10}, {True: 6, False: 12}
+"""What a fused layer and each of its fused ops cost the host, in PyTorch's calls: with gradients, and not."""
+
+# Reasons, as `report()` shows them.
+
 TOO_SMALL = "too small to hide the launch"
 NOT_MEASURED = "not measured"
 NOT_AHEAD = "measured no faster than PyTorch's kernel"

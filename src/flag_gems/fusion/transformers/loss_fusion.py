@@ -17,13 +17,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, choices, swaps
-from flag_gems.fusion.linear_loss import LEAST_ROUTED_LOGITS
 from flag_gems.fusion.sites import Site
 from flag_gems.fusion.transformers import adapter, heads, lazy_tensor
 from flag_gems.fusion.transformers.logits import Logits, Postponed, Projection
 from flag_gems.fusion.transformers.logits_flow import flow_of
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, policy
 from flag_gems.runtime.tracing import autocast, constant_when_traced, obstacle
 
 DESCRIPTION = "output layer with cross-entropy"
@@ -33,8 +32,6 @@ UNLABELLED = "pass `labels=` to fuse the loss"
 _SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy", nn.Linear)
 """What a model itself may call for logits that are never made."""
 _READ = "the script reads `logits`, so they are computed too"
-_MOST_READS_IN_A_ROW = 3
-"""A script that reads the logits at every step would pay for their matmul twice."""
 
 
 class _Reads:
@@ -44,7 +41,7 @@ class _Reads:
 
     def begin_step(self) -> None:
         self.in_a_row = self.in_a_row + 1 if self.last_was_read else 0
-        self.last_was_read = self.in_a_row >= _MOST_READS_IN_A_ROW
+        self.last_was_read = self.in_a_row >= policy.MOST_LOGIT_READS_IN_A_ROW
 
     def record(self) -> None:
         self.last_was_read = True
@@ -126,7 +123,7 @@ class _Call:
         base = self._head if self._forward is None else heads.base_of(self._head)
         tokens = x.numel() // max(base.in_features, 1)
         weighs_size = calls.settings.weighs_speed and not self._required
-        if x.ndim < 2 or (weighs_size and tokens * base.out_features < LEAST_ROUTED_LOGITS):
+        if x.ndim < 2 or (weighs_size and tokens * base.out_features < policy.LEAST_LOGITS):
             self.why_unfused = "too small to gain"
             return own(x)
         self.why_held = self._why_held(x, has_few_tokens=weighs_size and tokens <= base.in_features)

@@ -17,16 +17,14 @@ from flag_gems.fusion import bypass
 from flag_gems.fusion.transformers.logits import Logits, Postponed
 from flag_gems.ops.loss import linear_ops
 from flag_gems.ops.loss.reductions import MEAN, SUM
-
-_LEAST_TOKENS_PER_COLUMN = 2
-"""With fewer, sending the weight and its fp32 gradient would cost more than the passes over the logits."""
+from flag_gems.runtime import policy
 
 
 def why_not(head: nn.Module, x: Any, weight: DTensor, weighs_size: bool) -> str | None:
     is_colwise = weight.placements == (Shard(0),) and getattr(x, "placements", None) == (Replicate(),)
     if not (is_colwise and type(head) is nn.Linear and bypass.why_watched(head)):
         return "its output layer is distributed, but not as one column-wise nn.Linear"
-    if weighs_size and x.numel() < _LEAST_TOKENS_PER_COLUMN * weight.shape[1] ** 2:
+    if weighs_size and x.numel() < policy.LEAST_TOKENS_PER_COLUMN * weight.shape[1] ** 2:
         return "too few tokens to repay gathering the weight"
     return None
 
