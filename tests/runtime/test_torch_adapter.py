@@ -14,7 +14,7 @@ from flag_gems.runtime import torch_adapter
 from flag_gems.runtime.torch_adapter import BETWEEN_STEPS, FUSION, KERNELS, OVERRIDES, TENSOR_GUARDS
 
 PACKAGE = Path(flag_gems.__file__).parent
-ADAPTERS = ("runtime/torch_adapter.py", "fusion/")
+ADAPTERS = ("runtime/torch_adapter.py", "fusion/dynamo.py")
 ATTRIBUTES_OF_TORCHS_OBJECTS = {"_schema", "_schemas", "_op_dk", "_dispatch_cache", "_version", "_is_view"}
 
 
@@ -66,7 +66,7 @@ def test_each_spelling_of_a_private_name_is_found(source):
 
 def test_only_the_adapters_use_private_names():
     files = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
-    outside = {name: path for name, path in files.items() if not name.startswith(ADAPTERS)}
+    outside = {name: path for name, path in files.items() if name not in ADAPTERS}
     found = {name: private_names(path.read_text("utf-8")) for name, path in outside.items()}
     assert {name: paths for name, paths in found.items() if paths} == {}, "bind them in torch_adapter.py"
 

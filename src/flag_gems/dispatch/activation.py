@@ -204,7 +204,7 @@ def _open_routes(
 
     def is_open(route: Route) -> bool:
         needed = torch_adapter.OVERRIDES if route.overload else torch_adapter.FUSION
-        if {torch_adapter.KERNELS, needed} & torch_adapter.unavailable.keys():
+        if torch_adapter.why_unavailable(needed):
             return False
         if route.overload is None:
             return route.op == choices.OPTIMIZER or (models and route.op in choices.OPS)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import checkpoints, swaps
+from flag_gems.runtime.torch_adapter import function_mode_count, function_modes, module_call
 from flag_gems.runtime.tracing import constant_when_traced
 
 Definition = Callable[..., Any] | str
@@ -94,9 +94,9 @@ def is_any_compiled(modules: Iterable[nn.Module | None]) -> bool:
 
 def has_function_mode() -> bool:
     """A default device is the one kind that cannot matter."""
-    if not torch._C._len_torch_function_stack():
+    if not function_mode_count():
         return False
-    return any(type(mode).__name__ != "DeviceContext" for mode in _get_current_function_mode_stack())
+    return any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
 
 
 # Patches. What a function calls is read from its bytecode once, and after that only compared.
@@ -196,7 +196,7 @@ def attribute_chains(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
 def _is_stock(owner: Any, name: str) -> bool:
     """Whether it is a library's function under its own name, as it is not after `F.silu = F.relu`."""
     value = swaps.original(getattr(owner, name, None))
-    if value is None or (name == "__call__" and value is nn.Module._wrapped_call_impl):
+    if value is None or (name == "__call__" and value is module_call):
         return value is None or is_of_a_library(value)
     if owner is nn.Module and name == "forward":
         return True  # It only raises.

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from flag_gems.backends import active_backend, device_module
 from flag_gems.fusion import checkpoints, payoff, structure
@@ -19,6 +18,7 @@ from flag_gems.fusion.opaque.tape import Tape
 from flag_gems.fusion.sites import Site
 from flag_gems.fusion.transformers import cache
 from flag_gems.runtime import calls
+from flag_gems.runtime.torch_adapter import disable_dispatch_modes, dispatch_mode_count
 from flag_gems.runtime.tracing import is_autocasting
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class Captures:
 
     def graph_for(self, arguments: "Arguments", ops: frozenset[str]) -> Fused | Unseen | str:
         """Or why there is none. The newest is tried first, since the oldest may serve one layer or length."""
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
+        with disable_dispatch_modes() if dispatch_mode_count() else contextlib.nullcontext():
             for fused in reversed(self._graphs):
                 if fused.ops == ops and fused.accepts(arguments):
                     return fused.fault or (None if fused.is_tried else _why_not_now()) or fused

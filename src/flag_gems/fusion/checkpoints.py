@@ -10,11 +10,15 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import torch
 from torch.utils import checkpoint
 
 from flag_gems.fusion.swaps import Swap
-from flag_gems.runtime.torch_adapter import top_saved_tensors_hooks
+from flag_gems.runtime.torch_adapter import (
+    checkpoint_hook,
+    current_graph_task,
+    set_checkpoint_hook,
+    top_saved_tensors_hooks,
+)
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 Key = tuple[Swap | None, Hashable]
@@ -37,7 +41,7 @@ def saves_activations() -> bool:
     """Under checkpointing or offloading, what is saved soon leaves, so recomputing would gain nothing."""
     # torch 2.7 cannot say, but a checkpoint's two passes must agree.
     is_hooked = top_saved_tensors_hooks(False) is not None if top_saved_tensors_hooks else bool(thread.open)
-    return not is_hooked and thread.repeating is None and torch._C._current_graph_task_id() == -1
+    return not is_hooked and thread.repeating is None and current_graph_task() == -1
 
 
 def has_other_hooks() -> bool:
@@ -73,7 +77,7 @@ def _repeat(record: Record, recompute: Callable[..., Any], /, *args: Any, **kwar
 @functools.cache
 def _hooks() -> tuple[Any, Any]:
     """PyTorch's scope around a checkpoint's forward pass, and ours."""
-    stock: Any = checkpoint._checkpoint_hook
+    stock: Any = checkpoint_hook()
 
     class Recording(stock):
         def __init__(self, frame: Any, *args: Any, **kwargs: Any) -> None:
@@ -102,4 +106,4 @@ def why_not_watched() -> str | None:
 
 def watch(is_on: bool) -> None:
     if not why_not_watched():
-        checkpoint._checkpoint_hook = _hooks()[is_on]  # type: ignore[misc]
+        set_checkpoint_hook(_hooks()[is_on])

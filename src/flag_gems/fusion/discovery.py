@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from flag_gems.fusion import account, checkpoints, choices, integrations, structure, swaps
 from flag_gems.fusion.captures import Captures
@@ -17,6 +16,7 @@ from flag_gems.fusion.payoff import input_of
 from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.transformers import attention, loss_fusion
 from flag_gems.runtime import policy
+from flag_gems.runtime.torch_adapter import module_registration_hooks
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 _METHODS = ("forward", "_apply_gate")
@@ -36,7 +36,7 @@ _unwatched: set[type] = set()
 _captures: dict[object, Captures] = {}
 _applied: frozenset[str] | None = frozenset()
 """None in the middle of a change."""
-_registration_hooks: dict[Any, Any] = torch_modules._global_module_registration_hooks
+_registration_hooks: dict[Any, Any] = module_registration_hooks
 _watched_layers: dict[int, Layer] = {}
 """The unhooked layers that watch for a large input, by their modules' ids."""
 _on_rehooking: list[Callable[[], object]] = []

@@ -11,19 +11,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.amp import autocast_mode
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.fusion import vetting
 from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.terms import name_of, value_of
 from flag_gems.fusion.transformers import cache
+from flag_gems.runtime.torch_adapter import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    enter_autocast,
+    exit_autocast,
+    schemas_of,
+    set_grad_enabled,
+    tree_leaves,
+    version_of,
+)
 
 _IN_PLACE_OPERATORS = frozenset(
     f"i{name}"
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
 )
-_SWITCHES = (torch._C._set_grad_enabled, autocast_mode._enter_autocast, autocast_mode._exit_autocast)
+_SWITCHES = (set_grad_enabled, enter_autocast, exit_autocast)
 _HARMLESS = ("getitem", "setitem", "_assert", "_check", "_log_api_usage_once", "sym_constrain_range")
 _KEEPS_STATISTICS = ("batch_norm", "instance_norm", "fused_moving_avg_obs_fake_quant")
 """These write their running statistics, though neither their names nor their schemas say so."""
@@ -45,7 +54,7 @@ def written_by(node: fx.Node) -> set[int | None]:
     name = name_of(node)
     if "out" in node.kwargs:
         written = node.kwargs["out"]
-    elif name.startswith("torch._ops.") and any(x.is_mutable for x in _schemas(node.target)):
+    elif name.startswith("torch._ops.") and any(x.is_mutable for x in schemas_of(node.target)):
         written = node.args, node.kwargs
     elif (
         name == "setitem" or name in _IN_PLACE_OPERATORS or name.endswith("_") or _gives_its_input(node, name)
@@ -56,10 +65,6 @@ def written_by(node: fx.Node) -> set[int | None]:
     else:
         return set()
     return {storage_of(value_of(x)) for x in tree_leaves(written) if isinstance(x, fx.Node)} - {None}
-
-
-def _schemas(op: Any) -> list[Any]:
-    return [op._schema] if isinstance(op, torch._ops.OpOverload) else list(op._schemas.values())
 
 
 def _gives_its_input(node: fx.Node, name: str) -> bool:
@@ -76,7 +81,7 @@ def may_draw(node: fx.Node) -> bool:
         return False
     if opaque.opaque_of(node):
         return not opaque.is_linear(node)
-    if isinstance(op := getattr(torch.ops.aten, name_of(node), None), torch._ops.OpOverloadPacket):
+    if isinstance(op := getattr(torch.ops.aten, name_of(node), None), OpOverloadPacket):
         return any(torch.Tag.nondeterministic_seeded in getattr(op, x).tags for x in op.overloads())
     is_foreign = inspect.isfunction(node.target) or name_of(node).startswith("torch._ops.")
     return is_foreign and not name_of(node).startswith("flag_gems.")
@@ -115,7 +120,7 @@ def is_switch(node: fx.Node) -> bool:
 
 def obstacle(node: fx.Node) -> str | None:
     """Why a graph with this node would not do just what the layer's own code does."""
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return "it has an autograd function, a checkpoint or a kernel of its own"
     is_call = node.op.startswith("call") and value_of(node) is None and not is_switch(node)
     if is_call and not any(part in f"{name_of(node)} {node.target}" for part in _HARMLESS):
@@ -147,7 +152,7 @@ def why_not_opaque(graph: fx.Graph) -> str | None:
 
 def _is_repeatable(node: fx.Node) -> bool:
     """Tracing does not look into a custom op, or a function that is allowed in graphs."""
-    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(node.target, OpOverload | OpOverloadPacket):
         return str(node.target).partition(".")[0] in _KNOWN_OPS
     return "." not in name_of(node) or vetting.is_within(name_of(node), _KNOWN_FUNCTIONS)
 
@@ -177,7 +182,7 @@ def traits_of(graph: fx.Graph) -> Traits:
 
 
 def _was_written(traced: Any) -> bool:
-    return isinstance(traced, Tensor) and not traced.is_inference() and traced._version > 0
+    return isinstance(traced, Tensor) and not traced.is_inference() and version_of(traced) > 0
 
 
 def tensor_methods(graph: fx.Graph) -> set[str]:
@@ -216,18 +221,18 @@ _entered = _Entered()
 
 
 def _enter_autocast(*options: Any) -> None:
-    _entered.autocasts.append(autocast_mode._enter_autocast(*options))
+    _entered.autocasts.append(enter_autocast(*options))
 
 
 def _exit_autocast(_: None = None) -> None:
-    autocast_mode._exit_autocast(_entered.autocasts.pop())
+    exit_autocast(_entered.autocasts.pop())
 
 
 def runnable(graph: fx.Graph) -> Callable[..., Any]:
     """A graph has no `with`, so this leaves the modes that it entered when a call raises."""
     switches = [node for node in graph.nodes if is_switch(node)]
     for node in switches:
-        own = {autocast_mode._enter_autocast: _enter_autocast, autocast_mode._exit_autocast: _exit_autocast}
+        own = {enter_autocast: _enter_autocast, exit_autocast: _exit_autocast}
         node.target = own.get(node.target, node.target)
     source = graph.python_code("self")
     # Not a GraphModule, which would print its source for the exception that ends a recomputation.
@@ -243,7 +248,7 @@ def runnable(graph: fx.Graph) -> Callable[..., Any]:
         except BaseException:
             while len(_entered.autocasts) > depth:
                 _exit_autocast()
-            torch._C._set_grad_enabled(grad)
+            set_grad_enabled(grad)
             raise
 
     return unwinding

@@ -11,12 +11,13 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flag_gems.backends import active_backend
 from flag_gems.fusion import account, bypass, choices, discovery, layers, structure
 from flag_gems.fusion.transformers import loss_fusion
 from flag_gems.runtime import stats
+from flag_gems.runtime.calls import turn_off
+from flag_gems.runtime.torch_adapter import FUSION, FakeTensorMode, why_unavailable
 
 
 class Patched:
@@ -39,6 +40,8 @@ class Patched:
         return f"Patched(changed={self.changed}, left={self.left})"
 
     def _verdicts(self) -> tuple[dict[str, str], dict[str, str]]:
+        if cause := why_unavailable(FUSION):
+            return {}, {"": cause}
         has_run = any(account.outcome_of(x) is not None for x in self._model.modules())
         return _verdicts_of(self._model) if has_run else self._dry_run_verdicts
 
@@ -53,6 +56,9 @@ def patch(model: nn.Module, *, fused_loss: bool | None = None) -> Patched:
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     choices.check_fused_loss(fused_loss)
+    if cause := why_unavailable(FUSION):
+        turn_off(FUSION, cause)
+        return Patched(model)
     for layer in model.modules():
         vars(layer)[choices.MARK] = fused_loss
     discovery.prepare(model, pinned=True)

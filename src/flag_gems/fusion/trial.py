@@ -18,8 +18,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from flag_gems.fusion.opaque import nodes
 from flag_gems.fusion.opaque.tape import Tape
@@ -27,7 +25,7 @@ from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.fusion.vetting import is_within
 from flag_gems.runtime import calls, stats
-from flag_gems.runtime.engine import uses_tf32
+from flag_gems.runtime.torch_adapter import disable_dispatch_modes, tree_leaves, uses_tf32
 
 if TYPE_CHECKING:
     from flag_gems.fusion.captures import Fused
@@ -149,7 +147,7 @@ def compare_on_tape(
 
 def _reads_the_same(fused: "Fused", arguments: Any, inputs: Sequence[Any], call: Sequence[Any]) -> bool:
     """A graph reads the layer's state before it calls a child, and the layer's own code may read it after."""
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         if not fused.captured.accepts(arguments):
             return False
         pairs = zip(inputs, fused.captured.inputs_for(*call), strict=True)
@@ -163,7 +161,7 @@ def _apart(keeps_activations: bool) -> Iterator[None]:
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with _disable_current_modes(), stats.uncounted(), saved_tensors_hooks(pack, lambda x: x):
+        with disable_dispatch_modes(), stats.uncounted(), saved_tensors_hooks(pack, lambda x: x):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
@@ -235,7 +233,7 @@ class Generators:
     def states(self) -> list[bytes]:
         if not self._devices:
             return []
-        with _disable_current_modes(), calls.suspended():
+        with disable_dispatch_modes(), calls.suspended():
             return [self._ask(x, "get_rng_state").numpy().tobytes() for x in self._devices]
 
     def rewind(self, states: list[bytes]) -> None:

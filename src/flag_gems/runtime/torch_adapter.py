@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 # PyTorch documents these as the way to extend it, so they have no stand-ins.
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -37,6 +38,10 @@ needed_by: dict[str, str] = {}
 """From each private name to its feature."""
 unavailable: dict[str, str] = {}
 """From each feature that lacks a name to the cause."""
+
+
+def why_unavailable(feature: str) -> str | None:
+    return unavailable.get(KERNELS) or unavailable.get(feature)
 
 
 def _optional(path: str, default: Any = None) -> Any:
@@ -184,6 +189,49 @@ FakeTensorMode = _needed("torch._subclasses.fake_tensor:FakeTensorMode", FUSION)
 disable_dispatch_modes = _needed(
     "torch.utils._python_dispatch:_disable_current_modes", KERNELS, contextlib.nullcontext
 )
+
+function_modes = _needed("torch.overrides:_get_current_function_mode_stack", FUSION, list)
+function_mode_count = _needed("torch._C:_len_torch_function_stack", FUSION, _false)
+
+# Modules, tensor subclasses, and what a captured graph may call.
+
+module_call = _needed("torch.nn:Module._wrapped_call_impl", FUSION)
+module_registration_hooks = _needed("torch.nn.modules.module:_global_module_registration_hooks", FUSION, {})
+make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass", FUSION)
+return_and_correct_aliasing = _needed("torch.utils._python_dispatch:return_and_correct_aliasing", FUSION)
+disabled_torch_function = _needed("torch._C:_disabled_torch_function_impl", FUSION)
+disable_subclass_torch_function = _needed("torch._C:DisableTorchFunctionSubclass", FUSION)
+HigherOrderOperator = _needed("torch._ops:HigherOrderOperator", FUSION, _NoInstances)
+set_grad_enabled = _needed("torch._C:_set_grad_enabled", FUSION)
+enter_autocast = _needed("torch.amp.autocast_mode:_enter_autocast", FUSION)
+exit_autocast = _needed("torch.amp.autocast_mode:_exit_autocast", FUSION)
+native_gelu = _needed("torch._C:_nn.gelu", FUSION)
+
+
+def schemas_of(op: Any) -> list[Any]:
+    """Of an overload, or of all those in a packet."""
+    return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def checkpoint_hook() -> Any:
+    """The class of the scope around a non-reentrant checkpoint's forward pass."""
+    return checkpoint._checkpoint_hook
+
+
+def set_checkpoint_hook(hook: type) -> None:
+    checkpoint._checkpoint_hook = hook  # type: ignore[misc, assignment]
+
+
+# For code that runs only once Dynamo is imported.
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+def mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
 
 # Dynamo's frame evaluation, which can be reached without the seconds that importing Dynamo takes.
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from flag_gems.fusion import bypass, structure
 from flag_gems.ops.linear.bitsandbytes import Frozen, format_of
+from flag_gems.runtime.torch_adapter import FakeTensor
 
 Path = tuple[str, ...]
 """From the layer to a module in it."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from flag_gems.fusion.opaque import results
 from flag_gems.fusion.opaque.children import Child, Path, module_at
 from flag_gems.fusion.opaque.tape import Tape, differentiates, tensors_among
 from flag_gems.fusion.transformers import cache
 from flag_gems.ops.linear.bitsandbytes import Frozen
+from flag_gems.runtime.torch_adapter import FakeTensor
 
 Learned = Mapping[Child, Sequence[results.Expected]]
 """Of each call of each child."""

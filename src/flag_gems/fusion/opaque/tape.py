@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from flag_gems.fusion import bypass
 from flag_gems.fusion.opaque.children import Child, module_at
+from flag_gems.runtime.torch_adapter import version_of
 
 Call = Callable[[nn.Module, Any, Any], Any]
 """Calls a module with `args` and `kwargs`."""
@@ -100,7 +101,7 @@ def differentiates(child: Child, inputs: Sequence[Tensor]) -> bool:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [x._version for x in tensors if type(x) is Tensor and not x.is_inference()]
+    return [version_of(x) for x in tensors if type(x) is Tensor and not x.is_inference()]
 
 
 class _Thread(threading.local):

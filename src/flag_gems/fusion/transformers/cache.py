@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from flag_gems.fusion.transformers import adapter
+from flag_gems.runtime.torch_adapter import graph_break, mark_dynamic
 
 _HOME = "transformers.cache_utils"
 _APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -150,7 +151,7 @@ def is_static_blank(traced: Any) -> bool:
 def static_blank(kind: type, slots: Tensor) -> Any:
     """`slots` is as long as the cache, which one graph should not be tied to."""
     static = object.__new__(type(blank(kind)))
-    torch._dynamo.maybe_mark_dynamic(slots, 0)
+    mark_dynamic(slots, 0)
     static.slots = slots
     return static
 
@@ -171,12 +172,12 @@ def blank(kind: type) -> Any:
 
         def get_seq_length(self, layer_idx: int = 0) -> int:
             if self.slots is not None:
-                torch._dynamo.graph_break()
+                graph_break()
             _asked_length(torch.empty(0, device="meta"), layer_idx)
             return 0
 
         def __getattr__(self, name: str) -> Any:
-            torch._dynamo.graph_break()
+            graph_break()
             raise AttributeError(name)
 
     return object.__new__(Blank)

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
 from flag_gems.fusion import account, bypass, choices, swaps
 from flag_gems.fusion.transformers import adapter
 from flag_gems.ops.moe.biased_ops import biased_experts_op, with_output_bias
 from flag_gems.ops.moe.expert_ops import fused_experts_op, trained_experts_op
 from flag_gems.runtime import calls
+from flag_gems.runtime.torch_adapter import is_fake, native_gelu
 from flag_gems.runtime.tracing import needs_grad, will_be_recomputed
 
 OP = "fused_experts"
 DESCRIPTION = "experts"
 TENSORS = 7
 """How many of `stock_experts`' arguments are tensors or None."""
-_GELU = torch._C._nn.gelu
+_GELU = native_gelu
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: F.silu(x),  # Looked up at each call, as the modules do.
     "gelu": _GELU,

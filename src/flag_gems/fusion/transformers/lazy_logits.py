@@ -14,6 +14,7 @@ from flag_gems.ops.loss import cross_entropy_ops, linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.reductions import MEAN
 from flag_gems.runtime.calls import leave_to_pytorch
+from flag_gems.runtime.torch_adapter import disable_autocast
 from flag_gems.runtime.tracing import obstacle
 
 # Logits that nobody has computed, on the path from the hidden states to a fused loss.
@@ -118,7 +119,7 @@ class Project(torch.autograd.Function):
             return None, of_rows if of_rows is None else of_rows.view(hidden.shape), *others
         rows, inputs = (x.reshape(-1, x.shape[-1]) for x in (grad, hidden))
         width = weight.shape[1]
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             return (
                 None,
                 (rows @ as_one_layer((hidden, weight, None, up))[1]).view(hidden.shape)
@@ -196,7 +197,7 @@ class Loss(torch.autograd.Function):
         operands, sums, call, source = saved[:4], saved[4:], ctx.call, ctx.source()
 
         def of_logits(operands: Operands) -> Tensor:
-            with torch._C._DisableAutocast():
+            with disable_autocast():
                 logits = logits_of(operands, call.steps)
                 total_weight = sums[0] if call.reduction == MEAN else None
                 plain: Any = (*call.options[:2], 0.0, 0.0, 1.0)

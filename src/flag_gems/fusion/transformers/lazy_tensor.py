@@ -7,8 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
+
+from flag_gems.runtime.torch_adapter import (
+    disable_autocast,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    return_and_correct_aliasing,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 _DDP = torch.nn.parallel.DistributedDataParallel.__module__
@@ -23,7 +29,7 @@ class _Memory:
 
     def read(self) -> Tensor:
         if self.compute is not None:
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            with torch.inference_mode(False), torch.no_grad(), disable_autocast():
                 self._value = self.compute()
             self.compute = None
         return self._value
@@ -39,11 +45,11 @@ class LazyTensor(Tensor):
         cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Any:
         """`compute` must give a new tensor each time."""
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self._memory = _Memory(compute)
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @property
     def is_read(self) -> bool:
@@ -88,7 +94,7 @@ class LazyTensor(Tensor):
     def data(self, value: Tensor) -> None:
         value = value.plain() if isinstance(value, LazyTensor) else value.detach()
         layout: Any = {"dtype": value.dtype, "device": value.device, "storage_offset": value.storage_offset()}
-        wrapper = Tensor._make_wrapper_subclass(LazyTensor, value.shape, value.stride(), **layout)
+        wrapper = make_wrapper_subclass(LazyTensor, value.shape, value.stride(), **layout)
         Tensor.data.__set__(self, wrapper)  # type: ignore[attr-defined]
         self._memory = _Memory(lambda: value)
         self._memory.read()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from flag_gems.fusion.transformers.lazy_logits import (
     Apply,
@@ -24,6 +23,7 @@ from flag_gems.fusion.transformers.lazy_logits import (
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.linear_ops import chunked_loss, sweep
 from flag_gems.ops.loss.reductions import REDUCTIONS
+from flag_gems.runtime.torch_adapter import tree_map_only
 from flag_gems.runtime.tracing import is_autocasting
 
 # Lets a model's own `forward` run, while its output layer's result waits to see what is done with it.

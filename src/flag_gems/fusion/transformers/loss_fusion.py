@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import comm
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from flag_gems.backends import active_backend
@@ -23,6 +22,7 @@ from flag_gems.fusion.transformers.logits import Logits, Postponed, Projection
 from flag_gems.fusion.transformers.logits_flow import flow_of
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.runtime import calls, policy
+from flag_gems.runtime.torch_adapter import tree_map_only
 from flag_gems.runtime.tracing import autocast, constant_when_traced, obstacle
 
 DESCRIPTION = "output layer with cross-entropy"

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from flag_gems.fusion import bypass, choices
@@ -17,7 +16,13 @@ from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.ops.attention.programmable_ops import programmable_op
 from flag_gems.runtime import calls
-from flag_gems.runtime.torch_adapter import frame_hook
+from flag_gems.runtime.torch_adapter import (
+    disable_subclass_torch_function,
+    dispatch_mode_count,
+    frame_hook,
+    tree_map_only,
+    version_of,
+)
 from flag_gems.runtime.tracing import is_traced, obstacle
 
 
@@ -55,7 +60,7 @@ class LazyMask(LazyTensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is F.scaled_dot_product_attention:  # It would choose another kernel for a subclass.
             args, kwargs = tree_map_only(LazyMask, LazyMask.plain, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_subclass_torch_function():
             return function(*args, **(kwargs or {}))
 
 
@@ -75,7 +80,7 @@ def rule_of(mask: object) -> MaskRule | None:
     if not isinstance(mask, Tensor):
         return None
     mask_rule, version = _known_rules.get(mask, (None, None))
-    return mask_rule if mask_rule and version == mask._version else None
+    return mask_rule if mask_rule and version == version_of(mask) else None
 
 
 def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +116,7 @@ def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         if is_lazy:
             mask = _lazy(mask_rule, shape, mask.dtype, mask.device)
     if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
-        _known_rules[mask] = mask_rule, mask._version
+        _known_rules[mask] = mask_rule, version_of(mask)
         has_built_a_rule |= mask_rule.left is not None or queries > _FEW_QUERIES
     return mask
 
@@ -125,7 +130,7 @@ def lazy_mask(
 ) -> LazyMask:
     with torch.inference_mode(False):
         mask = _lazy(mask_rule, shape, dtype, device)
-    _known_rules[mask] = mask_rule, mask._version
+    _known_rules[mask] = mask_rule, version_of(mask)
     return mask
 
 
@@ -148,7 +153,7 @@ def _is_asked_by_a_patched_model() -> bool:
 
 def _only_known_code_runs() -> bool:
     """Whether the mask is for the layers of the model that asks, with no script's code among them."""
-    if torch._C._len_torch_dispatch_stack() or obstacle(()):
+    if dispatch_mode_count() or obstacle(()):
         return False
     if bypass.why_not_anywhere() or bypass.why_not((adapter.SDPA,)):
         return False
