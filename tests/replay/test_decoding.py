@@ -120,6 +120,21 @@ def test_a_change_in_the_middle_of_a_generation_takes_effect(change):
     assert assert_as_stock(script, tiny().eval())["replayed"]
 
 
+def test_a_generation_inside_another_of_the_same_model():
+    def script(model):
+        inner = []
+
+        def generating(ids, scores):
+            inner.extend(generated(model, 3, 5) if ids.shape[1] in (6, 12) else ())
+            return scores
+
+        yield from generated(model, logits_processor=[generating])
+        yield from inner
+
+    counts = assert_as_stock(script, tiny(layers=1).eval())
+    assert counts["replayed"] and counts["another generation of this model is under way"] == 2
+
+
 REFUSED = {
     "it is given a cache": lambda: {"past_key_values": transformers.DynamicCache()},
     "it returns attentions or hidden states": lambda: {"output_hidden_states": True},

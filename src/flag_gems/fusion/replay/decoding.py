@@ -95,19 +95,21 @@ class _Generation:
         self._model, self._decoder, self._request = model, decoder, request
         self._replaying: _Recording | None = None
         """While it is set, it has the keys and values that transformers' cache lacks."""
-        self._dynamic: Any = None
+        self._dynamic = request.cache
         self._length = self._steps = 0
         self._refusal: str | None = None
         self._modules = list(model.modules()) if request.runs_scripts_code else []
         self._bindings: list[Any] = []
 
     def __call__(self, **inputs: Any) -> Any:
+        if cache.find((), inputs) is not self._dynamic:  # A generation inside a logits processor, say.
+            return self._model(**inputs)
         self._steps += 1
         with state.lock:
             if (recording := self._replaying) and self._may_go_on(recording):
                 return self._replay(recording, inputs)
             self.leave_graph()
-        self._dynamic, ids = cache.find((), inputs), inputs.get("input_ids")
+        ids = inputs.get("input_ids")
         self._refusal = self._refusal or generation.why_not_static(inputs, self._dynamic)
         if reason := self._refusal or self._decoder.failure or state.why_not_now():
             state.outcomes[_kind(self._model), reason] += 1

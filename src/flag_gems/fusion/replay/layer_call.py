@@ -80,9 +80,11 @@ class LayerCall:
     def why_not(self) -> str | None:
         if not are_ordinary((*self.tensors, *self.residents)):
             return "one of its tensors is of a subclass"
-        if any(self.layout.have_gradients) and not self._is_grad_enabled:
-            return "it turns gradients on for itself"
-        return None
+        if not any(self.layout.have_gradients):
+            return None
+        if any(map(Tensor.is_inference, self.residents)):
+            return "one of its buffers was made in inference mode, so a change to it would not show"
+        return None if self._is_grad_enabled else "it turns gradients on for itself"
 
     def addresses(self) -> tuple[int, ...]:
         return tuple(map(Tensor.data_ptr, self.residents))

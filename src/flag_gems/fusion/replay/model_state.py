@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from flag_gems.fusion import bypass, swaps
 from flag_gems.fusion.replay import state
@@ -75,5 +76,6 @@ def fingerprint(model: nn.Module) -> list[Any]:
 
 
 def bindings(modules: list[nn.Module]) -> list[Any]:
-    """Cheap enough for each token: it shows an attribute that was set, and a hook that was added."""
-    return [torch.utils.hooks.RemovableHandle.next_id, *(tuple(map(id, vars(x).values())) for x in modules)]
+    """Cheap enough for each token: it shows an attribute that was set, a weight moved, and a hook added."""
+    addresses = [x.data_ptr() for module in modules for x in module._parameters.values() if x is not None]
+    return [RemovableHandle.next_id, addresses, *(tuple(map(id, vars(x).values())) for x in modules)]

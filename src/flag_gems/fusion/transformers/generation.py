@@ -43,7 +43,7 @@ class Request:
 
     def __init__(self, loop: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> None:
         given = inspect.signature(loop).bind(model, *args, **kwargs).arguments
-        self._model, self._config, self._cache = model, given["generation_config"], cache.find((), kwargs)
+        self._model, self._config, self.cache = model, given["generation_config"], cache.find((), kwargs)
         prompt = given["input_ids"].shape[1]
         self.most_steps: int = self._config.max_length - prompt
         helpers = [*given["logits_processor"], *given["stopping_criteria"], given.get("streamer")]
@@ -59,8 +59,10 @@ class Request:
     def why_not(self) -> str | None:
         """Why its steps cannot be replayed, as far as is known before the first."""
         model = self._model
-        if adapter.is_given_by_the_script(self._cache):
+        if adapter.is_given_by_the_script(self.cache):
             return "it is given a cache"
+        if self.cache is None:
+            return "it uses no cache"
         if model.config.is_encoder_decoder or not adapter.takes_a_static_cache(model):
             return "its model does not take a static cache"
         if adapter.attention_of(model) not in _ATTENTION:
