@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -260,16 +260,25 @@ _is_blind = KERNELS in unavailable
 missing_for_replay: list[str] = []
 
 
-def _for_replay(name: str) -> Any:
-    if (found := _optional(f"torch._C:{name}")) is None:
-        missing_for_replay.append(f"torch._C.{name}")
+def _for_replay(name: str, module: str = "torch._C") -> Any:
+    if (found := _optional(f"{module}:{name}")) is None:
+        missing_for_replay.append(f"{module}.{name}")
     return found
 
 
 storage_at = _for_replay("_construct_storage_from_data_pointer")
 backward_keeps_graph = _for_replay("_autograd._get_current_graph_task_keep_graph")
 top_saved_tensors_hooks = _for_replay("_autograd._top_saved_tensors_default_hooks")
+_excluding_keys = _for_replay("_ExcludeDispatchKeyGuard")
+_without_transforms = _for_replay("temporarily_clear_interpreter_stack", "torch._functorch.pyfunctorch")
 cuda_watch_out_of_memory = _for_replay("_cuda_attach_out_of_memory_observer")
 cuda_stop_allocating_to_pool = _for_replay("_cuda_endAllocateToPool")
 cuda_raw_stream = _for_replay("_cuda_getCurrentRawStream")
 version_of: Callable[[Any], int] = operator.attrgetter("_version")
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Of either kind. Both forbid random draws."""
+    with _excluding_keys(DispatchKeySet(parse_dispatch_key("VmapMode"))), _without_transforms():
+        yield

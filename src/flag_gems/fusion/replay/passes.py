@@ -197,7 +197,7 @@ class Pass:
         def link(place: int, x: Tensor) -> Tensor:
             return _WithHistory.apply(histories[place], [x])
 
-        with self._generators.rewound_to(self._draws_from):
+        with torch_adapter.outside_vmap(), self._generators.rewound_to(self._draws_from):
             results, leaves = self._call.run(inputs, is_padded, link if is_differentiated else None)
         used = [pair for pair in zip(results, upstream, strict=True) if pair[1] is not None]
         if not used:
