@@ -374,7 +374,11 @@ def stale_inputs(monkeypatch):
 
 
 def aliased_results(monkeypatch):
-    monkeypatch.setattr(buckets.Padding, "copies", lambda self, xs, dims: [x.detach() for x in xs])
+    def views(self, buffers, dims):
+        pairs = zip(buffers, dims, strict=True)
+        return [x.detach() if dim is None else x.narrow(dim, 0, self.length).detach() for x, dim in pairs]
+
+    monkeypatch.setattr(buckets.Padding, "copies", views)
     return training(6)
 
 

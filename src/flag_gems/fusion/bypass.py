@@ -26,7 +26,7 @@ _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 CALL_SLOT, OURS = "_compiled_call_impl", "_is_flag_gems"
 """What `nn.Module.__call__` runs unless it is None, and the mark of a function that we put there."""
 _CALL = ("__call__", "_call_impl")
-_LIBRARIES = frozenset(["torch", "transformers", *sys.stdlib_module_names])
+_LIBRARIES = frozenset(["torch", "transformers", "kernels", *sys.stdlib_module_names])
 
 
 def why_not(functions: Sequence[Definition] = (), modules: Sequence[nn.Module] = ()) -> str | None:
@@ -200,6 +200,8 @@ def _is_stock(owner: Any, name: str) -> bool:
         return value is None or is_of_a_library(value)
     if owner is nn.Module and name == "forward":
         return True  # It only raises.
+    if isinstance(value, nn.Module):  # The package `kernels` makes some of transformers' functions modules.
+        return _package(getattr(type(value).forward, "__globals__", {}).get("__name__", "")) == "kernels"
     if not is_of_a_library(value) or getattr(value, "__name__", None) != name:
         return False
     if isinstance(owner, type) and inspect.isfunction(value):
