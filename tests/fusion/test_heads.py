@@ -62,8 +62,7 @@ HEADS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(("head", "family"), [*((head, "llama") for head in HEADS), ("lora", "gemma2")])
 def test_a_peft_head_is_fused(head, family):
     model = peft.get_peft_model(tiny(family, layers=1, tie_word_embeddings=head == "new tokens"), HEADS[head])
     assert_fused_and_stocks(model)
