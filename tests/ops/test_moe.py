@@ -212,13 +212,14 @@ def biased_token_by_token(x, w1, w2, weights, ids, bias, activation, interleaved
     ("dtype", "has_bias", "gate", "form"),
     [
         (torch.float32, True, ("silu", True, 1.702, 0.75), None),
+        (torch.float32, True, ("silu", True, 1.702, 0.75), "ascend910b" if INTERPRETED else None),
         (torch.float32, False, ("silu", False, 1.702, 0.75), None),
         (torch.float16, True, ("gelu", False, 1.0, None), None),
         (torch.bfloat16, True, ("silu", True, 1.702, 30.0), "sm_90"),
     ],
 )
 def test_biased_experts_and_their_gradients_match_a_loop_over_tokens(dtype, has_bias, gate, form):
-    *learned, ids = layer(dtype, *((40, 2, 2, 64, 192) if form else (11, 3, 4, 24, 21)))
+    *learned, ids = layer(dtype, *((40, 2, 2, 64, 192) if form == "sm_90" else (11, 3, 4, 24, 21)))
     ids[0, 0], ids[1, 1] = -1, 99
     learned += [Tensors(dtype, 1)(*learned[1].shape[:2])] * has_bias
 

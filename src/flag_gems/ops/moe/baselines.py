@@ -149,7 +149,9 @@ def _grouped_with_bias(
     experts = torch.arange(len(w1), dtype=ids.dtype, device=x.device)
     ends = torch.searchsorted(ascending, experts, right=True, out_int32=True)
     both = torch._grouped_mm(x[order // ids.shape[1]], w1.mT, ends)
-    hidden = gate_reference(both if bias is None else both + bias[ascending], *gate)
+    if bias is not None:  # By a matmul, since the gradient of indexing sums in 16 bits.
+        both = torch.addmm(both, (ascending.unsqueeze(1) == experts).to(x.dtype), bias)
+    hidden = gate_reference(both, *gate)
     terms = torch._grouped_mm(hidden, w2.mT, ends) * weights.reshape(-1, 1)[order]
     return torch.empty_like(terms).index_copy_(0, order, terms).unflatten(0, ids.shape).sum(1).to(x.dtype)
 

@@ -21,7 +21,7 @@ from flag_gems.runtime.declaration import Gradient, Named, declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.torch_adapter import disable_autocast
-from flag_gems.templates.mapping import contiguous, zeros
+from flag_gems.templates.mapping import contiguous, contiguous_copy, zeros
 from flag_gems.templates.sizes import ceil_div, math_dtype
 
 _SUMMED_ROWS, _SUMMED_COLS = 32, 128
@@ -122,9 +122,13 @@ def _gate_arguments(
 ) -> dict[str, Any]:
     slots, inner = call.ids.numel, call.w2.shape[2]
     rows, cols = call.gate_tile(ctx)
+    # Ascend's compiler cannot split a tile that was gathered by rows.
+    layout = "halves" if not interleaved else "pairs" if ctx.target.has_threads else "strided"
+    if bias and not (bias.aligned and bias.contiguous):  # Every slot reads it, so those reads should be wide.
+        bias = contiguous_copy(ctx, bias)
     return {
         "programs": ceil_div(slots, rows),
-        "bias": bias and contiguous(ctx, bias),
+        "bias": bias,
         "places": order.places,
         "ids": contiguous(ctx, call.ids),
         "slots": slots,
@@ -134,7 +138,7 @@ def _gate_arguments(
         "ROWS": rows,
         "COLS": cols,
         "ACTIVATION": call.activation,
-        "INTERLEAVED": interleaved,
+        "LAYOUT": layout,
     }
 
 
