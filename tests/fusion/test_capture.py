@@ -319,8 +319,9 @@ def test_the_report_opens_with_the_model():
     assert {
         "RMSNorm 5 of 5",
         "RoPE 2 of 2",
-        "output layer with cross-entropy 0 of 1 its output layer is not a plain nn.Linear (1)",
-        "LlamaMLP 1 its act_fn has hooks",
+        "output layer with cross-entropy 0 of 1 its output layer is not nn.Linear, bare or with LoRA, "
+        "but holds a Sequential (1, such as LlamaForCausalLM)",
+        "LlamaMLP 1 its act_fn has hooks (such as model.layers.1.mlp)",
     } <= set(lines)
 
 
@@ -329,9 +330,9 @@ def test_a_fused_loss_that_cannot_be_honoured_says_so(strict):
     model = tiny(layers=1)
     model.lm_head = nn.Sequential(model.lm_head)
     said = (
-        pytest.raises(flag_gems.FallbackError, match="not a plain")
+        pytest.raises(flag_gems.FallbackError, match="holds a Sequential")
         if strict
-        else pytest.warns(match="not a plain")
+        else pytest.warns(match="holds a Sequential")
     )
     with flag_gems.use_gems(include=["cross_entropy"], fused_loss=True, strict=strict), said:
         step(model, tokens())
