@@ -78,3 +78,10 @@ def test_tune_is_reached_after_the_optimizers_step(tmp_path):
     done = flaggems_run(tmp_path, source, "--tune", "--budget", "5")
     assert done.returncode == 0
     assert "tunes nothing in the interpreter" in done.stderr
+
+
+@interpreter_only
+def test_replay_reaches_enable_and_cannot_be_checked(tmp_path):
+    assert "turns off replay: CUDA graphs need" in flaggems_run(tmp_path, "", "--replay").stderr
+    refused = flaggems_run(tmp_path, "", "--replay", "--check")
+    assert refused.returncode == 2 and "give one of them" in refused.stderr
