@@ -171,7 +171,8 @@ stage_scenarios() {
 }
 
 stage_training() {
-    run_benchmark step benchmark/test_training.py --capture=no
+    run_benchmark step benchmark/test_training.py --capture=no \
+        --job={small,decode,full,long,mixed,lora,checkpointed,packed,chat,experts}
 }
 
 stage_compile() {
