@@ -64,10 +64,8 @@ def _compile_layers(job: Job, model: Any, **options: Any) -> None:
 
 SIDES = {
     "stock": Side(STOCK),
-    "ours": Side(OURS, start=flag_gems.enable),
-    "replay": Side(
-        f"{OURS}, replay", start=functools.partial(flag_gems.enable, replay=True), starts_gradually=True
-    ),
+    "ours": Side(OURS, start=flag_gems.enable, starts_gradually=True),
+    "eager": Side(f"{OURS}, replay=False", start=functools.partial(flag_gems.enable, replay=False)),
     "triton": Side(
         f"{OURS}, policy=triton",
         # Our generators would draw other weights than the other sides have.

@@ -184,7 +184,7 @@ def test_the_loss_scaler_skips_the_steps_that_it_does_on_stock():
 
 def test_decoding_left_padded_prompts_past_a_window():
     model = decoder("mistral", sliding_window=size(256, 20), use_cache=True).eval()
-    prompt = batch(length=size(600, 30), layout="left")
+    prompt = batch(length=size(2000, 30), layout="left")
     following = torch.randint(3, VOCABULARY, (size(80, 2), BATCH, 1), device=DEVICE)
 
     @torch.inference_mode()

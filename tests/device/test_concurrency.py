@@ -37,6 +37,7 @@ from tests.device.scenario import (
 )
 from tests.fusion.handwritten import Block
 from tests.harness import DEVICE
+from tests.replay.conftest import recorder  # noqa: F401
 
 
 @never_tiny
@@ -166,12 +167,12 @@ def test_a_warm_kernel_is_a_new_threads_first_cuda_call(op):
 
 
 @never_tiny
-def test_a_step_waits_for_the_device_only_to_count_its_labels():
+def test_a_step_waits_for_the_device_only_to_count_its_labels(recorder):  # noqa: F811
     model, inputs = decoder(layers=1), batch()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
     def waits():
-        train(model, optimizer, [inputs] * 3)
+        train(model, optimizer, [inputs] * 12)  # A graph's first call and first replay are compared.
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")

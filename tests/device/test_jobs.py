@@ -55,7 +55,7 @@ def assert_trains_as_stock(job, *ops, slack=1):
             return job(), last
 
     stock_losses, stock_gradients = run()
-    flag_gems.enable(replay=True)
+    flag_gems.enable()
     losses, gradients = run()
     assert losses and losses == pytest.approx(stock_losses, rel=0.01 * slack, abs=5e-4 * slack)
     floor = 1e-3 * max(x.norm() for x in stock_gradients)  # A key's bias has only noise.

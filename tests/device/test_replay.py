@@ -26,7 +26,7 @@ from tests.device.scenario import (
 from tests.device.test_jobs import one_rank  # noqa: F401
 from tests.harness import DEVICE
 from tests.replay.conftest import recorder  # noqa: F401
-from tests.replay.scripts import outcomes
+from tests.replay.scripts import outcomes, replaying
 
 pytestmark = never_tiny
 BF16 = torch.bfloat16
@@ -39,7 +39,7 @@ def assert_steps_as_eager(model, batches, cast=None, least=None, limit=0.02):
 
     with flag_gems.use_gems(replay=False):
         wanted, next_draw = steps()
-    with flag_gems.use_gems(replay=True):
+    with flag_gems.use_gems():
         got, our_next_draw = steps()
     assert torch.equal(our_next_draw, next_draw) and not flag_gems.runtime.stats.turned_off
     for ours, eager in zip(got, wanted, strict=True):
@@ -149,7 +149,7 @@ def test_the_pool_takes_about_what_eager_steps_do_and_is_given_back(record_prope
 
 def test_running_out_of_memory_frees_the_pool_and_training_goes_on():
     model, inputs = decoder(), batch(0, 2, 512)
-    with flag_gems.use_gems(replay=True):
+    with replaying((*FUSED, "attention")):  # Ours repeats its bits, and PyTorch's does not.
         for _ in range(5):
             wanted = step(model, inputs)
         assert state.has_pools()
@@ -163,7 +163,7 @@ def test_running_out_of_memory_frees_the_pool_and_training_goes_on():
 def test_the_scripts_own_graph_is_left_alone():
     model, inputs = decoder().eval(), batch(0, 2, 512)
     del inputs["labels"]
-    with flag_gems.use_gems(replay=True), torch.no_grad():
+    with replaying(), torch.no_grad():
         for _ in range(4):
             wanted = model(**inputs).logits
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

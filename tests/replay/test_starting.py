@@ -1,7 +1,5 @@
 """When replay starts, and how it is asked for."""
 
-import io
-
 import pytest
 import torch
 
@@ -9,8 +7,6 @@ import flag_gems
 from flag_gems.fusion.replay import pace, small_layers, state
 from flag_gems.fusion.replay.recorder import CudaRecorder
 from tests.harness import interpreter_only
-from tests.models import tiny
-from tests.replay.scripts import OPS, training
 
 
 @pytest.mark.parametrize("are_replayed", [True, False])
@@ -46,14 +42,3 @@ def test_asking_for_it_with_no_cuda_device_warns_and_runs_eagerly(monkeypatch):
 def test_a_value_that_is_no_flag_is_refused():
     with pytest.raises(ValueError, match="replay is 'yes'; it must be None, True or False"):
         flag_gems.enable(replay="yes")
-
-
-@pytest.mark.parametrize(("device_seconds", "is_suggested"), [(1.0, True), (3.0, False)])
-def test_the_report_suggests_it_where_the_host_bounds_a_step(
-    recorder, monkeypatch, device_seconds, is_suggested
-):
-    monkeypatch.setattr(recorder, "device_seconds", device_seconds)
-    flag_gems.only_enable(include=OPS)
-    list(training(2)(tiny()))
-    flag_gems.report(text := io.StringIO())
-    assert ("enable(replay=True)" in text.getvalue()) == is_suggested

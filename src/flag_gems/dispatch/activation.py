@@ -17,6 +17,7 @@ from flag_gems.dispatch.patch_set import PatchSet
 from flag_gems.dispatch.recording import Recording
 from flag_gems.dispatch.selection import Route, Selection, all_routes, is_default, select
 from flag_gems.fusion import choices
+from flag_gems.fusion.replay import state as replay_state
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import torch_adapter
 from flag_gems.runtime.calls import Settings, turn_off
@@ -192,7 +193,7 @@ def request(
         Recording(path) if record else None,
         cpp=cpp,
         fused_loss=fused_loss,
-        replay=bool(replay),
+        replay=chosen.auto and not replay_state.why_unsupported() if replay is None else replay,
     )
 
 

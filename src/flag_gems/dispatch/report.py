@@ -8,8 +8,7 @@ from rich.table import Column, Table
 from flag_gems.backends import Target, active_backend, device_module, device_target
 from flag_gems.dispatch import unregistering
 from flag_gems.dispatch.cpp import extension, layer
-from flag_gems.fusion import account, payoff
-from flag_gems.fusion.replay import advice
+from flag_gems.fusion import account
 from flag_gems.fusion.replay import state as replay
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
@@ -39,8 +38,6 @@ def report(file: IO[str] | None = None) -> None:
     )
     for part in _model_tables():
         console.print(part)
-    if _would_gain_from_replay():
-        console.print("The host bounds this script, so enable(replay=True) may speed it up.", soft_wrap=True)
     for feature, cause in turned_off.items():
         console.print(f"Turned off: {feature}, because {cause}.", soft_wrap=True)
     console.print(f"Dispatch: {extension.layer_name(layer.is_active())}", soft_wrap=True)
@@ -56,13 +53,6 @@ def report(file: IO[str] | None = None) -> None:
     if not backend.interpreted:
         target = device_target(backend, device_module(backend).current_device())
         console.print(_tuning_note(target), soft_wrap=True)
-
-
-def _would_gain_from_replay() -> bool:
-    if replay.is_on or replay.outcomes or replay.why_unsupported():
-        return False
-    reasons = {reason for _, reason in account.summary().uncaptured}
-    return payoff.DECODING in reasons or advice.is_host_bound()
 
 
 def _model_tables() -> list[Table]:

@@ -15,7 +15,6 @@ from flag_gems.fusion.captures import Captures, Fused, Unseen
 from flag_gems.fusion.opaque.children import Child
 from flag_gems.fusion.opaque.nodes import Unexpected
 from flag_gems.fusion.opaque.tape import Tape
-from flag_gems.fusion.replay import advice
 from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
@@ -117,8 +116,6 @@ class Layer:
                         return self._run(_run_whole, call)
                 if not (found.is_tried or x is None or isinstance(x, FakeTensor)):
                     return self._first_call(found, x.device, call)
-                if advice.calls_left > 0 and x is not None:
-                    return advice.timed(self._kind, x, functools.partial(self._run, found, call))
                 return self._run(found, call)
             elif not self._has_fused:
                 self._on_idle(module)

@@ -10,8 +10,6 @@ from flag_gems.fusion.replay import state as replay
 from flag_gems.runtime import policy
 from flag_gems.runtime.tracing import will_be_recomputed
 
-DECODING = "decoding would not repay capturing"
-
 
 def input_of(args: Any, kwargs: Any) -> Tensor | None:
     """The first tensor, of floats if there is one."""
@@ -31,7 +29,7 @@ def why_not(x: Tensor, least_elements: int) -> str | None:
     if x.is_nested or not choices.current_policy().auto:
         return None
     if x.ndim > 2 and x.shape[1] == 1 and is_inference():
-        return DECODING
+        return "decoding would not repay capturing"
     if choices.current_policy().weighs_speed and x.is_floating_point() and x.numel() < least_elements:
         return None if replay.takes_small_layers() else "too small to repay capturing"
     return None

@@ -37,7 +37,7 @@ def enable(
     Under `policy="auto"`, calls that PyTorch may run faster stay with it; "triton" takes all that it can.
     `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
     With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
-    `replay` runs layers and `generate()` from CUDA graphs where the host bounds them.
+    `replay` runs layers and `generate()` from CUDA graphs where the host bounds them; "auto" does on NVIDIA.
     `tune` measures the script's calls after its optimizer's steps, for 60 seconds in all or as many as given.
     """
     patches = activation.request(unused, None, record, once, path, policy, strict, models, fused_loss, replay)
