@@ -9,6 +9,7 @@ import torch
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
 from flag_gems.runtime.specs import DescriptorSpec, DoubleBits, GeneratorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.triton_adapter.gluon import gluon_descriptor
 from flag_gems.runtime.unrolling import Source
 
 Action = Callable[[list[Any]], Any]
@@ -108,6 +109,8 @@ def pointer(tensor: TensorSpec, slot_address: int) -> Pointer:
 
 
 def descriptor(spec: DescriptorSpec, base: Any) -> Any:
+    if spec.swizzle is not None:
+        return gluon_descriptor(base, *spec.geometry, spec.swizzle)
     # Not at the top: forks with no TMA lack this module, and never get here.
     from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -183,6 +183,8 @@ class DescriptorSpec:
     row `end`: a load is at [RAGGED_ROWS, end, ..., RAGGED_ROWS - end + row, col]. The two dimensions in front
     bring that address back to the row, modulo 2^64.
     """
+    swizzle: int | None = None
+    """Bytes, for a Gluon kernel, which names its layouts in shared memory. Triton's compiler picks its own."""
 
     @property
     def geometry(self) -> tuple[list[int], list[int], list[int]]:

@@ -10,7 +10,7 @@ import triton.language as tl
 from flag_gems.ops.attention import kernels, row_kernels, tile_list_kernels, tiles
 from flag_gems.ops.attention.call import Call
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.specs import TensorSpec
+from flag_gems.runtime.specs import DescriptorSpec, TensorSpec
 from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two
 
 _LARGEST_QUICK_CAP = 128
@@ -39,17 +39,19 @@ class RowGroups:
             return row_kernels.Rows._make(
                 [x, None, *x.expand(x.shape).strides[:3], dim, block, tail, False, self.index]
             )
-        # A packed sequence must not read on into the next, whose values may not be finite.
-        whole = x.view(x.shape[1:], x.strides[1:]) if self.is_packed else x
         of_block, of_tail = (
-            self.ctx.descriptor(whole, (*[1] * (whole.ndim - 2), tma_height, width), self.is_packed)
-            if width
-            else None
+            describe_rows(self.ctx, x, tma_height, width, self.is_packed) if width else None
             for width in (block, tail)
         )
         return row_kernels.Rows(
             of_block, of_tail, None, None, None, dim, block, tail, self.is_packed, self.index
         )
+
+
+def describe_rows(ctx: Context, x: TensorSpec, height: int, width: int, is_packed: bool) -> DescriptorSpec:
+    # A packed sequence must not read on into the next, whose values may not be finite.
+    whole = x.view(x.shape[1:], x.strides[1:]) if is_packed else x
+    return ctx.descriptor(whole, (*[1] * (whole.ndim - 2), height, width), is_packed)
 
 
 def descales(call: Call) -> Any:
@@ -71,14 +73,33 @@ def pages(call: Call) -> Any:
     return kernels.Pages(table, table.expand(table.shape).strides[0], call.sequences.k_lengths, total, size)
 
 
+def packing(call: Call) -> Any:
+    packed = call.sequences
+    return kernels.Packing(packed.q_starts, packed.k_starts, packed.count) if packed else kernels.Packing()
+
+
+def visibility(call: Call) -> dict[str, Any]:
+    """The arguments that say which keys a query sees."""
+    mask = call.mask
+    ids: list[Any] = [
+        y for x in (call.q_segments, call.k_segments) if x for y in (x, x.expand(x.shape).strides[0])
+    ]
+    return {
+        "mask": kernels.Mask(mask, *mask.expand(mask.shape).strides)
+        if mask and mask.numel
+        else kernels.Mask(),
+        "segments": kernels.Segments(*ids),
+        "window": kernels.Window(call.offset or None, call.right or None, call.left, call.right is not None),
+        "queries": call.q.shape[2],
+        "keys": call.keys,
+    }
+
+
 def shared_by_all(
     ctx: Context, call: Call, seed: TensorSpec | None, variant: tiles.AttentionVariant, index: tl.dtype
 ) -> dict[str, Any]:
     """The arguments that all three kernels take."""
-    q, mask, hooks, packed = call.q, call.mask, call.hooks, call.sequences
-    ids: list[Any] = [
-        y for x in (call.q_segments, call.k_segments) if x for y in (x, x.expand(x.shape).strides[0])
-    ]
+    q, hooks = call.q, call.hooks
     slopes = call.slopes and call.slopes.expand((1, *call.slopes.shape)[-2:])
     return {
         "warps": variant.warps,
@@ -86,10 +107,7 @@ def shared_by_all(
         # Contracted, a large score less its own rounded value is not 0, and its exponential may overflow.
         "contracts": False,
         "sinks": call.sinks,
-        "mask": kernels.Mask(mask, *mask.expand(mask.shape).strides)
-        if mask and mask.numel
-        else kernels.Mask(),
-        "segments": kernels.Segments(*ids),
+        **visibility(call),
         "scoring": kernels.Scoring(
             scale=float(call.scale),
             softcap=call.softcap and float(call.softcap),
@@ -102,15 +120,10 @@ def shared_by_all(
             PROB_MOD=hooks.prob_mod is not None,
         ),
         "dropout": kernels.Dropout(seed if call.dropout_p else None, call.dropout_threshold, call.keep_scale),
-        "window": kernels.Window(call.offset or None, call.right or None, call.left, call.right is not None),
-        "packing": kernels.Packing(packed.q_starts, packed.k_starts, packed.count)
-        if packed
-        else kernels.Packing(),
+        "packing": packing(call),
         "batches": q.shape[0],
         "heads": q.shape[1],
         "group": call.group,
-        "queries": q.shape[2],
-        "keys": call.keys,
         "CHUNK": variant.chunk or None,
         # Three TF32 matmuls are as exact as one in fp32, and are what PyTorch's own fused kernel uses.
         "PRECISION": ctx.dot_precision(q.dtype, exact="tf32x3"),

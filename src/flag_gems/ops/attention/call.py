@@ -12,7 +12,7 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.source import bind_hooks
-from flag_gems.templates.sizes import FLOATS
+from flag_gems.templates.sizes import FLOATS, ceil_div
 
 # A user's hooks, under a name: a plan's key and a dispatcher op's schema can hold text but no function.
 
@@ -164,6 +164,10 @@ class Call(Options[TensorSpec]):
             return self.q.shape[2], self.keys
         return min(self.sequences.most_queries, self.q.shape[2]), min(self.sequences.most_keys, self.keys)
 
+    def tiles(self, rows: int, block: int) -> int:
+        """As `sequence_kernels.count_tiles`."""
+        return rows // block + self.sequences.count + 2 if self.sequences else ceil_div(rows, block)
+
     @property
     def options(self) -> tuple[str, ...]:
         """Those beyond SDPA's."""
@@ -180,6 +184,18 @@ class Call(Options[TensorSpec]):
             "latent": self.is_latent,
         }
         return tuple(name for name, value in used.items() if value)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Where backward writes. The last three are not summed: a term for each score, or for each query."""
+
+    q: TensorSpec
+    k: TensorSpec
+    v: TensorSpec
+    mask: TensorSpec | None = None
+    slopes: TensorSpec | None = None
+    sinks: TensorSpec | None = None
 
 
 def check(ctx: Context, call: Call) -> None:

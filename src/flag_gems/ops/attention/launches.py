@@ -1,13 +1,15 @@
 """The launches of a valid call's forward and backward passes."""
 
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from flag_gems.ops.attention import arguments, backward_kernels, forward_kernels, growth, tiles
-from flag_gems.ops.attention.call import Call
+from flag_gems.ops.attention import arguments, backward_kernels, forward_kernels, growth, hopper, tiles
+from flag_gems.ops.attention.call import Call, Gradients
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec, describable
@@ -20,18 +22,6 @@ _USUAL_LONG_CACHE = 2**14
 """A plan for every length splits the keys as for this many. A share that has none ends at once."""
 _MERGED_TILE = 2**13
 _EDGE_KEYS, _MOST_TILES_KEPT = 128, 2 / 3
-
-
-@dataclass(frozen=True)
-class Gradients:
-    """Where backward writes. The last three are not summed: a term for each score, or for each query."""
-
-    q: TensorSpec
-    k: TensorSpec
-    v: TensorSpec
-    mask: TensorSpec | None = None
-    slopes: TensorSpec | None = None
-    sinks: TensorSpec | None = None
 
 
 def forward(
@@ -54,18 +44,20 @@ def forward(
     q, k, v, sequences = call.q, call.k, call.v, call.sequences
     pack = _heads_in_a_tile(ctx, call)
     # A descriptor holds a length. So decoding takes none, even at the one length that the tuner times.
-    variant = _choose(ctx, call, pack, is_gathered=is_decoding or bool(call.table))
+    variant = _choose(ctx, call, [out], pack, is_gathered=is_decoding or bool(call.table))
+    ctx.flops += _matmul_flops(call) * (q.shape[3] + v.shape[3])
+    if variant.specialised:
+        return hopper.forward(ctx, call, out, rows, lse, _band(call.lengths[1], k, v) * call.group)
     require(not variant.chunk or (pack == 1 and not call.table), "gathered rows are not read in chunks")
 
     units = q.shape[0] * q.shape[1] // pack
-    programs = units * _tiles(call, q.shape[2] * pack, variant.owned)
+    programs = units * call.tiles(q.shape[2] * pack, variant.owned)
     busy = units * max(ceil_div(q.shape[2] * pack, variant.owned), sequences.count if sequences else 0)
     queries, keys = call.lengths
     keys = max(keys, _USUAL_LONG_CACHE) if ctx.sizes else keys
     splits = tiles.key_splits(busy, queries, min(keys, _width(call, keys) + queries), ctx.target)
     if not call.options and variant.chunk:
         ctx.why_slower = "fp32 without TF32 needs small tiles"
-    ctx.flops += _matmul_flops(call) * (q.shape[3] + v.shape[3])
 
     parts, part_rows = out, rows
     if splits > 1:
@@ -132,13 +124,16 @@ def backward(
     grad = with_contiguous_rows(ctx, grad)
     call, out = _prepared(ctx, call), with_contiguous_rows(ctx, out)
     q, k, v = call.q, call.k, call.v
-    variant = _choose(ctx, call, grad=grad, needs_scores=bool(grads.mask or grads.slopes))
+    variant = _choose(ctx, call, [grads.k, grads.v], grad=grad, needs_scores=bool(grads.mask or grads.slopes))
     ctx.flops += _matmul_flops(call) * (3 * q.shape[3] + 2 * v.shape[3])
+    if variant.specialised:
+        with _in_shares(ctx, call, variant, grads) as (shares, written):
+            return hopper.backward(ctx, call, grad, out, rows, written, grad_lse, shares)
     if call.sequences:  # A longer step would read the next sequence's statistics.
         variant = replace(variant, walked=min(variant.walked, variant.owned))
     side = max(variant.owned, variant.walked)
     padded = (
-        _tiles(call, q.shape[2], side) + 1 if call.sequences else max(ceil_div(q.shape[2], side), 1)
+        call.tiles(q.shape[2], side) + 1 if call.sequences else max(ceil_div(q.shape[2], side), 1)
     ) * side
     stats = ctx.empty((q.shape[0] * q.shape[1] * (1 + call.planes), padded), torch.float32)
     # The sums of a group's shares have at most as many heads as q.
@@ -171,7 +166,8 @@ def backward(
         BLOCK_K=variant.walked,
     )
     shared |= rows_of(walked, q=q, grad=grad) | rows_of(owned, k=k, v=v) | rows_of(grad_q=sums)
-    _launch_by_keys(ctx, call, variant, shared, rows_of, stats, grad, grads)
+    with _in_shares(ctx, call, variant, grads) as (shares, written):
+        _launch_by_keys(ctx, call, variant, shared, rows_of, stats, grad, written, shares)
     if sums:
         copy(ctx, sums, grads.q)
 
@@ -185,34 +181,21 @@ def _launch_by_keys(
     stats: TensorSpec,
     grad: TensorSpec,
     grads: Gradients,
+    shares: int,
 ) -> None:
     (batch, kv_heads, keys, _), (queries, _) = call.k.shape, call.lengths
     key_tiles = ceil_div(keys, variant.owned)
-    # A program's work falls from the first keys to the last, unless a window or packing evens it out.
-    is_triangle = (
-        call.right is not None and 2 * _width(call, call.keys) > queries and call.lengths[1] > keys // 2
-    )
-    shares = variant.shares or tiles.group_shares(
-        batch * kv_heads * key_tiles, call.group, queries, is_triangle, ctx.target
-    )
-    require(call.group % shares == 0, "the heads of a group do not divide into that many shares")
     band = ceil_div(_band(queries, call.q, grad), call.group // shares)
-    if is_triangle:
+    if _is_triangle(call):
         band = tiles.balanced_band(band, batch * kv_heads * shares, key_tiles, ctx.target)
-    wanted = {"grad_k": grads.k, "grad_v": grads.v}
-    written = wanted
-    if shares > 1:
-        written = {
-            name: ctx.empty((batch, kv_heads * shares, *x.shape[2:]), torch.float32)
-            for name, x in wanted.items()
-        }
+    written = {"grad_k": grads.k, "grad_v": grads.v}
     # Each stage of a pipeline must start at a multiple of 128 bytes for TMA to fill it.
     copies_stats = variant.tma and variant.walked * stats.dtype.itemsize % 128 == 0
     listed = arguments.list_tiles(ctx, call, shared, key_tiles, variant.walked, variant.owned, by_keys=True)
     for left_out in ({"grad_k": None}, {"grad_v": None}) if variant.apart else ({},):
         ctx.launch(
             call.hooks.bind(backward_kernels.attention_grad_kv),
-            batch * kv_heads * shares * _tiles(call, keys, variant.owned),
+            batch * kv_heads * shares * call.tiles(keys, variant.owned),
             **shared,
             **rows_of(0, **written | left_out),
             listed=listed,
@@ -223,8 +206,34 @@ def _launch_by_keys(
             BLOCK_Q=variant.walked,
             BLOCK_K=variant.owned,
         )
-    for name, x in written.items() if shares > 1 else ():
-        _sum_shares(ctx, x, wanted[name])
+
+
+def _is_triangle(call: Call) -> bool:
+    """A program's work falls from the first keys to the last, unless a window or packing evens it out."""
+    queries, keys = call.lengths
+    return call.right is not None and 2 * _width(call, call.keys) > queries and keys > call.k.shape[2] // 2
+
+
+@contextlib.contextmanager
+def _in_shares(
+    ctx: Context, call: Call, variant: tiles.AttentionVariant, grads: Gradients
+) -> Iterator[tuple[int, Gradients]]:
+    """How many programs share a group's heads, and where they write. Their shares are summed at the end."""
+    batch, kv_heads, keys, _ = call.k.shape
+    programs = batch * kv_heads * ceil_div(keys, variant.owned)
+    shares = variant.shares or tiles.group_shares(
+        programs, call.group, call.lengths[0], _is_triangle(call), ctx.target
+    )
+    require(call.group % shares == 0, "the heads of a group do not divide into that many shares")
+    if shares == 1:
+        yield shares, grads
+        return
+    of_k, of_v = (
+        ctx.empty((batch, kv_heads * shares, *x.shape[2:]), torch.float32) for x in (grads.k, grads.v)
+    )
+    yield shares, replace(grads, k=of_k, v=of_v)
+    _sum_shares(ctx, of_k, grads.k)
+    _sum_shares(ctx, of_v, grads.v)
 
 
 def _sum_shares(ctx: Context, parts: TensorSpec, total: TensorSpec) -> None:
@@ -284,11 +293,6 @@ def _is_exact(ctx: Context, call: Call) -> bool:
     return call.q.dtype == torch.float32 and ctx.dot_precision(torch.float32) == "ieee"
 
 
-def _tiles(call: Call, rows: int, block: int) -> int:
-    """As `kernels.count_tiles`."""
-    return rows // block + call.sequences.count + 2 if call.sequences else ceil_div(rows, block)
-
-
 def _width(call: Call, keys: int) -> int:
     """The most keys that one query sees."""
     return keys if call.left is None or call.right is None else call.left + call.right + 1
@@ -328,6 +332,7 @@ def _band(length: int, *walked: TensorSpec) -> int:
 def _choose(
     ctx: Context,
     call: Call,
+    results: list[TensorSpec],
     pack: int = 1,
     grad: TensorSpec | None = None,
     needs_scores: bool = False,
@@ -342,6 +347,7 @@ def _choose(
     )
     loaded = [x for x in (q, call.k, v, grad) if x]
     steps = [size for x in loaded for size in (x.shape[3], *x.expand(x.shape).strides[:3])]
+    not_specialised = hopper.why_not(ctx, call, [*loaded, *results], is_backward=grad is not None)
     problem = tiles.Problem(
         heads=(call.sequences.count if call.sequences else q.shape[0]) * q.shape[1] // pack,
         queries=call.lengths[0] * pack,
@@ -358,6 +364,7 @@ def _choose(
         options=call.options,
         allows_atomics=not (ctx.conditions.deterministic or call.sequences or needs_scores),
         masked=call.mask is not None,
+        allows_specialised=not not_specialised,
     )
     if any(call.config):
         given = {name: value for name, value in zip(tiles.CONFIG_FIELDS, call.config, strict=True) if value}
@@ -365,12 +372,23 @@ def _choose(
         return _fitted(ctx, call, replace(largest, **given))  # type: ignore[arg-type]
     ctx.class_suffix += " dropout" * bool(call.dropout_p)
     default = tiles.default_variant(problem, ctx.target)
+    if not not_specialised and _prefers_specialised(ctx, call, problem):
+        default = tiles.SPECIALISED
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
+    require(not (variant.specialised and not_specialised), f"not the Hopper form: {not_specialised}")
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
     adds = variant.atomics and problem.backward
     require(not adds or tiles.can_add_atomically(problem, variant), "grad_q must have its own launch")
     require(not (variant.tma and variant.chunk), "chunks are not read through TMA")
     return variant
+
+
+def _prefers_specialised(ctx: Context, call: Call, problem: tiles.Problem) -> bool:
+    """Whoever forces a tile means the kernels that take one."""
+    forced = ctx.conditions.forced
+    if forced.keys() & (vars(tiles.SPECIALISED).keys() - {"shares"}):
+        return bool(forced.get("specialised"))
+    return tiles.specialising_pays(problem, _width(call, call.keys), ctx.target)
 
 
 def _fitted(ctx: Context, call: Call, variant: tiles.AttentionVariant) -> tiles.AttentionVariant:

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from flag_gems.ops.attention import growth, launches, reference, workloads
 from flag_gems.ops.attention.call import (
     Call,
+    Gradients,
     check,
     check_saved,
     gradient_orders,
@@ -213,7 +214,7 @@ def attention_backward_op(
     )
     grad_q, grad_k, grad_v = new_gradients(ctx, call, layout)
     grad_mask = ctx.empty((*q.shape[:3], k.shape[2]), torch.float32) if mask and needs_mask else None
-    grads = launches.Gradients(grad_q, grad_k, grad_v, grad_mask)
+    grads = Gradients(grad_q, grad_k, grad_v, grad_mask)
     _weigh_against_stock(ctx, layout)
     launches.backward(ctx, call, grad, out, rows, grads, seed=seed)
     return grad_q, grad_k, grad_v, grad_mask

@@ -14,6 +14,7 @@ from triton.runtime import KernelInterface
 from flag_gems.ops.attention import growth, launches, reference, tiles, workloads
 from flag_gems.ops.attention.call import (
     Call,
+    Gradients,
     Hooks,
     check,
     check_saved,
@@ -166,7 +167,7 @@ def programmable_backward_op(
     of_slopes, of_sinks = (
         ctx.empty(q.shape[:3], torch.float32) if x else None for x in (needs_slopes and slopes, sinks)
     )
-    grads = launches.Gradients(grad_q, grad_k, grad_v, slopes=of_slopes, sinks=of_sinks)
+    grads = Gradients(grad_q, grad_k, grad_v, slopes=of_slopes, sinks=of_sinks)
     launches.backward(ctx, call, grad, out, rows, grads, grad_lse=grad_lse)
     return grad_q, grad_k, grad_v, of_slopes, of_sinks
 

@@ -16,6 +16,8 @@ from flag_gems.ops.attention.kernels import (
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
 from flag_gems.templates.tile_kernels import checked_span
 
+SPAN_FIELDS = tl.constexpr(6)
+
 
 @triton.jit
 def count_tiles(rows, sequences, BLOCK: tl.constexpr):
@@ -53,6 +55,22 @@ def other_side(starts, lengths, sequence, sequences, total, wanted):
     else:
         first, length = _span(starts, real, sequences, total)
     return real, first, tl.where(wanted & (real == sequence), length, 0)
+
+
+@triton.jit(do_not_specialize=["total", "other_total", "sequences"])
+def list_spans(spans, starts, total, other_starts, other_total, sequences, BLOCK: tl.constexpr):
+    """For kernels whose warps cannot search together. A program writes, of one tile: its first row within its
+    sequence, that sequence, and the first row and the length of the tile's own side and then of the other."""
+    sequence, first, length, tile = find_sequence(starts, tl.program_id(0), sequences, total, 1, BLOCK)
+    wanted = tile * BLOCK < length
+    sequence, other_first, others = other_side(other_starts, None, sequence, sequences, other_total, wanted)
+    spans += tl.program_id(0) * SPAN_FIELDS
+    tl.store(spans, tile * BLOCK)
+    tl.store(spans + 1, sequence)
+    tl.store(spans + 2, first)
+    tl.store(spans + 3, length)
+    tl.store(spans + 4, other_first)
+    tl.store(spans + 5, others)
 
 
 @triton.jit(do_not_specialize=["sequences", "queries", "keys", "pages", "left", "first_program"])

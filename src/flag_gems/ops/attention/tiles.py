@@ -25,6 +25,11 @@ class AttentionVariant:
     """How many programs share the heads that read a tile of keys; with 0 as many as fill the chip."""
     atomics: bool = False
     """Whether grad_q is added up by the programs that own keys: five matmuls, in no fixed order."""
+    specialised: bool = False
+    """Whether it is the Hopper form, whose warps have a job each. Of the other fields only `shares` counts."""
+
+
+SPECIALISED = AttentionVariant(128, 128, stages=2, warps=12, tma=True, specialised=True)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Problem:
     allows_atomics: bool = False
     masked: bool = False
     """Whether a mask is among the extras."""
+    allows_specialised: bool = False
 
     @property
     def shape_class(self) -> str:
@@ -75,6 +81,7 @@ _LEAST_SHARED_ROWS = 2048
 _MOST_FEATURES_TOGETHER = 192 + 128
 _SHORTEST_SHARE, _MOST_SPLITS = 256, 256
 _MOST_SHORT_KEYS = 4096
+_SHORTEST_SPECIALISED = 512
 
 _V = AttentionVariant
 
@@ -117,6 +124,13 @@ _CHUNKED_TILES = {
 }
 # Pages are gathered row by row, which cannot be done in chunks, and is dear in a cube's vector buffer.
 _GATHERED_TILE = _V(16, 16, 1, 8)
+
+
+def specialising_pays(problem: Problem, width: int, target: Target) -> bool:
+    """`width` is the most keys that a query sees. Short walks leave the Hopper form's large tiles half hidden."""
+    owned = problem.keys if problem.backward else problem.queries
+    fills_the_chip = 2 * problem.heads * ceil_div(owned, SPECIALISED.owned) >= target.processors
+    return fills_the_chip and min(problem.queries, problem.keys, width) >= _SHORTEST_SPECIALISED
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:
@@ -225,6 +239,8 @@ def largest_variant(problem: Problem, target: Target) -> AttentionVariant:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
+    if problem.allows_specialised:
+        yield SPECIALISED
     yield default_variant(problem, target)
     largest = largest_variant(problem, target)
     yield largest

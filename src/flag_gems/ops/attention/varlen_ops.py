@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flag_gems.ops.attention import launches, packing, reference, workloads
 from flag_gems.ops.attention.cache_ops import expanded_scale
-from flag_gems.ops.attention.call import FP8, check_saved
+from flag_gems.ops.attention.call import FP8, Gradients, check_saved
 from flag_gems.ops.attention.packing import as_batch
 from flag_gems.ops.attention.paged_ops import fp8_attention_op
 from flag_gems.ops.attention.programmable_ops import (
@@ -113,7 +113,7 @@ def varlen_backward_op(
     of_slopes, of_sinks = (
         ctx.empty(terms, torch.float32) if x else None for x in (needs_slopes and slopes, sinks)
     )
-    grads = launches.Gradients(
+    grads = Gradients(
         as_batch(grad_q), as_batch(grad_k), as_batch(grad_v), None, of_slopes, of_sinks
     )
     launches.backward(ctx, call, as_batch(grad), as_batch(out), rows, grads, grad_lse=grad_lse)

@@ -34,6 +34,14 @@ def _case(
     return Case(label, (q, kv, kv, padding, dropout_p, causal, dim**-0.5, "input"))
 
 
+def of_heads(dtype: torch.dtype, heads: int, group: int, length: int, dim: int, causal: bool) -> Case:
+    """`heads` counts across the batch, whose rows have up to 32."""
+    own = min(heads, 32)
+    q, kv = (dense((heads // own, length, count, dim), dtype).transpose(1, 2) for count in (own, own // group))
+    label = f"{heads} heads of {dim} length {length} {'causal' if causal else 'full'}"
+    return Case(label, (q, kv, kv, None, 0.0, causal, dim**-0.5, "input"))
+
+
 def _training(dtype: torch.dtype) -> Iterator[Case]:
     for dim in (64, 128):
         for length in (1024, 4096, 16384):

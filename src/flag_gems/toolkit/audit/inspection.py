@@ -35,7 +35,8 @@ def inspect_launch(launch: Launch, target: Target) -> Inspection:
     reader = _READERS[str(target.compiler)]
     code = reader.read(compiled, target)
     threads = compiled.metadata.num_warps * target.warp_size
-    intent = intent_of(launch, compiled.asm["ttir"], threads)
+    # Gluon starts one level lower.
+    intent = intent_of(launch, compiled.asm.get("ttir") or compiled.asm["ttgir"], threads)
     findings += check_resources(code, threads, target)
     findings += check_matrix_units(code, intent, lambda dot: reader.matrix_mnemonics(dot, target))
     findings += check_memory_access(code, intent)

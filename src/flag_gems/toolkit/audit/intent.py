@@ -59,7 +59,9 @@ def _spread(lines: list[str], from_data: set[str]) -> None:
             from_data.update(results)
 
 
-_DOT = re.compile(r"tt\.dot (.*?) : tensor<(?:\d+x)?(\d+)x\d+x(\w+)> \*")
+_DOT = re.compile(
+    r"(?:tt\.dot|ttng\.warp_group_dot) (.*?) : (?:tensor|!ttg\.memdesc)<(?:\d+x)?(\d+)x\d+x(\w+)[>,].*?\* "
+)
 _ACCESS = re.compile(r"tt\.(load|store) .*?: tensor<((?:\d+x)+)!tt\.ptr<[a-z]+(\d+)")
 _DIVISIBILITY = 16
 """Triton learns of an integer argument only whether it is a multiple of this."""
@@ -109,12 +111,12 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         loaded and tensor in main for tensor, loaded in zip(tensors, may_load(ir), strict=True)
     ):
         wide.discard("load")  # Only minor tensors are read, and those need not be aligned.
-    stores = bool(re.search(r"tt\.descriptor_(store|reduce)", ir))
+    stores = bool(re.search(r"tt\.descriptor_(store|reduce)|async_tma_(copy_local_to_global|reduce)", ir))
     return Intent(
         dots=dots,
         half_precision=all(tensor.dtype.itemsize <= 2 for tensor in main)
         and any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in tensors),
-        descriptor_loads="tt.descriptor_load" in ir or (described and not stores),
+        descriptor_loads=bool(re.search(r"tt\.descriptor_load|tma_copy_global", ir)) or (described and not stores),
         descriptor_stores=stores,
         wide_loads="load" in wide,
         wide_stores="store" in wide,
