@@ -28,7 +28,6 @@ from flag_gems.ops.attention.hopper_kernels import (
     advance,
     arrive,
     as_left_operand,
-    column_numbers,
     end_basic_block,
     exp2,
     find_span,
@@ -140,7 +139,8 @@ def _store_gradient(x, values, col, work, staging, sizes, IN_SHARES: gl.constexp
         head = work.batch * (sizes.heads // work.members) + work.share
         cols = (col + row_numbers(values))[:, None]
         rows = head.to(gl.int64) * sizes.keys + span.k_first + cols
-        gl.store(x + rows * values.shape[1] + column_numbers(values), values, cols < span.keys)
+        features = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+        gl.store(x + rows * values.shape[1] + features, values, cols < span.keys)
     else:
         start_store(x, work.batch, work.share, span.k_first + col, span.k_first + span.keys, staging, values)
 
@@ -155,7 +155,6 @@ def _sum_over_queries(
     DTYPE: gl.constexpr = shared.q.dtype
     BY_QUERY: gl.constexpr = gl.SliceLayout(0, sums_layout(WALKED))
     work = _find_work(members, sizes, tables, WALKED)
-    col = work.span.start + OWN * HALF
     index, member, slot, phase = work.walk.count - 1, 0, 0, 0
     acc_k = gl.zeros([HALF, DIM], gl.float32, sums_layout(DIM))
     acc_v = gl.zeros([HALF, DIM], gl.float32, sums_layout(DIM))
@@ -167,7 +166,7 @@ def _sum_over_queries(
         own = OWN + (index >> 30)
         # The registers do not hold these two matmuls in flight together.
         scores = warpgroup_mma_wait(0, [start_matmul(shared.k.index(own), q.permute([1, 0]))])
-        scores = _hide(scores, col, index, work, sizes, tables)
+        scores = _hide(scores, work.span.start + own * HALF, index, work, sizes, tables)
         p = exp2(scores * base_2_scale - shared.stats.index(2 * slot).load(BY_QUERY)[None, :])
         end_basic_block(slot)
         dp = warpgroup_mma_wait(0, [start_matmul(shared.v.index(own), grad.permute([1, 0]))])
@@ -184,6 +183,7 @@ def _sum_over_queries(
         )
         slot, phase = advance(slot, phase, STAGES)
         index, member = _next_step(index, member, work)
+    col = work.span.start + OWN * HALF
     # The third warpgroup may still be reading k, so both results leave through v's tile.
     _store_gradient(grad_v, acc_v, col, work, shared.v.index(OWN), sizes, IN_SHARES)
     _store_gradient(grad_k, acc_k * scale, col, work, shared.v.index(OWN), sizes, IN_SHARES)

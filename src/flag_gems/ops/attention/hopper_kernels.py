@@ -181,17 +181,16 @@ def row_numbers(x):
 
 @gluon.jit
 def column_numbers(x):
-    return gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    """As the sum of a constant for each register and one number for each thread. Added up, LLVM would hoist
+    them out of the loop into dozens of registers."""
+    cols = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return cols & -7, cols & 6
 
 
 @gluon.jit
 def keep_columns(scores, first, last):
-    """Hides the rest of each row. Either bound may be None.
-
-    A column's number is a constant for each register plus one number for each thread. Compared whole, LLVM
-    would hoist the sums into dozens of registers.
-    """
-    of_register, of_thread = column_numbers(scores) & -7, column_numbers(scores) & 6
+    """Hides the rest of each row. Either bound may be None."""
+    of_register, of_thread = column_numbers(scores)
     if first is not None:
         scores = gl.where(of_register >= first[:, None] - of_thread, scores, float("-inf"))
     if last is not None:
@@ -202,8 +201,10 @@ def keep_columns(scores, first, last):
 @gluon.jit
 def keep_own_segments(scores, row_ids, row, rows, col_ids, col, cols):
     """The tile starts at `row` and `col`, and each side has an id for so many `rows` and `cols`."""
-    of_rows = gl.load(row_ids + row + row_numbers(scores), row_numbers(scores) < rows - row, -1)[:, None]
-    of_cols = gl.load(col_ids + col + column_numbers(scores), column_numbers(scores) < cols - col, -1)
+    own_rows = row + row_numbers(scores)
+    of_register, of_thread = column_numbers(scores)
+    of_rows = gl.load(row_ids + own_rows, own_rows < rows, -1)[:, None]
+    of_cols = gl.load(col_ids + (col + of_thread) + of_register, of_register < cols - col - of_thread, -1)
     return gl.where((of_rows == of_cols) & (of_rows >= 0), scores, float("-inf"))
 
 
