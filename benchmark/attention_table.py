@@ -27,20 +27,13 @@ from flag_gems.toolkit.measure.clocks import device_clock, interleaved, local_de
 from flag_gems.toolkit.tune.tasks import plan_of
 
 _SECONDS = 0.04
-_GROUP = 4
 _MOST_DISAGREEMENT = 0.02
-_ROWS = [2**19, 2**18, 2**17, 2**20, 2**16]
-"""Batch times heads times length, the most usual first."""
 
 
 def grid() -> Iterator[Workload]:
-    for causal, rows, length, dim in itertools.product(
-        (True, False), _ROWS, (2048, 4096, 8192, 1024, 16384, 32768), (128, 64)
-    ):
-        if (heads := rows // length) >= 16:
-            case = workloads.of_heads(torch.bfloat16, heads, _GROUP if causal else 1, length, dim, causal)
-            yield Workload(OPS["attention"], case, False)
-            yield Workload(OPS["attention_backward"], workloads.plain_backward_of(case), False)
+    for case in workloads.size_grid(torch.bfloat16):
+        yield Workload(OPS["attention"], case, False)
+        yield Workload(OPS["attention_backward"], workloads.plain_backward_of(case), False)
 
 
 def measure(folder: Path, budget: float) -> None:
@@ -64,12 +57,15 @@ def measure(folder: Path, budget: float) -> None:
         table.ops.setdefault(workload.op.name, {})[plan.shape_class] = entry
         write_table(table, folder / table_name(table.chip))
         rate = plan.flops / times["ours"] / 1e12
-        print(f"{workload.op.name:18} {workload.case.label:36} {rate:4.0f} TFLOP/s {entry.speedup:.2f}", flush=True)
+        print(
+            f"{workload.op.name:18} {workload.case.label:36} {rate:4.0f} TFLOP/s {entry.speedup:.2f}",
+            flush=True,
+        )
 
 
 def ship(folder: Path) -> None:
     """Each class keeps the time that cuDNN was seen to spend planning a new length."""
-    for path in folder.glob(table_name("nvidia", "*").replace("-triton", "*-triton")):
+    for path in folder.glob("*-triton-*.json"):
         measured, shipped = read_table(path), read_table(SHIPPED / path.name)
         for op, entries in measured.ops.items():
             for name, entry in entries.items():

@@ -18,3 +18,13 @@ def _left_as_found(tmp_path_factory, monkeypatch):
         activation.disable()
     if stats := sys.modules.get("flag_gems.runtime.stats"):
         stats.reset_stats()
+
+
+@pytest.fixture
+def planning_gluon(monkeypatch):
+    """Planners take the installed Gluon for the one that was checked. Its kernels may not compile."""
+    from flag_gems.runtime.triton_adapter import gluon
+
+    pytest.importorskip("triton.experimental.gluon.language.nvidia.hopper")
+    monkeypatch.setattr("triton.__version__", gluon.CHECKED_VERSION)
+    monkeypatch.setattr(gluon, "_what_differs", lambda: None)

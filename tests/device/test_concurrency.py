@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import flag_gems
+from flag_gems.ops.attention import tiles
+from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from tests.device.scenario import (
     BATCH,
     FUSED,
@@ -220,10 +222,13 @@ def algorithms(request, monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def test_a_step_repeats_bit_for_bit(algorithms):
+def test_a_step_repeats_bit_for_bit(algorithms, monkeypatch):
+    """But for the backward pass of attention's Hopper form, which deterministic algorithms rule out."""
+    if not torch.are_deterministic_algorithms_enabled():
+        monkeypatch.setattr(tiles, "specialising_pays", lambda problem, *_: not problem.backward)
     model, inputs = decoder(), batch(layout="packed")
     stock = step(model, inputs)
-    with flag_gems.use_gems():
+    with using_engine(Engine(current_engine().executor, DEVICE)), flag_gems.use_gems():
         step(model, inputs)  # A layer's first call also checks its graph.
         first = step(model, inputs)
         for turn in range(size(40, 1)):

@@ -134,7 +134,9 @@ def faults_with_options(sizes, dim, dtype, limits, left=None, right=0, offset=0,
     with on_hopper_form(limits):
         got = both_passes(lambda *x: programmable_op(*x, *options)[:2], inputs, grad, grad_lse)
     visibility = {"left": left, "right": right, "offset": offset, "q_segments": ids[0], "k_segments": ids[1]}
-    return faults_in(got, in_fp64(inputs, got["out"], grad, grad_lse, **visibility), (sizes, left, right, offset))
+    return faults_in(
+        got, in_fp64(inputs, got["out"], grad, grad_lse, **visibility), (sizes, left, right, offset)
+    )
 
 
 WINDOWS = [
@@ -241,7 +243,9 @@ def test_huge_scores_pick_one_key(dim, dtype):
         v, grad = (normal(k.shape, dtype) for _ in range(2))
         with on_hopper_form():
             got = both_passes(sdpa(True), [k * 1.25, k, v], grad)
-        assert not faults_in({name: got[name] for name in ("out", "v")}, {"out": v.double(), "v": grad.double()}, size)
+        assert not faults_in(
+            {name: got[name] for name in ("out", "v")}, {"out": v.double(), "v": grad.double()}, size
+        )
 
 
 def test_streams_and_replayed_graphs_share_nothing():

@@ -14,6 +14,7 @@ from flag_gems.runtime.plan import Launch, Resize
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.signature import call_device, call_key
 from flag_gems.runtime.specs import DescriptorSpec, ScalarSpec, TensorSpec
+from flag_gems.runtime.triton_adapter.gluon import gluon_descriptor
 from tests.launch.stand_in import recording
 
 # A collection between two runs of a call could free an old tensor, and so move the second run's buffers.
@@ -68,6 +69,8 @@ def _value(spec, slots):
     match spec:
         case TensorSpec(shape, strides, _, slot, offset):
             return slots[slot].as_strided(shape, strides, slots[slot].storage_offset() + offset)
+        case DescriptorSpec(tensor, swizzle=int(swizzle)):
+            return gluon_descriptor(_value(tensor, slots), *spec.geometry, swizzle)
         case DescriptorSpec(tensor, block, ragged=True):
             return TensorDescriptor(_value(tensor, slots), *spec.geometry)
         case DescriptorSpec(tensor, block):

@@ -347,7 +347,8 @@ def test_hooks_run_between_compiled_graphs():
 @pytest.mark.parametrize("label", ["mistral window", "gemma 2 window cap", "three hooks"])
 def test_the_options_keep_warpgroups_and_the_copy_engine(op, label):
     (case,) = (case for case in OPS[op].cases(torch.bfloat16) if case.label == label)
-    for launch in make_plan(OPS[op], case.args, {}, Conditions(named_target("sm_90"))).launches:
+    conditions = Conditions(named_target("sm_90"), forced={"specialised": False})
+    for launch in make_plan(OPS[op], case.args, {}, conditions).launches:
         inspection = inspect_launch(launch, named_target("sm_90"))
         assert inspection.findings == ()
         assert list(inspection.code.matrix) == ["HGMMA"] and inspection.code.tma_loads

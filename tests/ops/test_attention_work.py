@@ -70,7 +70,8 @@ def busy_share(launch, length, processors):
 
 @pytest.mark.parametrize("batch", [1, 2, 4, 8])
 def test_llamas_keys_keep_an_h100_busy(batch):
-    (launch,) = (x for x in backward_plan(batch).launches if x.kernel.fn.__name__ == "attention_grad_kv")
+    plan = backward_plan(batch, conditions=replace(HOPPER, forced={"specialised": False}))
+    (launch,) = (x for x in plan.launches if x.kernel.fn.__name__ == "attention_grad_kv")
     assert busy_share(launch, 2048, HOPPER.target.processors) >= 0.9
 
 

@@ -32,7 +32,8 @@ def slowdowns():
     found = {}
     for row in ROWS:
         op, label, timed = row["op"], row["case"], row["timed"]
-        chosen = plan_of(Workload(OPS[op], cases(op)[label]), named_target("sm_90")).choice.variant
+        plain = {"specialised": False}  # That run had no Hopper form of attention.
+        chosen = plan_of(Workload(OPS[op], cases(op)[label]), named_target("sm_90"), plain).choice.variant
         own = [each["microseconds"] for each in timed if Entry(each["variant"], 1, 1).match([chosen])]
         found[op, label] = own[0] / timed[0]["microseconds"] if own else None
     return found

@@ -9,15 +9,16 @@ from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.triton_adapter.compiler import compile_offline
+from flag_gems.runtime.triton_adapter.gluon import why_no_gluon
 from flag_gems.toolkit.audit import inspect_launch
 from flag_gems.toolkit.audit.calls import Call, plan_calls
 
 SM_90 = named_target("sm_90")
 
 
-def plan_of(op, label, dtype=torch.bfloat16):
+def plan_of(op, label, dtype=torch.bfloat16, specialised=False):
     (case,) = (case for case in OPS[op].cases(dtype) if case.label == label)
-    return make_plan(OPS[op], case.args, case.kwargs, Conditions(SM_90))
+    return make_plan(OPS[op], case.args, case.kwargs, Conditions(SM_90, forced={"specialised": specialised}))
 
 
 def sound_code(op, label, dtype=torch.bfloat16):
@@ -95,6 +96,17 @@ def test_attention_uses_warpgroups_and_the_copy_engine(op, label):
         assert_asynchronous(code)
         # Two warpgroups, so that one multiplies during the other's softmax.
         assert code.occupancy >= 256 / 2048
+
+
+@pytest.mark.skipif(bool(why_no_gluon()), reason=str(why_no_gluon()))
+@pytest.mark.parametrize("op", ["attention", "attention_backward"])
+def test_attentions_hopper_form_passes_the_audit_with_three_warpgroups(op):
+    launches = plan_of(op, "head 128 grouped", specialised=True).launches
+    inspections = [inspect_launch(launch, SM_90) for launch in launches]
+    assert not any(inspection.findings for inspection in inspections)
+    (code,) = (inspection.code for inspection in inspections if inspection.code.matrix)
+    assert_asynchronous(code)
+    assert code.tma_stores and code.occupancy == 384 / 2048
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 
+from benchmark import attention_table
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import policy, tuning
@@ -158,12 +159,13 @@ def test_the_nearest_classes_are_found_in_either_form_of_name():
 
 
 @pytest.mark.parametrize("path", sorted(tuning.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
-def test_every_shipped_entry_still_names_a_class_a_variant_and_kernels(path):
+def test_every_shipped_entry_still_names_a_class_a_variant_and_kernels(path, planning_gluon):
     """A change that renames one of these must rename it in the table too, or it loses the entry unseen."""
     table, lost = read_table(path), []
     assert path.name == tuning.table_name(table.chip, table.triton)
     for name, entries in table.ops.items():
         cases = {case.label: case for case in OPS[name].cases(torch.bfloat16)}
+        cases |= {each.case.label: each.case for each in attention_table.grid() if each.op.name == name}
         for shape_class, entry in entries.items():
             plan = plan_of(Workload(OPS[name], cases[entry.case]), named_target(table.target), entry.variant)
             has_variant = plan.choice is None or entry.match(plan.choice.candidates())

@@ -184,7 +184,7 @@ class DescriptorSpec:
     bring that address back to the row, modulo 2^64.
     """
     swizzle: int | None = None
-    """Bytes, for a Gluon kernel, which names its layouts in shared memory. Triton's compiler picks its own."""
+    """Bytes. Only a Gluon kernel has one, since it names its own layouts in shared memory."""
 
     @property
     def geometry(self) -> tuple[list[int], list[int], list[int]]:

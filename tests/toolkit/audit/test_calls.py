@@ -12,6 +12,7 @@ import flag_gems.runtime
 import flag_gems.templates
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
+from flag_gems.runtime.triton_adapter import gluon
 from flag_gems.runtime.triton_adapter.compiler import compile_offline, compiled_form
 from flag_gems.toolkit.audit.calls import launch_check_call, plan_calls
 from flag_gems.toolkit.audit.survey import distinct_kernels, sample
@@ -40,7 +41,7 @@ def test_a_case_in_a_dtype_that_the_target_lacks_is_left_out(name):
     assert calls_for(SM_90, "scaled_mm")
 
 
-def test_the_audit_reaches_every_kernel_in_the_package():
+def test_the_audit_reaches_every_kernel_in_the_package(planning_gluon):
     functions = {
         value.fn.__name__: value.src
         for package in (flag_gems.ops, flag_gems.templates, flag_gems.runtime)
@@ -55,7 +56,9 @@ def test_the_audit_reaches_every_kernel_in_the_package():
         function = pending.pop()
         if function.fn not in reached:
             reached.add(function.fn)
-            named = (function.fn.__globals__.get(word) for word in re.findall(r"(\w+)\(", function.src))
+            named = (
+                function.fn.__globals__.get(word) for word in re.findall(r"(\w+)(?:, )?\(", function.src)
+            )
             pending += [value for value in named if isinstance(value, triton.JITFunction)]
     assert sorted(functions.keys() - {function.__name__ for function in reached}) == []
 
@@ -72,7 +75,8 @@ def test_an_exhaustive_audit_varies_every_case():
     assert "interleaved, unaligned" in every - some
 
 
-def test_a_copy_before_the_kernel_shows_in_the_bytes_moved():
+def test_a_copy_before_the_kernel_shows_in_the_bytes_moved(monkeypatch):
+    monkeypatch.setattr(gluon, "CHECKED_VERSION", None)  # The Hopper form also moves a counter.
     calls = {call.label: call for call in calls_for(SM_90, "attention")}
     plain, strided = calls["head 64 length 1024 full"], calls["head 64 length 1024 full, strided"]
     assert plain.moved_bytes == plain.plan.least_bytes

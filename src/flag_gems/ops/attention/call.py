@@ -143,6 +143,8 @@ class Call(Options[TensorSpec]):
     """(sequences, heads of k), where k and v are FP8."""
     is_latent: bool = False
     """Whether v is the first features of k."""
+    deterministic: bool = False
+    """Whether the caller wants the same bits on every run, whatever torch's own setting is."""
 
     @property
     def group(self) -> int:

@@ -46,7 +46,7 @@ def why_not(ctx: Context, call: Call, moved: list[TensorSpec], is_backward: bool
         return "a length grows, or is too long"
     if call.lengths[0] <= tiles.FEW_QUERIES or (call.q_segments and max(call.lengths) <= _OWNED):
         return "the queries are too few"
-    if is_backward and ctx.conditions.deterministic:
+    if is_backward and (ctx.conditions.deterministic or call.deterministic):
         return "it adds grad_q up in no fixed order"
     return why_no_gluon()
 

@@ -72,7 +72,7 @@ class Shared(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A program walks tiles of queries from the last down, and at each takes the `members` heads of its share."""
+    """A program walks tiles of queries from the last down, and at each the `members` heads of its share."""
 
     batch: Any
     share: Any
@@ -147,9 +147,11 @@ def _store_gradient(x, values, col, work, staging, sizes, IN_SHARES: gl.constexp
 
 @gluon.jit
 def _sum_over_queries(
-    grad_k, grad_v, scale, base_2_scale, members, shared, sizes, tables,
-    OWN: gl.constexpr, IN_SHARES: gl.constexpr,
-):  # fmt: skip
+    grads, scales, members, shared, sizes, tables, OWN: gl.constexpr, IN_SHARES: gl.constexpr
+):
+    """A warpgroup's half of the keys."""
+    grad_k, grad_v = grads
+    scale, base_2_scale = scales
     WALKED: gl.constexpr = shared.q.shape[1]
     DIM: gl.constexpr = shared.q.shape[2]
     DTYPE: gl.constexpr = shared.q.dtype
@@ -222,7 +224,7 @@ def _start_piece(shared, buffer, zero, PIECE: gl.constexpr):
 
 @gluon.jit
 def _add_piece(sums, number, piece, staging, SLOT: gl.constexpr):
-    """In the order of the registers, so that each thread stores runs of 16 bytes. `finish_grad_q` undoes it."""
+    """In the registers' order, so that each thread stores runs of 16 bytes. `finish_grad_q` undoes it."""
     SLOTS: gl.constexpr = staging.shape[0]
     runs = piece.reshape([4, 2, 8, 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([128, 32])
     stage(staging.index(SLOT % SLOTS), runs, SLOTS - 1)
@@ -249,7 +251,9 @@ def _load_and_add_to_grad_q(k, v, walked, sums, blocks, members, shared, sizes, 
     mbarrier.wait(kv_full, 0)
     for step in range(work.walk.count * members):
         buffer, zero = step & 1, index >> 30
-        block = _block_number(tile_start(work.walk, index, tables, WALKED), member, work, blocks, sizes, WALKED)
+        block = _block_number(
+            tile_start(work.walk, index, tables, WALKED), member, work, blocks, sizes, WALKED
+        )
         mbarrier.wait(shared.ds_full.index(buffer), step >> 1 & 1)
         coming = _start_piece(shared, buffer, zero, 0)
         _load_step(walked, blocks, shared, slot, ahead_index, ahead_member, work, sizes, tables)
@@ -296,13 +300,14 @@ def hopper_attention_backward(
     tables = Tables(
         spans, listed, listed_batch, listed_tile, segments_q, segments_q_batch, segments_k, segments_k_batch
     )
+    grads, scales = (grad_k, grad_v), (scale, base_2_scale)
     # With fewer registers for either, ptxas serialises the matmuls or ignores the split.
     gl.warp_specialize(
         [
-            (_sum_over_queries, (grad_k, grad_v, scale, base_2_scale, members, shared, sizes, tables, 0, IN_SHARES)),
-            (_sum_over_queries, (grad_k, grad_v, scale, base_2_scale, members, shared, sizes, tables, 1, IN_SHARES)),
+            (_sum_over_queries, (grads, scales, members, shared, sizes, tables, 0, IN_SHARES)),
+            (_sum_over_queries, (grads, scales, members, shared, sizes, tables, 1, IN_SHARES)),
             (_load_and_add_to_grad_q, (k, v, (q, grad, stats), sums, blocks, members, shared, sizes, tables)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[216, 72],
-    )  # fmt: skip
+    )

@@ -253,7 +253,7 @@ def _attend(results, scale, qs, ks, vs, staging, mail, sizes, tables, OWN: gl.co
             named_barrier("arrive", TURN + 1 - OWN, 256)
             scores = warpgroup_mma_wait(1, [coming_scores])
             arrive(ks.empty.index(next_slot))
-            if EDGES:  # noqa: SIM102
+            if EDGES:
                 if _is_edge(row, last - 1 - step, work, sizes, tables):
                     scores = _hide(scores, row, last - 1 - step, work, sizes, tables)
             new_peak = gl.maximum(peak, gl.max(scores, 1))

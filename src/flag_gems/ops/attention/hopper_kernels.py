@@ -29,7 +29,7 @@ UNSPECIALISED = (
 class Sizes(NamedTuple):
     """The work is `tiles` owned tiles for each of `units` heads, counted across the batch.
 
-    Query i is at position i + `offset`, and sees from `left` keys before that (None for all) to `right` after.
+    Query i is at position i + `offset`. It sees `left` keys before that (None for all), and `right` after.
     """
 
     heads: Any

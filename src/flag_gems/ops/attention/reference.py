@@ -301,6 +301,7 @@ def padded(
     right: int | None,
     softcap: float | None,
     scale: float,
+    deterministic: bool = False,
 ) -> tuple[Attention, Padding, Padding]:
     queries = Padding(q_starts, q.shape[0], min(most_queries, q.shape[0]))
     queries.check("cu_seqlens_q")

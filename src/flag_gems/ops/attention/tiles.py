@@ -26,7 +26,7 @@ class AttentionVariant:
     atomics: bool = False
     """Whether grad_q is added up by the programs that own keys: five matmuls, in no fixed order."""
     specialised: bool = False
-    """Whether it is the Hopper form, whose warps have a job each. Of the other fields only `shares` counts."""
+    """Whether it is the Hopper form, whose warps have a job each. Its tiles are fixed."""
 
 
 SPECIALISED = AttentionVariant(128, 128, stages=2, warps=12, tma=True, specialised=True)
@@ -127,7 +127,7 @@ _GATHERED_TILE = _V(16, 16, 1, 8)
 
 
 def specialising_pays(problem: Problem, width: int, target: Target) -> bool:
-    """`width` is the most keys that a query sees. Short walks leave the Hopper form's large tiles half hidden."""
+    """`width` is the most keys that a query sees. Short walks leave large tiles half hidden."""
     owned = problem.keys if problem.backward else problem.queries
     fills_the_chip = 2 * problem.heads * ceil_div(owned, SPECIALISED.owned) >= target.processors
     return fills_the_chip and min(problem.queries, problem.keys, width) >= _SHORTEST_SPECIALISED

@@ -1,6 +1,7 @@
 """Attention on packed sequences, with vLLM's arguments. A sequence's last query is at its last key."""
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,11 +60,13 @@ def varlen_op(
     right: int | None,
     softcap: float | None,
     scale: float,
+    deterministic: bool = False,
     out: TensorSpec | None = None,
 ) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
     """Returns the result, the log-sum-exp as (heads, tokens), and statistics for backward.
 
     `k_bounds` has where each sequence's keys start or, with a `table` of pages, how many they are.
+    `deterministic` is for the backward pass.
     """
     sequences = packing.sequences_of(ctx, q_starts, k_bounds, table, most_queries, most_keys)
     call = packing.call_of(
@@ -99,6 +102,7 @@ def varlen_backward_op(
     right: int | None,
     softcap: float | None,
     scale: float,
+    deterministic: bool = False,
 ) -> tuple[TensorSpec, TensorSpec, TensorSpec, TensorSpec | None, TensorSpec | None]:
     """Gradients of q, k and v; and those of the slopes and the sinks, as (heads, tokens) terms."""
     require(table is None, "pages have no gradient")
@@ -106,6 +110,7 @@ def varlen_backward_op(
     call = packing.call_of(
         ctx, q, k, v, scale, sequences, slopes=slopes, sinks=sinks, left=left, right=right, softcap=softcap
     )
+    call = replace(call, deterministic=deterministic)
     check_saved(call, as_batch(grad), as_batch(out), rows)
     terms = (q.shape[1], q.shape[0])
     require(not grad_lse or grad_lse.shape == terms, "grad_lse has another shape")
@@ -113,9 +118,7 @@ def varlen_backward_op(
     of_slopes, of_sinks = (
         ctx.empty(terms, torch.float32) if x else None for x in (needs_slopes and slopes, sinks)
     )
-    grads = Gradients(
-        as_batch(grad_q), as_batch(grad_k), as_batch(grad_v), None, of_slopes, of_sinks
-    )
+    grads = Gradients(as_batch(grad_q), as_batch(grad_k), as_batch(grad_v), None, of_slopes, of_sinks)
     launches.backward(ctx, call, as_batch(grad), as_batch(out), rows, grads, grad_lse=grad_lse)
     return grad_q, grad_k, grad_v, of_slopes, of_sinks
 
@@ -177,9 +180,9 @@ def flash_attn_varlen_func(
         max_seqlen_q, max_seqlen_k = power_of_two(max_seqlen_q), power_of_two(max_seqlen_k)
     q, k, v = autocast(q, k, v) if block_table is None else (q, k, v)
     op = varlen_op
-    descales: tuple[Tensor, ...] = ()
+    last: tuple[Any, ...] = (bool(deterministic),)
     if k.dtype in (*FP8, torch.uint8):
-        op, descales = fp8_attention_op, _descales(q, k, block_table, options)
+        op, last = fp8_attention_op, _descales(q, k, block_table, options)
         q = q.to(torch.bfloat16 if out is None else out.dtype) if q.dtype in FP8 else q
     args = (
         *(q, k, v, alibi_slopes, s_aux),
@@ -187,7 +190,7 @@ def flash_attn_varlen_func(
         *(max_seqlen_q, max_seqlen_k, *window_sides("window_size", window_size, causal)),
         float(softcap) if softcap else None,
         default_scale(q) if softmax_scale is None else float(softmax_scale),
-        *descales,
+        *last,
     )
     if out is not None:
         shape = (*q.shape[:-1], v.shape[-1])

@@ -1,5 +1,6 @@
 """Attention at real models' shapes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,9 +38,19 @@ def _case(
 def of_heads(dtype: torch.dtype, heads: int, group: int, length: int, dim: int, causal: bool) -> Case:
     """`heads` counts across the batch, whose rows have up to 32."""
     own = min(heads, 32)
-    q, kv = (dense((heads // own, length, count, dim), dtype).transpose(1, 2) for count in (own, own // group))
+    q, kv = (
+        dense((heads // own, length, count, dim), dtype).transpose(1, 2) for count in (own, own // group)
+    )
     label = f"{heads} heads of {dim} length {length} {'causal' if causal else 'full'}"
     return Case(label, (q, kv, kv, None, 0.0, causal, dim**-0.5, "input"))
+
+
+def size_grid(dtype: torch.dtype) -> Iterator[Case]:
+    """A call for each shape class that long training steps fall into, the most usual first."""
+    all_rows, lengths = (2**19, 2**18, 2**17, 2**20, 2**16), (2048, 4096, 8192, 1024, 16384, 32768)
+    for causal, rows, length, dim in itertools.product((True, False), all_rows, lengths, (128, 64)):
+        if rows >= 16 * length:
+            yield of_heads(dtype, rows // length, 4 if causal else 1, length, dim, causal)
 
 
 def _training(dtype: torch.dtype) -> Iterator[Case]:

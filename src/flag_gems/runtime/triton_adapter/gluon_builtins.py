@@ -1,14 +1,10 @@
-"""What Gluon 3.6 has no public name for. Importing this fails where one of the private names is gone."""
+"""What Gluon 3.6 has no public name for. `gluon.py` checks that the private ones are there."""
 
 from typing import Any
 
-from triton._C.libtriton import gluon_ir, ir
+from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import _unwrap_if_constexpr, builtin
-
-_ADD = ir.DESCRIPTOR_REDUCE_KIND.ADD
-_create_reduce = gluon_ir.GluonOpBuilder.create_async_tma_reduce
-_reinterpret = gl.shared_memory_descriptor._reinterpret
 
 
 @builtin
@@ -23,10 +19,11 @@ def named_barrier(action: Any, number: Any, threads: Any, _semantic: Any = None)
 def tma_add(descriptor: Any, coordinates: Any, tile: Any, _semantic: Any = None) -> None:
     """Starts adding a tile of shared memory into global memory. `tma.store_wait` waits for it."""
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _create_reduce(_semantic.builder, _ADD, descriptor.handle, coordinates, tile.handle)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, tile.handle)
 
 
 @builtin
 def reinterpret(tiles: Any, shape: Any, _semantic: Any = None) -> Any:
     """The same bytes of shared memory, in another shape."""
-    return _reinterpret(tiles, tiles.dtype, shape, tiles.layout, _semantic=_semantic)
+    return tiles._reinterpret(tiles.dtype, shape, tiles.layout, _semantic=_semantic)

@@ -116,7 +116,8 @@ def intent_of(launch: Launch, ir: str, threads: int) -> Intent:
         dots=dots,
         half_precision=all(tensor.dtype.itemsize <= 2 for tensor in main)
         and any(tensor.dtype.is_floating_point and tensor.dtype.itemsize <= 2 for tensor in tensors),
-        descriptor_loads=bool(re.search(r"tt\.descriptor_load|tma_copy_global", ir)) or (described and not stores),
+        descriptor_loads=bool(re.search(r"tt\.descriptor_load|tma_copy_global", ir))
+        or (described and not stores),
         descriptor_stores=stores,
         wide_loads="load" in wide,
         wide_stores="store" in wide,
