@@ -18,7 +18,7 @@ import torch
 from flag_gems.ops.attention import workloads
 from flag_gems.ops.baselines import BASELINES
 from flag_gems.ops.catalog import OPS
-from flag_gems.runtime.engine import Engine, current_engine
+from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from flag_gems.runtime.shapes_file import Workload
 from flag_gems.runtime.tuning import SHIPPED, empty_table, kernels_of, libraries, table_name
 from flag_gems.runtime.tuning_table import Entry, read_table, write_table
@@ -44,8 +44,9 @@ def measure(folder: Path, budget: float) -> None:
     for workload in itertools.takewhile(lambda _: time.monotonic() < deadline, grid()):
         plan, baseline = plan_of(workload, target), BASELINES[workload.op.name]
         variant = asdict(plan.choice.variant)
-        args, _ = scratch_arguments(workload, device)
-        ours = on_triton(Engine(executor, device.type, variant), workload.op)(*args)
+        with using_engine(Engine(executor, device.type, variant)) as engine:
+            args, _ = scratch_arguments(workload, device)
+        ours = on_triton(engine, workload.op)(*args)
         stock = baseline.bind(baseline.stock, *args)
         wanted = stock()
         for got, right in zip(ours(), [wanted] if torch.is_tensor(wanted) else wanted, strict=False):

@@ -88,13 +88,15 @@ def test_each_way_to_share_backward_is_accurate(form, forced, more):
 
 
 def test_only_a_table_chooses_atomics_and_never_under_deterministic_algorithms():
-    choice, strict = backward_plan(4).choice, replace(HOPPER, deterministic=True)
+    ampere = Conditions(named_target("sm_80"))
+    choice, strict = backward_plan(4, conditions=ampere).choice, replace(ampere, deterministic=True)
+    assert not any(variant.atomics for variant in backward_plan(4).choice.candidates())
     assert not choice.variant.atomics and any(variant.atomics for variant in choice.candidates())
     assert not any(variant.atomics for variant in backward_plan(4, conditions=strict).choice.candidates())
     with pytest.raises(Decline, match="its own launch"):
         backward_plan(4, conditions=replace(strict, forced={"atomics": True}))
     for case in OPS["varlen_attention_backward"].cases(torch.bfloat16):  # It takes `deterministic=True`.
-        plan = make_plan(OPS["varlen_attention_backward"], case.args, {}, HOPPER)
+        plan = make_plan(OPS["varlen_attention_backward"], case.args, {}, ampere)
         assert not any(variant.atomics for variant in plan.choice.candidates())
 
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """The Hopper form's backward pass, in five matmuls. `backward_kernels` has the math.
 
 Two warpgroups each own 64 keys and their gradients. Their tiles are keys by queries, so that p and ds feed

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """The Hopper form's forward pass: one warp loads, and two warpgroups take turns on the tensor cores."""
 
 from typing import Any, NamedTuple

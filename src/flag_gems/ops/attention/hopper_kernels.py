@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 """What both passes of the Hopper form share: barriers, TMA, wgmma, and finding a program's work.
 
 They are written in Gluon, where a program's warps form *partitions* that each run a function of their own.

@@ -251,7 +251,8 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
                 yield replace(largest, walked=walked, stages=stages)
                 yield replace(largest, walked=walked, stages=stages, warps=4)
                 yield replace(largest, walked=walked, stages=stages, warps=4, owned=min(largest.owned, 64))
-    if can_add_atomically(problem, largest):
+    # On an H100 it never won: every warp waits for grad_q's matmul, and then for the adds, at each step.
+    if can_add_atomically(problem, largest) and (target.has_tensor_memory or not target.has_warpgroups):
         for walked in {max(largest.walked // part, SMALLEST_DOT) for part in (1, 2, 4)}:
             for stages in {min(largest.stages, 2), largest.stages}:
                 yield replace(largest, walked=walked, stages=stages, atomics=True)
