@@ -16,6 +16,7 @@ from flag_gems.ops.attention import (
 )
 from flag_gems.ops.attention.call import Call, Gradients
 from flag_gems.runtime.context import Context
+from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import DescriptorSpec, TensorSpec, describable
 from flag_gems.runtime.triton_adapter.gluon import why_no_gluon
 from flag_gems.templates.mapping import contiguous, zeros
@@ -156,6 +157,8 @@ def _sizes_and_tables(ctx: Context, call: Call, count: int, walked: int, by_keys
     queries, keys = call.q.shape[2], call.k.shape[2]
     visibility = arguments.visibility(call)
     sides = (walked, _OWNED) if by_keys else (_OWNED, walked)
+    listed = arguments.list_tiles(ctx, call, visibility, count, *sides, by_keys=by_keys)
+    require(listed.base or not call.q_segments, "the Hopper form reads segments only along a list of tiles")
     return {
         "heads": call.q.shape[1],
         "group": call.group,
@@ -166,7 +169,7 @@ def _sizes_and_tables(ctx: Context, call: Call, count: int, walked: int, by_keys
         "left": call.left,
         "tiles": count,
         "spans": _list_spans(ctx, call, count, by_keys),
-        "listed": arguments.list_tiles(ctx, call, visibility, count, *sides, by_keys=by_keys),
+        "listed": listed,
         "segments": visibility["segments"],
     }
 

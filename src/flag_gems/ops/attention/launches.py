@@ -348,6 +348,8 @@ def _choose(
     loaded = [x for x in (q, call.k, v, grad) if x]
     steps = [size for x in loaded for size in (x.shape[3], *x.expand(x.shape).strides[:3])]
     not_specialised = hopper.why_not(ctx, call, [*loaded, *results], is_backward=grad is not None)
+    if is_gathered:
+        not_specialised = not_specialised or "decoding takes no descriptors"
     problem = tiles.Problem(
         heads=(call.sequences.count if call.sequences else q.shape[0]) * q.shape[1] // pack,
         queries=call.lengths[0] * pack,

@@ -129,7 +129,7 @@ _GATHERED_TILE = _V(16, 16, 1, 8)
 def specialising_pays(problem: Problem, width: int, target: Target) -> bool:
     """`width` is the most keys that a query sees. Short walks leave large tiles half hidden."""
     owned = problem.keys if problem.backward else problem.queries
-    fills_the_chip = 2 * problem.heads * ceil_div(owned, SPECIALISED.owned) >= target.processors
+    fills_the_chip = problem.heads * ceil_div(owned, SPECIALISED.owned) >= _BUSY_ENOUGH * target.processors
     return fills_the_chip and min(problem.queries, problem.keys, width) >= _SHORTEST_SPECIALISED
 
 
