@@ -3,7 +3,7 @@
     python -m benchmark.attention_table measure FOLDER [--budget SECONDS]    # needs the GPU to itself
     python -m benchmark.attention_table ship FOLDER
 
-`flaggems tune` would time some thirty variants of each class. This times the heuristic's alone.
+`flaggems tune` would time some thirty variants of each class. This times that one alone.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def measure(folder: Path, budget: float) -> None:
     target = executor.target(device)
     table = empty_table(target.device_name)
     for workload in itertools.takewhile(lambda _: time.monotonic() < deadline, grid()):
-        plan, baseline = plan_of(workload, target), BASELINES[workload.op.name]
+        plan, baseline = plan_of(workload, target, {"specialised": True}), BASELINES[workload.op.name]
         variant = asdict(plan.choice.variant)
         with using_engine(Engine(executor, device.type, variant)) as engine:
             args, _ = scratch_arguments(workload, device)

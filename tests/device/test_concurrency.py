@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import flag_gems
-from flag_gems.ops.attention import tiles
-from flag_gems.runtime.engine import Engine, current_engine, using_engine
 from tests.device.scenario import (
     BATCH,
     FUSED,
@@ -222,13 +220,10 @@ def algorithms(request, monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def test_a_step_repeats_bit_for_bit(algorithms, monkeypatch):
-    """But for the backward pass of attention's Hopper form, which deterministic algorithms rule out."""
-    if not torch.are_deterministic_algorithms_enabled():
-        monkeypatch.setattr(tiles, "specialising_pays", lambda problem, *_: not problem.backward)
+def test_a_step_repeats_bit_for_bit(algorithms):
     model, inputs = decoder(), batch(layout="packed")
     stock = step(model, inputs)
-    with using_engine(Engine(current_engine().executor, DEVICE)), flag_gems.use_gems():
+    with flag_gems.use_gems():
         step(model, inputs)  # A layer's first call also checks its graph.
         first = step(model, inputs)
         for turn in range(size(40, 1)):

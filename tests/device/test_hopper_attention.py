@@ -272,7 +272,7 @@ def test_streams_and_replayed_graphs_share_nothing():
 
 
 def test_a_large_call_takes_it_unforced_and_repeats_under_deterministic_algorithms():
-    inputs = operands(4, 16, 4, 1024, 1024, 128, BF16)
+    inputs = operands(8, 16, 4, 1024, 1024, 128, BF16)
     grad = normal(inputs[0].shape, BF16)
 
     def stock(*x):

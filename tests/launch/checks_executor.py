@@ -143,7 +143,7 @@ def test_both_passes_compile_side_by_side_and_show_their_progress(monkeypatch, c
     monkeypatch.setattr(compiling_ahead, "progress", compiling_ahead.Progress())
     monkeypatch.setattr(compiling_ahead.os, "cpu_count", lambda: 2)
     q = empty(2, 32, 1024, 64).requires_grad_()
-    with using_engine(fresh_engine({"specialised": False})), flag_gems.use_gems(strict=True):
+    with using_engine(fresh_engine()), flag_gems.use_gems(strict=True):
         F.scaled_dot_product_attention(q, q, q, is_causal=True)
     assert sorted(started) == ["attention", "attention_grad_kv", "attention_grad_q"] and not together.broken
     assert "3 kernels compiled so far" in caplog.text

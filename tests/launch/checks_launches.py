@@ -11,6 +11,7 @@ from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import using_engine
+from flag_gems.runtime.triton_adapter.gluon import why_no_gluon
 from tests.launch.reference import empty, fresh_engine, on_device, triton_launches
 from tests.launch.stand_in import launch_counts, recording
 
@@ -79,6 +80,13 @@ def test_a_number_reaches_a_kernel_in_each_dtypes_own_form(dtype):
 @pytest.mark.parametrize("name", ["mm", "attention"])
 def test_the_cases_above_include_tensor_maps(name):
     assert has_tensor_maps(check_case(OPS[name], first_case(OPS[name])))
+
+
+@pytest.mark.skipif(bool(why_no_gluon()), reason=str(why_no_gluon()))
+@pytest.mark.parametrize("name", ["attention", "attention_backward"])
+def test_attentions_hopper_form_launches_as_triton_does(name):
+    (case,) = (case for case in OPS[name].cases(torch.bfloat16) if case.label == "head 128 grouped")
+    assert f"hopper_{name}" in [launch.kernel for launch in check_case(OPS[name], case)]
 
 
 @pytest.mark.slow

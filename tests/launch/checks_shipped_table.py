@@ -53,6 +53,20 @@ def test_gpt_2s_head_runs_on_our_kernels_step_after_step():
         assert kernels_of_a_step(head, tokens, 768).count("gemm") == 3
 
 
+@pytest.mark.skipif(torch.__version__ != "2.11.0+cu130", reason="a narrow margin holds only as measured")
+def test_llamas_causal_attention_runs_on_the_hopper_form(monkeypatch):
+    (libraries,) = {
+        tuple(entry.libraries.items())
+        for entry in tuning.read_tables(torch.cuda.get_device_name())[0].ops["attention"].values()
+    }
+    monkeypatch.setattr(tuning, "libraries", lambda: dict(libraries))  # cuDNN does not start on the stand-in.
+    q, k = (empty(2, 2048, heads, 128).requires_grad_().transpose(1, 2) for heads in (32, 8))
+    with recording() as launches:
+        out = nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+        out.backward(out.detach())
+    assert {"hopper_attention", "hopper_attention_backward"} <= {launch.kernel for launch in launches}
+
+
 def test_a_script_with_only_plain_matmuls_gets_pytorchs_own_kernel_back():
     head = linear(768, 50304)
     assert not kernels_of_a_step(head, 8192, 768) and has_python_kernel("mm")

@@ -55,11 +55,21 @@ def is_offered(planned):
 
 
 @pytest.mark.parametrize(("op", "label"), TAKEN)
-def test_both_passes_take_it_but_only_forward_under_deterministic_algorithms(op, label):
-    assert is_specialised(plan(op, label)) and is_specialised(plan(f"{op}_backward", label))
+def test_both_passes_offer_it_but_only_forward_under_deterministic_algorithms(op, label):
+    for name in (op, f"{op}_backward"):
+        assert is_offered(plan(name, label)) and is_specialised(plan(name, label, FORCED))
     strict = replace(HOPPER, deterministic=True)
     backward = plan(f"{op}_backward", label, strict)
-    assert is_specialised(plan(op, label, strict)) and not (is_specialised(backward) or is_offered(backward))
+    assert is_offered(plan(op, label, strict)) and not (is_specialised(backward) or is_offered(backward))
+
+
+def test_it_is_the_default_only_where_it_was_timed_ahead():
+    passes = [(op + suffix, label) for op, label in TAKEN for suffix in ("", "_backward")]
+    assert [each for each in passes if is_specialised(plan(*each))] == [
+        ("attention", "head 128 grouped"),
+        ("attention_backward", "head 128 grouped"),
+        ("programmable_attention", "mistral window"),
+    ]
 
 
 @pytest.mark.parametrize(("op", "label", "reason"), LEFT)
@@ -122,4 +132,4 @@ def test_the_packed_functions_own_flag_reaches_the_backward_plan(deterministic, 
 
 def test_that_flag_rules_it_out():
     (case, _) = OPS["varlen_attention_backward"].cases(torch.bfloat16)
-    assert not is_specialised(make_plan(OPS["varlen_attention_backward"], (*case.args, True), {}, HOPPER))
+    assert not is_offered(make_plan(OPS["varlen_attention_backward"], (*case.args, True), {}, HOPPER))

@@ -373,6 +373,8 @@ def _choose(
         largest = tiles.largest_variant(problem, ctx.target)
         return _fitted(ctx, call, replace(largest, **given))  # type: ignore[arg-type]
     ctx.class_suffix += " dropout" * bool(call.dropout_p)
+    if problem.allows_specialised and call.group >= tiles.TIMED_GROUP and not call.options:
+        ctx.class_suffix += " grouped"
     default = tiles.default_variant(problem, ctx.target)
     if not not_specialised and _prefers_specialised(ctx, call, problem):
         default = tiles.SPECIALISED
@@ -390,7 +392,7 @@ def _prefers_specialised(ctx: Context, call: Call, problem: tiles.Problem) -> bo
     forced = ctx.conditions.forced
     if forced.keys() & (vars(tiles.SPECIALISED).keys() - {"shares"}):
         return bool(forced.get("specialised"))
-    return tiles.specialising_pays(problem, _width(call, call.keys), ctx.target)
+    return tiles.specialising_pays(problem, call.group, _width(call, call.keys))
 
 
 def _fitted(ctx: Context, call: Call, variant: tiles.AttentionVariant) -> tiles.AttentionVariant:

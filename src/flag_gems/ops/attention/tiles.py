@@ -75,13 +75,14 @@ CONFIG_FIELDS = ("owned", "walked", "stages", "warps")
 """The fields of a variant that a caller may set."""
 
 FEW_QUERIES = 16
+TIMED_GROUP = 4
+"""The Hopper form was timed with this many heads of q for each of k. Fewer shorten its backward's walks."""
 _MOST_SHARES, _BUSY_ENOUGH, _WAVES_A_BAND = 8, 0.92, 4
 _LEAST_SHARED_ROWS = 2048
 """A program that walks fewer ends before the launches that sum the shares would."""
 _MOST_FEATURES_TOGETHER = 192 + 128
 _SHORTEST_SHARE, _MOST_SPLITS = 256, 256
 _MOST_SHORT_KEYS = 4096
-_SHORTEST_SPECIALISED = 512
 
 _V = AttentionVariant
 
@@ -126,11 +127,17 @@ _CHUNKED_TILES = {
 _GATHERED_TILE = _V(16, 16, 1, 8)
 
 
-def specialising_pays(problem: Problem, width: int, target: Target) -> bool:
-    """`width` is the most keys that a query sees. Short walks leave large tiles half hidden."""
-    owned = problem.keys if problem.backward else problem.queries
-    fills_the_chip = problem.heads * ceil_div(owned, SPECIALISED.owned) >= _BUSY_ENOUGH * target.processors
-    return fills_the_chip and min(problem.queries, problem.keys, width) >= _SHORTEST_SPECIALISED
+def specialising_pays(problem: Problem, group: int, width: int) -> bool:
+    """Where an H100 timed the Hopper form ahead of the other kernels. `width` is the most keys a query sees.
+
+    Its backward pass lost under windows, and neither pass gained on short documents.
+    """
+    is_long = min(problem.queries, problem.keys) >= 1024 and problem.heads * problem.queries >= 2**17
+    if not (is_long and problem.causal and group >= TIMED_GROUP):
+        return False
+    if problem.options == ("window",):
+        return not problem.backward and problem.dim == 128 and width >= 512
+    return not problem.options
 
 
 def default_variant(problem: Problem, target: Target) -> AttentionVariant:

@@ -41,16 +41,19 @@ def of_heads(dtype: torch.dtype, heads: int, group: int, length: int, dim: int, 
     q, kv = (
         dense((heads // own, length, count, dim), dtype).transpose(1, 2) for count in (own, own // group)
     )
-    label = f"{heads} heads of {dim} length {length} {'causal' if causal else 'full'}"
+    label = f"{heads} heads of {dim} length {length} {'causal' if causal else 'full'}" + " grouped" * (
+        group > 1
+    )
     return Case(label, (q, kv, kv, None, 0.0, causal, dim**-0.5, "input"))
 
 
 def size_grid(dtype: torch.dtype) -> Iterator[Case]:
     """A call for each shape class that long training steps fall into, the most usual first."""
     all_rows, lengths = (2**19, 2**18, 2**17, 2**20, 2**16), (2048, 4096, 8192, 1024, 16384, 32768)
-    for causal, rows, length, dim in itertools.product((True, False), all_rows, lengths, (128, 64)):
+    kinds = ((True, 4), (True, 1), (False, 1))
+    for (causal, group), rows, length, dim in itertools.product(kinds, all_rows, lengths, (128, 64)):
         if rows >= 16 * length:
-            yield of_heads(dtype, rows // length, 4 if causal else 1, length, dim, causal)
+            yield of_heads(dtype, rows // length, group, length, dim, causal)
 
 
 def _training(dtype: torch.dtype) -> Iterator[Case]:
