@@ -84,6 +84,16 @@ def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaust
             for case in op.cases(getattr(torch, dtype)):
                 if case.dtypes <= target.dtypes:
                     yield from _with_variations(op, dtype, case, Conditions(target), varied, exhaustive)
+                    if "attention" in op.name:
+                        yield from _in_hopper_form(op, dtype, case, target)
+
+
+def _in_hopper_form(op: Op, dtype: str, case: Case, target: Target) -> Iterator[Call]:
+    """The tuner may choose it where the heuristic does not."""
+    labelled = replace(case, label=f"{case.label}, Hopper form")
+    call = _call(op, dtype, labelled, Conditions(target, forced={"specialised": True}))
+    if call and call.plan:
+        yield call
 
 
 def _with_variations(
