@@ -402,3 +402,12 @@ def test_a_norms_method_that_is_patched_later_runs(of_the_class):
         step(model, ids)
         with change:
             assert_same(step(model, ids), wanted)
+
+
+def test_layers_are_fused_under_a_default_device():
+    model = tiny(layers=1)
+    wanted = step(model, tokens())
+    with running_as(ops=("rope", "gated")), torch.device(DEVICE):
+        got = step(model, tokens())
+    assert_same(got, wanted)
+    assert fused_sites()["RoPE"] == fused_sites()["gated activation"] == 1

@@ -27,7 +27,7 @@ _TORCH_PARTS = (
     *("_C", "_VF", "_dynamo", "_jit_internal", "_library", "_ops", "_subclasses", "_tensor", "_utils", "amp"),
     *("autograd.function", "autograd.grad_mode", "compiler", "cpu.amp", "cuda.amp", "distributions", "fft"),
     *("functional", "fx", "jit", "linalg", "nn", "overrides", "return_types", "special", "torch_version"),
-    *("utils._contextlib", "utils._pytree", "utils.checkpoint"),
+    *("utils._contextlib", "utils._device", "utils._pytree", "utils.checkpoint"),
 )
 _TORCH_MODULES = tuple(f"torch.{part}" for part in _TORCH_PARTS)
 _QUERIES = frozenset(
@@ -89,8 +89,10 @@ def why_not_value(value: Any, user: str) -> str | None:
     if isinstance(value, types.MethodType):
         return why_not_value(value.__self__, user) or why_not_value(value.__func__, user)
     if isinstance(value, _CACHED):
-        # What is installed does not change.
-        is_pure = value.__module__.endswith(".import_utils") or is_vetted(value.__module__)
+        # What is installed does not change, nor which functions take a default device.
+        is_pure = value.__module__.endswith((".import_utils", "torch.utils._device")) or is_vetted(
+            value.__module__
+        )
         return None if is_pure else f"it calls {value.__name__}, which is cached"
     if inspect.isroutine(value):
         return _why_not_function(value, user)
