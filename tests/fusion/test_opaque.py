@@ -199,3 +199,32 @@ def test_a_hybrids_layers_are_fused_around_their_linear_attention():
     assert fused()["residual add with its norm"] == 2
     (reason,) = (reason for name, reason in account.summary().uncaptured if name == "Qwen3_5GatedDeltaNet")
     assert ("flash-linear-attention" in reason) == (importlib.util.find_spec("fla") is None)
+
+
+class ScaledTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.scale = nn.Linear(8, 8), nn.Linear(8, 8), 2.0
+
+    def forward(self, x):
+        before = x * self.scale
+        return before + torch.nn.functional.silu(self.gate(x)) * self.up(x) * self.scale
+
+
+def test_a_hook_that_first_changes_a_number_in_a_later_call_is_seen_at_once():
+    def results():
+        torch.manual_seed(0)
+        layer, x, calls = ScaledTwice().to(DEVICE), torch.randn(2, 3, 8).to(DEVICE), []
+
+        def hook(*_):
+            calls.append(1)
+            if len(calls) == 5:
+                layer.scale = 7.0
+
+        layer.gate.register_forward_hook(hook)
+        return [layer(x) for _ in range(6)], len(calls)
+
+    wanted = results()
+    with running_as(ops=("gated",)):
+        torch.testing.assert_close(results(), wanted)
+    assert flag_gems.stats()["gated"].triton >= 2

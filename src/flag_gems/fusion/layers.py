@@ -162,7 +162,8 @@ class Layer:
 
     def _run_with_children(self, fused: Fused, *call: Any) -> Any:
         self._visit_opaque(call[1], fused.children)
-        return fused.run_taped(Tape(call[1], fused.children, fused.generators, keeps_inputs=False), *call)
+        tape = Tape(call[1], fused.children, fused.generators, keeps_inputs=False)
+        return fused.run_taped(tape.watch_settings(), *call)
 
     def _learning_call(self, unseen: Unseen, call: tuple[Any, ...]) -> Any:
         # A child's graph would merge linear layers of a known format, and so keep their calls off the tape.

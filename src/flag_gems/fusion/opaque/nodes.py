@@ -85,9 +85,11 @@ class Opaque:
             else:
                 tape, filling = current.tape, (*inputs, cache.current.cache)
                 kwargs = {name: _filled(each, filling) for name, each in self.kwargs.items()}
-                result = tape.call(self.child, _call, _filled(self.args, filling), kwargs).result
+                entry = tape.call(self.child, _call, _filled(self.args, filling), kwargs)
+                if entry.changes:
+                    raise Unexpected(f"its {self.child.name} changed its {entry.changes[0][1]}", tape)
                 try:
-                    found = results.tensors_in(result, self.expected, x, is_differentiated)
+                    found = results.tensors_in(entry.result, self.expected, x, is_differentiated)
                 except results.Unusable as reason:
                     raise Unexpected(f"its {self.child.name} {reason}", tape) from None
             return tuple(found) if type(self.expected) is tuple else found[0]

@@ -20,6 +20,8 @@ from flag_gems.runtime.torch_adapter import version_of
 
 Call = Callable[[nn.Module, Any, Any], Any]
 """Calls a module with `args` and `kwargs`."""
+Setting = tuple[dict[str, Any], str, Any]
+"""A module's attributes, the name of a number or a flag among them, and a value."""
 
 
 class Entry(NamedTuple):
@@ -27,6 +29,8 @@ class Entry(NamedTuple):
     is_differentiated: bool
     result: Any
     random_state: Any
+    changes: Sequence[Setting] = ()
+    """The layer's numbers and flags that the call changed, as they were after it."""
 
 
 class Tape:
@@ -43,11 +47,25 @@ class Tape:
         """The inputs of each call that got a recorded result, and those that were recorded."""
         self.overwrites: Child | None = None
         """One that has changed an input in place."""
+        self._settings: list[Setting] = []
+
+    def watch_settings(self) -> "Tape":
+        """For a graph, which has the layer's numbers and flags baked in, though a hook may change them."""
+        opaque, pending = {id(module_at(self.layer, x.path)) for x in self.children}, [self.layer]
+        while pending:
+            own = vars(module := pending.pop())
+            self._settings += [
+                (own, name, x) for name, x in own.items() if type(x) in (bool, int, float, str)
+            ]
+            pending += [x for x in module.children() if id(x) not in opaque]
+        return self
 
     def rewind(self, strictly: bool = False) -> None:
         """Strictly, a call that was not recorded is an error, unless it has no effects."""
         self._is_strict = strictly
         self._recorded, self.entries = self.entries, collections.defaultdict(collections.deque)
+        _restore(self._settings)
+        self._settings = []
         if self._generators:
             self._generators.rewind(self._start)
 
@@ -59,6 +77,7 @@ class Tape:
         inputs = tensors_among((*args, *kwargs.values()))
         if recorded := self._recorded.get(child):
             self.repeated.append((inputs, (entry := recorded.popleft()).inputs))
+            _restore(entry.changes)
             if self._generators:
                 self._generators.rewind(entry.random_state)
             return entry
@@ -71,7 +90,8 @@ class Tape:
         if _versions(inputs) != versions:
             self.overwrites = child
         state = self._generators and self._generators.states()
-        entry = Entry(inputs if self._keeps_inputs else (), is_differentiated, result, state)
+        changes = [(own, name, own[name]) for own, name, x in self._settings if own.get(name, x) is not x]
+        entry = Entry(inputs if self._keeps_inputs else (), is_differentiated, result, state, changes)
         self.entries[child].append(entry)
         return entry
 
@@ -89,6 +109,11 @@ class Tape:
                 outer = _thread.handlers.get(id(module := module_at(self.layer, child.path)))
                 stack.enter_context(_intercepted(module, functools.partial(taped, child, outer)))
             yield
+
+
+def _restore(settings: Sequence[Setting]) -> None:
+    for own, name, value in settings:
+        own[name] = value
 
 
 def tensors_among(values: Sequence[Any]) -> list[Tensor]:
