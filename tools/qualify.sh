@@ -164,7 +164,7 @@ run_benchmark() {
 
 stage_scenarios() {
     local status=0 slice=()
-    $rehearsal && slice=(-k 'test_tensors_past or test_a_handwritten_model')
+    $dry_run && slice=(-k 'test_tensors_past or test_a_handwritten_model')
     run_tests tests/replay tests/device "${slice[@]}" || status=$?
     run_pytest "$stage-large" -m slow tests/device/test_memory.py || status=$?
     return "$status"

@@ -165,8 +165,8 @@ def test_the_overloads_follow_selections_and_disable_restores_them():
     assert tables() == before
 
 
-def test_auto_leaves_an_unmeasured_matmul_to_pytorch():
+def test_auto_leaves_it_to_the_vendors_library():
     op, target = ALL_OPS["csr_mm"], named_target("sm_90")
     args, conditions = list(op.cases(torch.float32))[-1].args, Conditions(target)
     plan = make_plan(op, args, {}, conditions)
-    assert plan.choice and "not measured" in reason_for_native(op, args, {}, plan, conditions, False)
+    assert plan.choice and "expected to be faster" in reason_for_native(op, args, {}, plan, conditions, False)
