@@ -282,3 +282,22 @@ def test_a_counter_of_operations_sees_every_product():
 
     model = adapted()
     assert operations(running_as(ops=OPS)) == operations(contextlib.nullcontext())
+
+
+def test_cast_adapters_may_be_updated_before_their_backward_pass():
+    def gradients():
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(tiny(layers=1), config)
+        trained = [x for x in model.parameters() if x.requires_grad]
+        for _ in range(2):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = model(tokens(), labels=tokens()).loss
+        with torch.no_grad():
+            torch._foreach_zero_(trained)
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, trained)])
+
+    wanted = gradients()
+    with running_as(ops=("gemm",), strict=False):
+        got = gradients()
+    assert account.summary().sites["LoRA adapter"] == {None: 7}
+    assert (got - wanted).norm() < 0.05 * wanted.norm()

@@ -133,7 +133,9 @@ class GemsProjections(torch.autograd.Function):
             # A view that a function returns cannot be changed in place.
             results.append(y.detach())
         is_read = not producer and (adapters or any(ctx.needs_input_grad[3 : 3 + count : 2]))
-        ctx.save_for_backward(x if is_read else None, *tensors, *saved)
+        # `saved` has the adapters' values. Where those are casts, the weights may change, as under autocast.
+        ctx.adapter_weights = tensors[count:end]
+        ctx.save_for_backward(x if is_read else None, *tensors[:count], *tensors[end:], *saved)
         ctx.layers, ctx.shape, ctx.dtype = layers, x.shape, x.dtype
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -150,8 +152,8 @@ class GemsProjections(torch.autograd.Function):
 def _saved(ctx: Any) -> tuple[Any, Sequence[Any], Sequence[Any], Sequence[Any]]:
     """x, the weights, the origins, and what the adapters saved."""
     x, *saved = ctx.saved_tensors
-    end, given = 2 * (len(ctx.layers.formats) + len(ctx.layers.adapters)), len(ctx.needs_input_grad) - 3
-    return x, saved[:end], saved[end:given], saved[given:]
+    count, given = 2 * len(ctx.layers.formats), len(ctx.needs_input_grad) - 3 - len(ctx.adapter_weights)
+    return x, [*saved[:count], *ctx.adapter_weights], saved[count:given], saved[given:]
 
 
 def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
@@ -200,7 +202,11 @@ def _by_autograd(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
             x = torch.zeros(ctx.shape, dtype=ctx.dtype, device=device, requires_grad=True)
         inputs: list[Any] = [each if each is None else each.view_as(each) for each in (x, *weights, *origins)]
         x, weights, origins = inputs[0], inputs[1 : 1 + len(weights)], inputs[1 + len(weights) :]
-        weights[count:] = [each.to(of_adapters[0].dtype) for each in weights[count:]]
+        for place, adapter in enumerate(layers.adapters):
+            for i, value in enumerate(
+                (of_adapters[1][adapter.columns], of_adapters[2 + place]), count + 2 * place
+            ):
+                weights[i] = value.detach() + (weights[i] - weights[i].detach()).to(value.dtype)
         results = one_by_one(layers, x, weights, origins, masks=of_adapters[2 + len(layers.adapters) :])
         used = [place for place, y in enumerate(results) if y.requires_grad and grads[place] is not None]
         found = iter(
