@@ -15,7 +15,6 @@ from torch import Tensor, fx
 
 from flag_gems.fusion.terms import name_of, value_of
 from flag_gems.fusion.transformers import cache
-from flag_gems.runtime import calls
 from flag_gems.runtime.torch_adapter import OpOverloadPacket, tree_leaves
 
 _LEAST_STEP = 16
@@ -193,8 +192,8 @@ class Padding:
             else:
                 parts[place] = x.clone()
         for places in groups.values():
-            with calls.suspended():  # Exact. Older releases have no `_foreach_clone`.
-                copies = torch._foreach_mul([parts[place] for place in places], 1)
-            for place, x in zip(places, copies, strict=True):
+            # Older releases have no `_foreach_clone`. This is exact, and no kernel of ours is in its way.
+            group = [parts[place] for place in places]
+            for place, x in zip(places, torch._foreach_maximum(group, group), strict=True):
                 parts[place] = x
         return parts
