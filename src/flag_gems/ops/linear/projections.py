@@ -223,9 +223,8 @@ def _by_autograd(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
 
 def needs_autograd(grads: Sequence[Any]) -> bool:
     """Whether a backward pass is differentiated or batched, and so cannot write through `out=`."""
-    return (
-        torch.is_grad_enabled() or is_transformed() or not are_ordinary(grads) or any(map(is_batched, grads))
-    )
+    is_unusual = not are_ordinary(grads) and obstacle(grads) is not None
+    return torch.is_grad_enabled() or is_transformed() or is_unusual or any(map(is_batched, grads))
 
 
 # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.
