@@ -209,7 +209,7 @@ class _Tracing:
                 return tuple(map(argument, value.items))
             if isinstance(value, ConstantVariable):
                 return value.as_python_constant()
-            if self._cache is not None and getattr(value, "value", None) is self._cache:
+            if self._cache is not None and _object_of(value) is self._cache:
                 takes_cache = True
                 return opaque.CACHE
             raise NotCaptured(f"{start} is given more than tensors, constants and tuples")
@@ -264,7 +264,7 @@ class _Tracing:
         self.changes_objects = any(
             isinstance(x.mutation_type, AttributeMutationExisting | ValueMutationExisting)
             and output.side_effects.is_modified(x)
-            and not vetting.is_vetted(type(getattr(x, "value", None)).__module__)  # They undo what they set.
+            and not vetting.is_vetted(type(_object_of(x)).__module__)  # They undo what they set.
             for x in output.side_effects.id_to_variable.values()
         )
         if self.changes_objects and self._expected:  # A graph's writes come last, after its children's calls.
@@ -405,3 +405,8 @@ def _as_eager_code_runs() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", replacement))
         stack.enter_context(mock.patch.object(trace_rules, "is_callable_allowed", stays_one_call))
         yield
+
+
+def _object_of(variable: Any) -> Any:
+    """Not `getattr`: on some releases a list's `value` is a property, which raises if it holds a tensor."""
+    return vars(variable).get("value")
