@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.runtime.triton_adapter.gluon import why_no_gluon
 from tests.launch.reference import empty
 from tests.launch.stand_in import launch_counts
 
@@ -110,5 +111,7 @@ def test_a_llama_3_2_1b_step_completes(policy):
         16,
     ]  # Some are recomputed.
     assert counts["cross_entropy_in_place"].triton
-    for op in ("mm", "attention", "accumulate_product"):
-        assert (bool(counts[op].triton), bool(counts[op].native)) == (policy == "triton", policy == "auto")
+    # The shipped table has attention's Hopper form far enough ahead for every Hopper chip.
+    for op, is_faster in {"mm": False, "attention": not why_no_gluon(), "accumulate_product": False}.items():
+        is_ours = policy == "triton" or is_faster
+        assert (bool(counts[op].triton), bool(counts[op].native)) == (is_ours, not is_ours)
