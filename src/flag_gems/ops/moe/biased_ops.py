@@ -14,7 +14,7 @@ from torch import Tensor
 from flag_gems.ops.gate import ops as gates
 from flag_gems.ops.gemm.grouped_ops import multiply_row_groups
 from flag_gems.ops.moe import biased_kernels, workloads
-from flag_gems.ops.moe.expert_ops import Experts, by_place
+from flag_gems.ops.moe.expert_ops import Experts, by_place, save_for_backward
 from flag_gems.ops.moe.slots import Sorted, collect
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import Gradient, Named, declare
@@ -154,10 +154,7 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     "biased_experts",
     reference=_reference,
     cases=workloads.biased_experts,
-    gradient=Gradient(
-        lambda call, out, projected: dict(zip(call._fields, call, strict=False), projected=projected),
-        _gradients,
-    ),
+    gradient=Gradient(save_for_backward, _gradients),
     backward_arguments=lambda call, out, projected: (out, projected, [True] * 4, *call),
     may_do_less=True,
 )

@@ -262,6 +262,10 @@ def fused_experts_op(
     return out
 
 
+def save_for_backward(call: Any, out: Tensor, projected: Tensor) -> Named:
+    return dict(zip(call._fields, call, strict=False), projected=projected)
+
+
 def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     tensors = saved.x, saved.w1, saved.w2, saved.weights, saved.ids, saved.expert_map
     wanted = [needs.x, needs.w1, needs.w2]
@@ -275,10 +279,7 @@ def _gradients(saved: Any, needs: Any, grad: Tensor) -> Named:
     "trained_experts",
     reference=_training_reference,
     cases=workloads.trained_experts,
-    gradient=Gradient(
-        lambda call, out, projected: dict(zip(call._fields, call, strict=False), projected=projected),
-        _gradients,
-    ),
+    gradient=Gradient(save_for_backward, _gradients),
     backward_arguments=lambda call, out, projected: (out, projected, [True] * 3, *call),
     may_do_less=True,
 )
