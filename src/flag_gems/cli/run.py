@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--replay", action=argparse.BooleanOptionalAction, help="use CUDA graphs where the host bounds a step"
     )
+    parser.add_argument(
+        "--unpad",
+        action=argparse.BooleanOptionalAction,
+        help="skip padding: the script uses no masked position",
+    )
     parser.add_argument("--tune", action="store_true", help="measure the script's calls between its steps")
     parser.add_argument("--budget", type=seconds, metavar="SECONDS", help="for --tune (default: 60)")
     parser.add_argument("script", type=Path)
@@ -55,7 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
             stack.enter_context(ledger.checking())
         policy = arguments.policy or ("triton" if arguments.check else None)
         replay, tune = False if arguments.check else arguments.replay, arguments.budget or arguments.tune
-        flag_gems.enable(unused=arguments.exclude, policy=policy, replay=replay, tune=tune)
+        flag_gems.enable(
+            unused=arguments.exclude, policy=policy, replay=replay, unpad=arguments.unpad, tune=tune
+        )
         status = _execute(arguments.script, arguments.arguments)
         if arguments.tune and not status:
             between_steps.call_back()  # A script with no optimizer is measured now, for its next run.

@@ -50,12 +50,13 @@ def only_enable(
     models: bool = True,
     fused_loss: bool | None = None,
     replay: bool | None = None,
+    unpad: bool | None = None,
 ) -> None:
     """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
     if include is None:
         warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
     replace_current(
-        request(None, include or (), record, once, path, policy, strict, models, fused_loss, replay),
+        request(None, include or (), record, once, path, policy, strict, models, fused_loss, replay, unpad),
         lib,
         registrar,
     )
@@ -77,9 +78,10 @@ class use_gems(contextlib.ContextDecorator):
         models: bool = True,
         fused_loss: bool | None = None,
         replay: bool | None = None,
+        unpad: bool | None = None,
     ) -> None:
         self._patches = request(
-            exclude, include or None, record, once, path, policy, strict, models, fused_loss, replay
+            exclude, include or None, record, once, path, policy, strict, models, fused_loss, replay, unpad
         )
         self._open: list[_Scope] = []
 
@@ -124,7 +126,11 @@ def stock_aten() -> Iterator[None]:
         current = patch_set.current
         layers = frozenset(route for route in current.routes if not route.overload)
         try:
-            patch_set.apply(PatchSet(layers, fused_loss=current.fused_loss, after_step=current.after_step))
+            patch_set.apply(
+                PatchSet(
+                    layers, fused_loss=current.fused_loss, unpad=current.unpad, after_step=current.after_step
+                )
+            )
             yield
         finally:
             patch_set.apply(_scopes[-1].patches)
@@ -168,11 +174,10 @@ def request(
     models: bool,
     fused_loss: bool | None,
     replay: bool | None,
+    unpad: bool | None,
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
-    choices.check_fused_loss(fused_loss)
-    if replay is not None and not isinstance(replay, bool):
-        raise ValueError(f"replay is {replay!r}; it must be None, True or False")
+    choices.check(fused_loss=fused_loss, replay=replay, unpad=unpad)
     backend, names_ops = active_backend(), include is not None and not is_default(include)
     chosen = requested(policy, strict, names_ops, backend)
     named = select(exclude, "exclude") if include is None else select(include, "include")
@@ -194,6 +199,7 @@ def request(
         cpp=cpp,
         fused_loss=fused_loss,
         replay=chosen.auto and not replay_state.why_unsupported() if replay is None else replay,
+        unpad=unpad,
     )
 
 

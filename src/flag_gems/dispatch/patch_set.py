@@ -39,6 +39,7 @@ class PatchSet:
     """Whether the C++ layer dispatches."""
     fused_loss: bool | None = None
     replay: bool = False
+    unpad: bool | None = None
     after_step: Callable[[], None] | None = None
 
 
@@ -73,7 +74,7 @@ def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
         each.active = each in lent
     _lent.intersection_update(lent)
 
-    discovery.select(_model_ops(wanted.routes), wanted.fused_loss, wanted.replay)
+    discovery.select(_model_ops(wanted.routes), wanted.fused_loss, wanted.replay, wanted.unpad)
     recomputation.watch(_as_it_is_now if wanted.routes else None)
     unregisters = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
     watch = unregistering.start(wanted.settings.patched if unregisters else frozenset())

@@ -13,10 +13,13 @@ OPTIMIZER = "adam_step"
 """Selected as those are, though it needs no layer."""
 MARK = "_flag_gems_patch"
 """An attribute of the layers that `patch(model)` chose. It holds that call's `fused_loss`."""
+UNPAD_MARK = "_flag_gems_unpad"
+"""Beside it, that call's `unpad`."""
 
 selected: frozenset[str] = frozenset()
 """The ops that `enable()` gives to every model."""
 fused_loss: bool | None = None
+unpad: bool | None = None
 """What `enable()` was given."""
 
 
@@ -29,6 +32,7 @@ def current_policy() -> policy.Policy:
     return calls.settings if selected else policy.default(active_backend())
 
 
-def check_fused_loss(fused_loss: object) -> None:
-    if fused_loss is not None and not isinstance(fused_loss, bool):
-        raise ValueError(f"fused_loss is {fused_loss!r}; it must be None, True or False")
+def check(**switches: object) -> None:
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool):
+            raise ValueError(f"{name} is {value!r}; it must be None, True or False")

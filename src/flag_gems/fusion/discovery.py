@@ -47,10 +47,10 @@ _unscripted = getattr(sys.modules.get("torch.jit._recursive"), "ignored_attribut
 _unscripted.append(_FIRST_CALL)
 
 
-def select(ops: Collection[str], fused_loss: bool | None, replays: bool) -> None:
+def select(ops: Collection[str], fused_loss: bool | None, replays: bool, unpad: bool | None) -> None:
     """Makes these, and no others, the ops that every model gets from us."""
     global _applied
-    choices.fused_loss = fused_loss
+    choices.fused_loss, choices.unpad = fused_loss, unpad
     rehook_layers()
     replay.turn(replays and not choices.OPS.isdisjoint(ops))
     if (chosen := frozenset([*ops, *[integrations.REPLAY] * replay.is_on])) == _applied:

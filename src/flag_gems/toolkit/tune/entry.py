@@ -30,6 +30,7 @@ def enable(
     models: bool = True,
     fused_loss: bool | None = None,
     replay: bool | None = None,
+    unpad: bool | None = None,
     tune: bool | float = False,
 ) -> None:
     """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
@@ -38,9 +39,12 @@ def enable(
     `strict` raises where a call would fall back. `models=False` leaves other libraries' code alone.
     With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
     `replay` runs layers and `generate()` from CUDA graphs where the host bounds them; "auto" does on NVIDIA.
+    `unpad=True` says that the script uses no masked position, so padding is skipped without `labels=` too.
     `tune` measures the script's calls after its optimizer's steps, for 60 seconds in all or as many as given.
     """
-    patches = activation.request(unused, None, record, once, path, policy, strict, models, fused_loss, replay)
+    patches = activation.request(
+        unused, None, record, once, path, policy, strict, models, fused_loss, replay, unpad
+    )
     if tune is not False:
         budget = DEFAULT_BUDGET if tune is True else _seconds("tune", tune)
         patches = replace(patches, after_step=functools.partial(_after_step, budget))
