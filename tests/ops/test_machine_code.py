@@ -1,5 +1,7 @@
 """What the tuned kernels compile to on sm_90. This needs no GPU, and says nothing of measured speed."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
 
@@ -16,15 +18,16 @@ from flag_gems.toolkit.audit.calls import Call, plan_calls
 SM_90 = named_target("sm_90")
 
 
-def plan_of(op, label, dtype=torch.bfloat16, specialised=False):
+def plan_of(op, label, dtype=torch.bfloat16, **forced):
     (case,) = (case for case in OPS[op].cases(dtype) if case.label == label)
-    return make_plan(OPS[op], case.args, case.kwargs, Conditions(SM_90, forced={"specialised": specialised}))
+    conditions = Conditions(SM_90, forced={"specialised": False, **forced})
+    return make_plan(OPS[op], case.args, case.kwargs, conditions)
 
 
-def sound_code(op, label, dtype=torch.bfloat16):
+def sound_code(op, label, dtype=torch.bfloat16, **forced):
     """Each launch's code. All of it fits, has no stack, and divides in no inner loop."""
     codes = []
-    for launch in plan_of(op, label, dtype).launches:
+    for launch in plan_of(op, label, dtype, **forced).launches:
         inspection = inspect_launch(launch, SM_90)
         assert inspection.findings == ()
         assert (inspection.code.stack_bytes, inspection.code.hot_divisions) == (0, 0)
@@ -128,6 +131,13 @@ def test_memory_bound_kernels_move_16_bytes_at_a_time(op, label, occupancy):
         # All but the one statistic of each row.
         assert 128 * widths[128] >= 0.8 * sum(bits * count for bits, count in widths.items())
     assert main.occupancy >= occupancy
+
+
+@pytest.mark.parametrize(("op", "width"), [("rms_norm_backward", 16384), ("fused_add_rms_norm", 32768)])
+def test_a_candidate_holds_a_wide_row_whole_and_does_not_spill(op, width):
+    *_, whole = plan_of(op, f"width {width}").choice.candidates()
+    assert whole.block == width
+    assert len(sound_code(op, f"width {width}", **asdict(whole))) == 1 + op.endswith("backward")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,16 @@ def test_wide_rows_are_looped_over(dtype, width, forced):
     assert ran.launches[0].arguments["LOOPED"]
 
 
+@pytest.mark.parametrize("function", [norm, fused], ids=["plain", "residual"])
+def test_a_variant_of_the_backward_holds_twice_the_usual_row(function):
+    r, limits = Tensors(torch.bfloat16), {"processors": 2, "max_block": 128}
+    inputs = [r(5, 112, grad=True) for _ in range(1 + (function is fused))]
+    whole = {"rows": 1, "block": 128, "warps": 32, "programs_per_processor": 1, "stages": 3}
+    options = {"reference": add_norm if function is fused else norm, "roundings": 1.5, "limits": limits}
+    ran = check(function, *inputs, r(112, grad=True), form="sm_90", **options, **whole)
+    assert ran.kernels == ["norm", "rms_norm_backward_lean", "sum_columns"]
+
+
 def test_many_rows_share_few_programs():
     r = Tensors()
     limits = {"processors": 2, "max_programs": 8}

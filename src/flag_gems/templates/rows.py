@@ -117,9 +117,10 @@ def candidates(problem: RowProblem, target: Target) -> Iterator[RowVariant]:
         yield replace(default, stages=1)
 
 
-def choose_variant(ctx: Context, problem: RowProblem) -> RowVariant:
+def choose_variant(ctx: Context, problem: RowProblem, *others: RowVariant) -> RowVariant:
+    """`others` are further candidates, which only this kernel can run."""
     default = default_variant(problem, ctx.target)
-    return ctx.choose(problem.shape_class, default, lambda: candidates(problem, ctx.target))
+    return ctx.choose(problem.shape_class, default, lambda: (*candidates(problem, ctx.target), *others))
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,37 @@ def norm_backward(
         store_tile(bias_partials, tl.sum(grad_bias, 0)[None, :], share, col, None, width, width, 1, INDEX)
 
 
+@jit_with_groups
+def _load_row(x: Matrix, row, col, width):
+    return tl.load(x.base + row * x.row + col, col < width, other=0).to(tl.float32)
+
+
+@jit_with_groups(do_not_specialize=["rows", "shares"])
+def rms_norm_backward_lean(
+    grad: Matrix, grad_total: Matrix, x: Matrix, weight: Matrix, rstd, grad_x, weight_partials,
+    rows, width, shares, BLOCK: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """`norm_backward` of RMSNorm, for dense rows that fill three quarters of a multiprocessor's registers.
+
+    g, unit and the weight's gradient take those. The weight has no room, so each row reads it again.
+    """
+    share, col = tl.program_id(0).to(INDEX), tl.arange(0, BLOCK)
+    grad_weight = tl.zeros((BLOCK,), tl.float32)
+    for row in tl.range(share, rows, shares, num_stages=STAGES):
+        scale = tl.load(rstd + row)
+        g = _load_row(grad, row, col, width)
+        unit = _load_row(x, row, col, width) * scale
+        grad_weight += g * unit
+        if weight.base is not None:
+            g *= _load_row(weight, 0, col, width)
+        result = (g - unit * (tl.sum(g * unit) / width)) * scale
+        if grad_total.base is not None:
+            result += _load_row(grad_total, row, col, width)
+        tl.store(grad_x + row * width + col, result.to(grad_x.dtype.element_ty), col < width)
+    if weight_partials is not None:
+        tl.store(weight_partials + share * width + col, grad_weight, col < width)
+
+
 @jit_with_groups(do_not_specialize=["rows", "first_program"])
 def rms_norm_slopes(
     grad: Matrix, x: Matrix, weight: Matrix, rstd, slopes, rows, width, first_program,

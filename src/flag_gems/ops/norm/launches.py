@@ -98,7 +98,7 @@ def backward(
 
     mean, rstd = norm.mean and contiguous(ctx, norm.mean), contiguous(ctx, norm.rstd)
     matrices = _matrices(ctx, norm.dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
-    variant = _choose(ctx, matrices, real, backward=True)
+    variant = _choose(ctx, matrices, real, backward=True, centred=mean is not None)
     blocks = ceil_div(width, variant.block)
     shares = ceil_div(ctx.target.processors * variant.programs_per_processor, blocks)
     shares = min(shares, ceil_div(rows, variant.rows))
@@ -115,8 +115,9 @@ def backward(
     weight_partials, bias_partials = (
         out and ctx.empty((shares, width), real) for out in (grad_weight, grad_bias)
     )
+    is_lean = grad_x and not mean and variant in _whole_rows(ctx, matrices, backward=True)
     ctx.launch(
-        kernels.norm_backward,
+        kernels.rms_norm_backward_lean if is_lean else kernels.norm_backward,
         shares * blocks,
         **shared,
         mean=mean,
@@ -147,13 +148,12 @@ def _matrices(ctx: Context, dims: int, **tensors: TensorSpec | None) -> dict[str
 def _choose(
     ctx: Context, arguments: dict[str, Any], real: torch.dtype, backward: bool, centred: bool = False
 ) -> RowVariant:
-    matrices, x = [value for value in arguments.values() if isinstance(value, TensorSpec)], arguments["x"]
+    x = arguments["x"]
     rows, width = x.shape
-    gathered = width > 1 and any(each.strides[1] != 1 for each in matrices)
-    aligned = width % 16 == 0 and all(each.aligned and each.strides[0] % 16 == 0 for each in matrices)
+    gathered = width > 1 and any(each.strides[1] != 1 for each in _tensors(arguments))
     held = (2 if backward else 1) * real.itemsize // 4
     streamed = 3 if backward else 0  # Two gradients and x.
-    vectorised = aligned and not gathered
+    vectorised = _is_vectorised(arguments)
     problem = RowProblem(
         rows, width, x.dtype.itemsize, vectorised, gathered, held, shrink=2, streamed=streamed
     )
@@ -162,7 +162,27 @@ def _choose(
         # For long rows, an H100 ran LayerNorm 11% faster with twice the block, and RMSNorm up to 24% faster
         # with twice the warps.
         problem = replace(problem, shrink=1) if centred else replace(problem, lean_loop=True)
-    return choose_variant(ctx, problem)
+    return choose_variant(ctx, problem, *(() if centred else _whole_rows(ctx, arguments, backward)))
+
+
+def _tensors(arguments: dict[str, Any]) -> list[TensorSpec]:
+    return [value for value in arguments.values() if isinstance(value, TensorSpec)]
+
+
+def _is_vectorised(arguments: dict[str, Any]) -> bool:
+    rows_align = all(x.aligned and x.strides[0] % 16 == 0 and x.strides[1] == 1 for x in _tensors(arguments))
+    return rows_align and arguments["x"].shape[1] % 16 == 0
+
+
+def _whole_rows(ctx: Context, arguments: dict[str, Any], backward: bool) -> list[RowVariant]:
+    """RMSNorm reads a row of twice the usual limit once, if one program has a multiprocessor to itself."""
+    target, block = ctx.target, power_of_two(arguments["x"].shape[1])
+    is_in_reach = block == target.max_block * (1 if backward else 2) and arguments["x"].dtype.itemsize == 2
+    if not (is_in_reach and target.has_async_copy and _is_vectorised(arguments)):
+        return []
+    stage_bytes = block * sum(x.dtype.itemsize for x in _tensors(arguments))
+    stages = min(3, 1 + target.shared_memory * 7 // 8 // stage_bytes) if backward else 1
+    return [RowVariant(1, block, 1024 // target.warp_size, stages=stages)]
 
 
 def _sum_columns(ctx: Context, partials: TensorSpec, out: TensorSpec) -> None:
