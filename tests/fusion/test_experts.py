@@ -13,7 +13,7 @@ from transformers.integrations import moe
 import flag_gems
 from flag_gems.fusion import account
 from flag_gems.fusion.transformers import adapter, experts
-from flag_gems.ops.moe.biased_ops import gate_reference
+from flag_gems.ops.moe.reference import Gate
 from tests.harness import DEVICE, running_as
 from tests.models import assert_as_accurate_as_stock, step, tiny, tokens
 
@@ -106,7 +106,7 @@ def test_each_clamped_gate_is_the_one_that_transformers_computes(name):
     gate = adapter.clamped_gate(name)
     assert adapter.name_of_clamped_gate(gate) == name
     wanted = gate(types.SimpleNamespace(**{known.slope: 1.5, known.limit: 2.0}), both)
-    torch.testing.assert_close(gate_reference(both, "silu", known.is_interleaved, 1.5, 2.0), wanted)
+    torch.testing.assert_close(Gate("silu", known.is_interleaved, 1.5, 2.0).forward(both), wanted)
 
 
 def test_fp16_layers_are_captured_where_transformers_would_ask_about_the_device():

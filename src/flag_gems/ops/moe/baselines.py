@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.gate.ops import gated_reference
-from flag_gems.ops.moe.biased_ops import gate_reference
+from flag_gems.ops.moe.reference import Gate
 from flag_gems.ops.moe.workloads import (
     biased_experts,
     biased_experts_backward,
@@ -151,7 +151,7 @@ def _grouped_with_bias(
     both = torch._grouped_mm(x[order // ids.shape[1]], w1.mT, ends)
     if bias is not None:  # By a matmul, since the gradient of indexing sums in 16 bits.
         both = torch.addmm(both, (ascending.unsqueeze(1) == experts).to(x.dtype), bias)
-    hidden = gate_reference(both, *gate)
+    hidden = Gate(*gate).forward(both)
     terms = torch._grouped_mm(hidden, w2.mT, ends) * weights.reshape(-1, 1)[order]
     return torch.empty_like(terms).index_copy_(0, order, terms).unflatten(0, ids.shape).sum(1).to(x.dtype)
 

@@ -112,19 +112,3 @@ def gate_biased_slots_backward(
             tl.store(rows + gate_col, of_gate, inside)
             tl.store(rows + up_col, of_up, inside)
     tl.store(grad_weights + slot, tl.sum(terms, 1).to(grad_weights.dtype.element_ty), slot < slots)
-
-
-@triton.jit(do_not_specialize=["first_program"])
-def sum_places(
-    sums, rows, ends, width, first_program, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr
-):
-    """Sums the rows at each expert's places. A program owns COLS columns of one expert."""
-    program, blocks = (first_program + tl.program_id(0)).to(INDEX), (width + (COLS - 1)) // COLS
-    expert, col = program // blocks, program % blocks * COLS + tl.arange(0, COLS)
-    start, end = tl.load(ends + (expert - 1), expert > 0, other=0), tl.load(ends + expert)
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for first in range(start, end, ROWS):
-        place = (first + tl.arange(0, ROWS)).to(INDEX)[:, None]
-        inside = (place < end) & (col[None, :] < width)
-        total += tl.load(rows + (place * width + col[None, :]), inside, other=0).to(tl.float32)
-    tl.store(sums + (expert * width + col), tl.sum(total, 0).to(sums.dtype.element_ty), col < width)

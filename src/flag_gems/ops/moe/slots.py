@@ -9,8 +9,10 @@ from flag_gems.ops.moe import kernels
 from flag_gems.ops.moe.ops import elements, row_tile
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.specs import TensorSpec
-from flag_gems.templates.mapping import contiguous
+from flag_gems.templates.mapping import contiguous, contiguous_copy
 from flag_gems.templates.sizes import ceil_div, power_of_two
+
+_SUMMED_ROWS, _SUMMED_COLS = 32, 128
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class Sorted:
     token_at: TensorSpec
     ends: TensorSpec
     """Of each expert's places."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An operand of a grouped matmul, with a row for each place."""
+
+    matrix: TensorSpec
+    order: Sorted
+    picks: TensorSpec | None = None
+    """Each place's row of the matrix, if they are not in order."""
 
 
 def sort_slots(ctx: Context, ids: TensorSpec, expert_map: TensorSpec | None, experts: int) -> Sorted:
@@ -40,6 +52,41 @@ def sort_slots(ctx: Context, ids: TensorSpec, expert_map: TensorSpec | None, exp
         INDEX=ctx.index_type(order.places),
     )
     return order
+
+
+def by_place(ctx: Context, x: TensorSpec, order: Sorted) -> Rows:
+    """From a row for each token."""
+    if x.strides[1] != 1 or not x.aligned:  # Each token is read k times, so those reads should be wide.
+        x = contiguous_copy(ctx, x)
+    if ctx.target.broadcasts_addresses:
+        return Rows(x, order, order.token_at)
+    rows = ctx.empty((order.places.numel, x.shape[1]), x.dtype)
+    ctx.launch(
+        kernels.spread_tokens,
+        **tiling(ctx, *rows.shape),
+        rows=rows,
+        places=order.places,
+        k=order.places.shape[1],
+        **strided("x", x, "row"),
+        slots=order.places.numel,
+        INDEX=ctx.index_type(x, rows),
+    )
+    return Rows(rows, order)
+
+
+def sum_by_expert(ctx: Context, sums: TensorSpec, rows: Rows) -> None:
+    experts, width = sums.shape
+    ctx.launch(
+        kernels.sum_places,
+        experts * ceil_div(width, _SUMMED_COLS),
+        sums=sums,
+        rows=rows.matrix,
+        ends=rows.order.ends,
+        width=width,
+        ROWS=_SUMMED_ROWS,
+        COLS=_SUMMED_COLS,
+        INDEX=ctx.index_type(sums, rows.matrix),
+    )
 
 
 def collect(
