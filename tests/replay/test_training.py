@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import flag_gems
-from flag_gems.fusion.replay import buckets, layer_call, pace, passes, pool, state
+from flag_gems.fusion.replay import layer_call, pace, padding, passes, pool, state
 from tests.fusion.handwritten import Decoder
 from tests.harness import DEVICE, INTERPRETED
 from tests.models import tiny, tokens
@@ -351,7 +351,7 @@ def test_the_pool_is_given_back(end):
 
 def test_a_first_replay_that_differs_is_dropped_with_a_warning(monkeypatch):
     monkeypatch.setattr(
-        buckets.Padding, "fill", lambda self, buffers, *rest, **_: [x.zero_() for x in buffers]
+        padding.Padding, "fill", lambda self, buffers, *rest, **_: [x.zero_() for x in buffers]
     )
     model = tiny()
     wanted = list(training()(copy.deepcopy(model)))
@@ -362,14 +362,14 @@ def test_a_first_replay_that_differs_is_dropped_with_a_warning(monkeypatch):
 
 
 def stale_inputs(monkeypatch):
-    fill, filled = buckets.Padding.fill, set()
+    fill, filled = padding.Padding.fill, set()
 
     def only_once(self, buffers, *rest, **options):
         if id(buffers) not in filled:
             fill(self, buffers, *rest, **options)
         filled.add(id(buffers))
 
-    monkeypatch.setattr(buckets.Padding, "fill", only_once)
+    monkeypatch.setattr(padding.Padding, "fill", only_once)
     return training(6)
 
 
@@ -378,7 +378,7 @@ def aliased_results(monkeypatch):
         pairs = zip(buffers, dims, strict=True)
         return [x.detach() if dim is None else x.narrow(dim, 0, self.length).detach() for x, dim in pairs]
 
-    monkeypatch.setattr(buckets.Padding, "copies", views)
+    monkeypatch.setattr(padding.Padding, "copies", views)
     return training(6)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flag_gems.fusion.replay import buckets, state
 from flag_gems.fusion.replay.layout import Layout
+from flag_gems.fusion.replay.padding import Padding
 from flag_gems.fusion.transformers import cache, masks
 from flag_gems.runtime.tracing import are_ordinary
 
@@ -62,7 +63,7 @@ class LayerCall:
             torch.get_autocast_dtype(self.device.type),
         )
         self._is_grad_enabled = torch.is_grad_enabled()
-        self.padding = buckets.Padding()
+        self.padding = Padding()
         self.dims: list[int | None] = [None] * len(self.tensors)
         self.result_dims: Sequence[int | None] = [None] * len(layout.have_gradients)
         # Dropout would draw other numbers at another shape.
@@ -73,7 +74,7 @@ class LayerCall:
     def _pad(self, lengths: buckets.Lengths, places: Sequence[int], inputs: Sequence[Any]) -> None:
         place, dim = next(iter(lengths.inputs.items()))
         length = inputs[place].shape[dim]
-        self.padding = buckets.Padding(length, buckets.round_up(length, self.size))
+        self.padding = Padding(length, buckets.round_up(length, self.size))
         self.dims = [1 if place in self._masks else lengths.inputs.get(place) for place in places]
         self.result_dims, self.size = lengths.outputs, self.size // length * self.padding.padded
 
