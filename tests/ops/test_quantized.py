@@ -9,7 +9,8 @@ import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.quantized import ops
-from flag_gems.ops.quantized.products import ALL_SCALINGS, ATEN_SCALINGS, FP8, LARGEST, SCALINGS
+from flag_gems.ops.quantized.matmuls import ALL_SCALINGS, ATEN_SCALINGS
+from flag_gems.ops.quantized.scalings import FP8, LARGEST, SCALINGS, dequantize
 from flag_gems.runtime.context import Conditions
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.planning import make_plan
@@ -100,10 +101,10 @@ def test_quantising_fills_the_range_and_rounds_to_nearest(dtype, half_step, scal
 @pytest.mark.parametrize("dtype", [E4M3, torch.int8])
 def test_zeros_stay_zeros_and_nan_and_infinity_are_not_lost(dtype, scaling):
     x = torch.zeros(3, 20, device=DEVICE)
-    assert not ops.dequantize(*flag_gems.quantize(x, dtype, scaling)).any()
+    assert not dequantize(*flag_gems.quantize(x, dtype, scaling)).any()
     for special in (torch.nan, -torch.inf):
         x[1, 7] = special
-        values = ops.dequantize(*flag_gems.quantize(x, dtype, scaling))
+        values = dequantize(*flag_gems.quantize(x, dtype, scaling))
         assert values[1].isnan().all() and values[0].isnan().all() == (scaling in ("tensor", "block"))
 
 

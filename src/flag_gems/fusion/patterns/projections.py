@@ -12,7 +12,8 @@ from flag_gems.fusion.patterns import gate, norm
 from flag_gems.fusion.sites import Graph, Match, Pattern, Unfused
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, same_shape, scaled
 from flag_gems.ops.linear.adapters import Adapter, add_adapter
-from flag_gems.ops.linear.formats import DENSE, Format
+from flag_gems.ops.linear.dense import DENSE
+from flag_gems.ops.linear.formats import Format
 from flag_gems.ops.linear.projections import Layers, Producer, one_by_one, project
 from flag_gems.runtime.tracing import example
 
@@ -118,6 +119,7 @@ def _sources(graph: Graph, x: Term) -> Iterator[Match]:
 
 def _find(graph: Graph, term: Term) -> Iterator[Match]:
     if (own := _projection(term)) is None:
+        yield from _with_residual(graph, term)
         return
     if own.x is not None:
         siblings = _siblings(graph, own.x)
@@ -137,12 +139,36 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         )
 
 
-def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[Match]:
-    adapters, results = [each.adapter for each in members if each.adapter], [each.result for each in members]
+def _with_residual(graph: Graph, total: Term) -> Iterator[Match]:
+    """The sum that ends a layer. One within it is better left to the norm that follows."""
+    for residual, result in (
+        either_way(total, "add") if all(x.op == "output" for x in total.node.users) else ()
+    ):
+        own = _projection(result) if isinstance(residual, Term) and isinstance(result, Term) else None
+        if own is None or own.x is None or own.base.args[2] or _siblings(graph, own.x) != [own]:
+            continue
+        is_alike = residual.dtype == result.dtype and same_shape(residual.shape, result.shape)
+        is_made_with_x = any(residual in source.outputs for source in _sources(graph, own.x))
+        if is_alike and not is_made_with_x and result.value.requires_grad == total.value.requires_grad:
+            yield from _matches(graph, own.x, [own], residual, total)
+
+
+def _matches(
+    graph: Graph,
+    x: Term,
+    members: Sequence[_Projection],
+    residual: Term | None = None,
+    total: Term | None = None,
+) -> Iterator[Match]:
+    """`total` is the sum of a single member's result and the `residual`."""
+    adapters, results = (
+        [each.adapter for each in members if each.adapter],
+        [total or each.result for each in members],
+    )
     is_plain = not adapters and not members[0].format
     if is_plain and not any(result.value.requires_grad for result in results):
         return
-    group = _Group(members)
+    group = _Group(members, residual)
     draws = [each.dropout.node for each in adapters if each.dropout]
     description = _SHARED if len(members) > 1 else ""
     credits = [(_LORA, each.result) for each in members if each.adapter]
@@ -162,13 +188,15 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
                 draws=draws,
             )
     if len(members) > 1 or adapters:
+        # Where the sum cannot be taken, the adapter still may be, and is reported then.
+        description = description or ("" if residual else _LORA)
         yield Match(
-            description or _LORA,
+            description,
             OP,
             (x, *group.inputs),
             results,
             lambda x, *tensors: group.run(x, tensors),
-            also=credits if description else [],
+            also=[] if description == _LORA else credits,
             saves=(x,) if keeps_x else (),
             draws=draws,
         )
@@ -177,11 +205,15 @@ def _matches(graph: Graph, x: Term, members: Sequence[_Projection]) -> Iterator[
 class _Group:
     """Layers on one input. All that every call has in common is worked out here, once."""
 
-    def __init__(self, members: Sequence[_Projection]) -> None:
+    def __init__(self, members: Sequence[_Projection], residual: Term | None) -> None:
         adapted = [(layer, each.adapter) for layer, each in enumerate(members) if each.adapter]
         weights = [term for each in members for term in each.base.args[1:3]]
         weights += [term for _, each in adapted for term in (each.down, each.up)]
-        self.inputs = [*weights, *(x for each in members for x in each.format if isinstance(x, Term))]
+        self.inputs = [
+            *weights,
+            *(x for each in members for x in each.format if isinstance(x, Term)),
+            residual,
+        ]
         self._weights = len(weights)
         # Terms stay out of what runs: their fake tensors would keep the whole trace alive.
         self._formats: list[Any] = [
@@ -201,12 +233,12 @@ class _Group:
     def run(
         self, x: Any, tensors: Sequence[Any], producer: Producer | None = None, origins: Sequence[Any] = ()
     ) -> Sequence[Tensor] | Unfused:
-        weights = tensors[: self._weights]
+        weights, residual = tensors[: self._weights], tensors[-1]
         layers = Layers(self._dense or self._made(iter(tensors[self._weights :])), self._adapters, producer)
         first = origins[0] if x is None else x
         if self._outputs and (reason := payoff.why_not_projections(first.numel() * self._outputs)):
-            return Unfused(reason, one_by_one(layers, x, weights, origins))
-        results, reason = project(layers, x, weights, origins)
+            return Unfused(reason, one_by_one(layers, x, weights, origins, residual))
+        results, reason = project(layers, x, weights, origins, residual)
         return Unfused(reason, results) if reason else results
 
     def _made(self, tensors: Iterator[Tensor]) -> list[Format]:

@@ -13,7 +13,8 @@ from triton.runtime import KernelInterface
 
 from flag_gems.ops.gate import kernels as gate_kernels
 from flag_gems.ops.gate import ops
-from flag_gems.ops.gemm import kernels, workloads
+from flag_gems.ops.gemm import epilogue_kernels as kernels
+from flag_gems.ops.gemm import workloads
 from flag_gems.ops.gemm.ops import mm
 from flag_gems.ops.pointwise.kernels import gelu, gelu_backward, gelu_tanh, relu, silu, silu_backward
 from flag_gems.runtime import calls

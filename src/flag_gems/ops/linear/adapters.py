@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.linear.formats import as_rows
+from flag_gems.ops.linear.formats import Format, as_rows
 from flag_gems.runtime.tracing import is_autocasting, obstacle
 
 
@@ -29,6 +29,17 @@ class Adapter:
     def factor(self) -> float:
         """On the hidden values, which are those of the masked input. So it has dropout's factor too."""
         return self.scale / (1 - self.dropout)
+
+
+def _folded(adapters: Sequence[Adapter], dtype: torch.dtype) -> float | None:
+    """The factor that all share, if it can go into the hidden values. In float16 those might overflow."""
+    factor = adapters[0].factor
+    return factor if dtype != torch.float16 and all(x.factor == factor for x in adapters) else None
+
+
+def up_scales(adapters: Sequence[Adapter], dtype: torch.dtype) -> list[float]:
+    """What `hidden_values` leaves for each adapter's second matmul to multiply by."""
+    return [x.factor for x in adapters] if _folded(adapters, dtype) is None else [1.0] * len(adapters)
 
 
 def add_adapter(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -59,9 +70,10 @@ def hidden_values(
 ) -> tuple[Tensor, list[Tensor]]:
     """Those of all the adapters side by side, and the masks that dropout drew."""
     rows = as_rows(x).to(downs.dtype)
-    if not adapters[0].dropout:
-        return rows @ downs.T, []
     hidden, masks = downs.new_empty((rows.shape[0], downs.shape[0])), []
+    factor = 1 if (folded := _folded(adapters, downs.dtype)) is None else folded
+    if not adapters[0].dropout:
+        return torch.addmm(hidden, rows, downs.T, beta=0, alpha=factor, out=hidden), []
     # PyTorch's mask depends on the dtype that PEFT casts x to, but not on its values.
     is_cast = rows.dtype != stored_as
     drawn_for = torch.empty_like(rows, dtype=stored_as) if is_cast else rows
@@ -69,7 +81,7 @@ def hidden_values(
         dropped, mask = _dropout(drawn_for, adapter.dropout)
         if is_cast:
             dropped = _masked(rows, mask, out=_in_memory_of(dropped, rows))
-        own, alpha = hidden[:, adapter.columns], 1 if is_cast else 1 - adapter.dropout
+        own, alpha = hidden[:, adapter.columns], factor if is_cast else factor * (1 - adapter.dropout)
         torch.addmm(own, dropped, downs[adapter.columns].T, beta=0, alpha=alpha, out=own)
         masks.append(mask)
         del dropped
@@ -110,18 +122,20 @@ class Backward:
         self._used = [place for place, x in enumerate(self._adapters) if grads[x.layer] is not None]
         is_whole = len(self._used) == len(self._adapters)
         self._grad_hidden = (torch.empty_like if is_whole else torch.zeros_like)(hidden)
+        scales = up_scales(self._adapters, hidden.dtype)
         for place in self._used:
             adapter, up = self._adapters[place], self._ups[place]
             grad, own = grads[adapter.layer].to(up.dtype), self._grad_hidden[:, adapter.columns]
             torch.addmm(own, grad, up, beta=0, alpha=adapter.factor, out=own)
             if self._needs[2 * place + 1]:
                 self.found[2 * place + 1] = torch.addmm(
-                    up, grad.T, hidden[:, adapter.columns], beta=0, alpha=adapter.factor
+                    up, grad.T, hidden[:, adapter.columns], beta=0, alpha=scales[place]
                 )
 
-    def grad_input(self) -> Tensor | None:
+    def grad_input(self, format: Format, grad: Tensor, weight: Any) -> Tensor:
+        """That of all the adapters, and of one of the layers."""
         if not self._masks:
-            return self._grad_hidden @ self._downs
+            return format.grad_input_with_adapter(grad, weight, self._grad_hidden, self._downs)
         total = None
         for place in self._used:
             columns, mask = self._adapters[place].columns, self._masks[place]
@@ -131,7 +145,7 @@ class Backward:
                 _masked(total, mask, out=total)
             else:
                 total.addcmul_(torch.mm(*factors, out=self._scratch_like(total)), mask)
-        return total
+        return format.grad_input(grad, weight, None if total is None else total.to(grad.dtype))
 
     def through_downs(self, x: Tensor, dtype: torch.dtype, may_overwrite: bool) -> None:
         """`dtype` is the weights' own."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.runtime.tracing import autocast
@@ -47,6 +46,17 @@ class Format:
             rows.add_(hidden @ up.T, alpha=scale)
         return y
 
+    def forward_with_residual(
+        self, prepared: Any, weight: Any, residual: Tensor, adapter: tuple[Tensor, Tensor, float] | None
+    ) -> Tensor:
+        """Of a layer with no bias, plus a tensor of its result's shape and dtype.
+
+        `adapter` holds the last three arguments of `forward_with_adapter`.
+        """
+        if adapter is None:
+            return self.forward(prepared, weight, None).add_(residual)
+        return self.forward_with_adapter(prepared, weight, None, *adapter).add_(residual)
+
     def grad_dtype(self, of_input: torch.dtype) -> torch.dtype:
         """What the backward pass multiplies in."""
         return of_input
@@ -59,35 +69,17 @@ class Format:
         matrix = self.dequantize(weight, grad.dtype)
         return torch.mm(grad, matrix) if total is None else torch.addmm(total, grad, matrix, out=total)
 
+    def grad_input_with_adapter(
+        self, grad: Tensor, weight: Any, grad_hidden: Tensor, downs: Tensor
+    ) -> Tensor:
+        """`grad_input`, plus grad_hidden @ downs."""
+        return self.grad_input(grad, weight, (grad_hidden @ downs).to(grad.dtype))
+
     def prepare_for_grad_weight(self, x: Tensor) -> Any:
         return x
 
     def grad_weight(self, grad: Tensor, prepared: Any, weight: Tensor) -> Tensor:
         return torch.mm(grad.t(), prepared)
-
-
-class Dense(Format):
-    """Floats. The matmuls go through ATen, where the policy decides whose kernel runs them."""
-
-    linear = forward = staticmethod(F.linear)  # type: ignore[assignment]
-
-    def forward_with_adapter(
-        self, prepared: Any, weight: Any, bias: Tensor | None, hidden: Tensor, up: Tensor, scale: float
-    ) -> Tensor:
-        if up.dtype != prepared.dtype:
-            return super().forward_with_adapter(prepared, weight, bias, hidden, up, scale)
-        # The small matmul writes, and the large one adds: its arithmetic hides that read.
-        rows = as_rows(y := prepared.new_empty((*prepared.shape[:-1], weight.shape[0])))
-        start, beta = (rows, 0) if bias is None else (bias, 1)
-        torch.addmm(start, hidden, up.T, beta=beta, alpha=scale, out=rows)
-        torch.addmm(rows, as_rows(prepared), weight.T, out=rows)
-        return y
-
-    def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor:
-        return weight
-
-
-DENSE = Dense()
 
 
 def parameter_gradients(

@@ -1,7 +1,7 @@
 """Linear layers on one input, with their adapters and whatever made that input, as one autograd function.
 
-Sums happen inside the matmuls: an adapter's in its layer's, and the input's gradients in one another's.
-`weights` are each layer's weight and bias in turn, and then each adapter's down and up weight.
+Sums happen inside the matmuls: an adapter and a residual in their layer's, and the input's gradients in one
+another's. `weights` are each layer's weight and bias in turn, then each adapter's down and up weight.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from flag_gems.ops.linear import adapters as lora
 from flag_gems.ops.linear.adapters import Adapter, add_adapter
-from flag_gems.ops.linear.formats import DENSE, Format, as_rows, parameter_gradients
+from flag_gems.ops.linear.dense import DENSE
+from flag_gems.ops.linear.formats import Format, as_rows, parameter_gradients
 from flag_gems.runtime.torch_adapter import (
     disable_autocast,
     dispatch_mode_count,
@@ -52,15 +53,21 @@ class Layers(NamedTuple):
 
 
 def project(
-    layers: Layers, x: Any, weights: Sequence[Any], origins: Sequence[Any] = ()
+    layers: Layers,
+    x: Any,
+    weights: Sequence[Any],
+    origins: Sequence[Any] = (),
+    residual: Tensor | None = None,
 ) -> tuple[Sequence[Tensor], str | None]:
     """Each layer's result, and why they ran one by one if they did.
 
     x is None if the producer has a `backward`, and then its dtype is that of the first origin.
+    A `residual` is added to the result of a single layer that has no bias.
     """
     first, count = origins[0] if x is None else x, 2 * len(layers.formats)
     adapter_dtype = weights[count].dtype if layers.adapters else None
-    reason = None if are_ordinary((x, *weights, *origins)) else obstacle((x, *weights, *origins))
+    tensors = (x, residual, *weights, *origins)
+    reason = None if are_ordinary(tensors) else obstacle(tensors)
     if layers.adapters and _caches_matmuls():
         reason = "selective checkpointing keeps each matmul's result"
     if not reason and is_autocasting(first):
@@ -73,8 +80,8 @@ def project(
     if not reason and layers.formats[0] is DENSE and any(w.dtype != first.dtype for w in weights[:count:2]):
         reason = "its input is not of its weights' dtype"
     if reason:
-        return one_by_one(layers, x, weights, origins), reason
-    return _apply(layers, adapter_dtype, x, *weights, *origins), None
+        return one_by_one(layers, x, weights, origins, residual), reason
+    return _apply((layers, adapter_dtype), residual, x, *weights, *origins), None
 
 
 def _caches_matmuls() -> bool:
@@ -84,7 +91,12 @@ def _caches_matmuls() -> bool:
 
 
 def one_by_one(
-    layers: Layers, x: Any, weights: Sequence[Any], origins: Sequence[Any] = (), masks: Sequence[Tensor] = ()
+    layers: Layers,
+    x: Any,
+    weights: Sequence[Any],
+    origins: Sequence[Any] = (),
+    residual: Tensor | None = None,
+    masks: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """What `project` computes, left to autograd. Given `masks`, dropout draws none."""
     x = layers.producer.compute(*origins) if layers.producer and x is None else x
@@ -99,15 +111,16 @@ def one_by_one(
                 adapter.scale,
             )
         results[adapter.layer] = add_adapter(results[adapter.layer], read, down, up, scale)
-    return results
+    return results if residual is None else [residual + results[0]]
 
 
 class GemsProjections(torch.autograd.Function):
-    """Its tensors are x, the weights and the origins."""
+    """`call` is the layers and their adapters' dtype. `tensors` are the weights and the origins."""
 
     @staticmethod
     @hidden_from_dynamo
-    def forward(ctx: Any, layers: Layers, adapter_dtype: Any, x: Any, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Any, residual: Any, x: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        layers, adapter_dtype = call
         formats, adapters, producer = layers
         count = 2 * len(formats)
         end = count + 2 * len(adapters)
@@ -120,13 +133,17 @@ class GemsProjections(torch.autograd.Function):
             hidden, masks = lora.hidden_values(adapters, x, downs, tensors[count].dtype)
             saved = [hidden, downs, *ups, *masks]
             addends = {
-                each.layer: (hidden[:, each.columns], up, each.factor)
-                for each, up in zip(adapters, ups, strict=True)
+                each.layer: (hidden[:, each.columns], up, scale)
+                for each, up, scale in zip(
+                    adapters, ups, lora.up_scales(adapters, adapter_dtype), strict=True
+                )
             }
         prepared, results = formats[0].prepare(x), []
         for layer, each in enumerate(formats):
             weight, bias = tensors[2 * layer], tensors[2 * layer + 1]
-            if layer in addends:
+            if residual is not None:
+                y = each.forward_with_residual(prepared, weight, residual, addends.get(layer))
+            elif layer in addends:
                 y = each.forward_with_adapter(prepared, weight, bias, *addends[layer])
             else:
                 y = each.forward(prepared, weight, bias)
@@ -146,7 +163,8 @@ class GemsProjections(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         with disable_autocast():
-            return None, None, *(_by_autograd if needs_autograd(grads) else _gradients)(ctx, grads)
+            found = (_by_autograd if needs_autograd(grads) else _gradients)(ctx, grads)
+        return None, grads[0] if ctx.needs_input_grad[1] else None, *found
 
 
 def _saved(ctx: Any) -> tuple[Any, Sequence[Any], Sequence[Any], Sequence[Any]]:
@@ -169,10 +187,10 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
     grad_x: Any = None
     of_origins: Sequence[Any] = [None] * len(origins)
     if needs_x or (producer and producer.backward):
-        if adapted and (grad_x := adapted.grad_input()) is not None:
-            grad_x = grad_x.to(dtype)
         for layer, grad in enumerate(rows):
-            if grad is not None:
+            if grad is not None and adapted and grad_x is None:
+                grad_x = adapted.grad_input(formats[layer], grad, weights[2 * layer])
+            elif grad is not None:
                 grad_x = formats[layer].grad_input(grad, weights[2 * layer], grad_x)
         grad_x = (grad_x if dtype == ctx.dtype else grad_x.to(ctx.dtype)).view(ctx.shape)
     if producer and producer.backward:

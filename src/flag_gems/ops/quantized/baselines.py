@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.catalog import OPS
-from flag_gems.ops.quantized import ops
+from flag_gems.ops.quantized.matmul_ops import quantized_mm_reference
+from flag_gems.ops.quantized.scalings import dequantize
 from flag_gems.runtime.baseline import declare_baseline, never, plain_baseline
 
 
@@ -23,19 +24,19 @@ def _fill_integers(*args: Any) -> None:
 
 def _scaled_mm(a: Tensor, b: Tensor, left: Tensor, right: Tensor, bias: Any, _: None, *rest: Any) -> Tensor:
     if a.is_cpu:  # Its kernel lacks the scales of blocks.
-        return ops.quantized_mm_reference(a, b, left, right, bias, *rest)
+        return quantized_mm_reference(a, b, left, right, bias, *rest)
     return torch._scaled_mm(a, b, left, right, bias, None, *rest)
 
 
 def _scaled_mm_v2(*args: Any) -> Tensor:
     a, b, (left,), _, _, (right,), _, _, bias, out_dtype, *_ = args
     if a.is_cpu:  # Only newer versions have a kernel for it.
-        return ops.quantized_mm_reference(a, b, left, right, bias, out_dtype)
+        return quantized_mm_reference(a, b, left, right, bias, out_dtype)
     return OPS["scaled_mm_v2"].reference(*args)
 
 
 def _dequantized(results: Any, *_: Any) -> list[Tensor]:
-    return [ops.dequantize(*results), results[1].clone()]
+    return [dequantize(*results), results[1].clone()]
 
 
 declare_baseline(OPS["quantize"], plain_baseline(OPS["quantize"], comparable=_dequantized, times_stock=never))

@@ -9,7 +9,8 @@ from torch import Tensor
 from flag_gems.ops.gemm.epilogue_ops import as_rows
 from flag_gems.ops.linear.formats import Format, parameter_gradients
 from flag_gems.ops.quantized import workloads
-from flag_gems.ops.quantized.ops import quantize_op, quantized_mm_op, weight_only_product
+from flag_gems.ops.quantized.matmul_ops import multiply_int8_weight, quantized_mm_op
+from flag_gems.ops.quantized.ops import quantize_op
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import Gradient, Named, declare, declare_composed
 from flag_gems.runtime.specs import TensorSpec
@@ -125,7 +126,7 @@ def int8_linear_reference(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor
 def int8_linear_op(
     ctx: Context, x: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None
 ) -> TensorSpec:
-    return weight_only_product(ctx, x, weight, scale, bias)
+    return multiply_int8_weight(ctx, x, weight, scale, bias)
 
 
 @quantized_mm_op.public

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from flag_gems.ops.quantized.products import scale_order, scale_shape
+from flag_gems.ops.quantized.scalings import scale_order, scale_shape
 from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 

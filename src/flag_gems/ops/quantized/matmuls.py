@@ -2,7 +2,8 @@
 
 import torch
 
-from flag_gems.ops.quantized import kernels as hooks
+from flag_gems.ops.quantized import matmul_kernels as hooks
+from flag_gems.ops.quantized.scalings import BLOCK, FP8, scale_shape
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.plan import Decline, require
 from flag_gems.runtime.specs import TensorSpec
@@ -10,27 +11,7 @@ from flag_gems.runtime.triton_adapter.source import bind_hooks
 from flag_gems.templates import gemm_kernels
 from flag_gems.templates.gemm import Epilogue, Variation, multiply
 from flag_gems.templates.mapping import copy
-from flag_gems.templates.sizes import FLOATS, ceil_div
-
-# The 8-bit dtypes, and the ways in which scales cover a matrix.
-
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
-BLOCK = 128
-SCALINGS = ("tensor", "row", "group", "block")
-
-
-def scale_shape(scaling: str, rows: int, cols: int) -> tuple[int, int]:
-    """A group is 1 by 128 elements, and a block 128 by 128."""
-    if scaling in ("tensor", "row"):
-        return 1 if scaling == "tensor" else rows, 1
-    return rows if scaling == "group" else ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
-
-
-def scale_order(scaling: str) -> tuple[int, int]:
-    """The scales of one step through k are adjacent, as `torch._scaled_mm` wants those of groups."""
-    return (1, 0) if scaling == "group" else (0, 1)
-
+from flag_gems.templates.sizes import FLOATS
 
 Scalings = tuple[str, str]
 """Of a, and of b's transpose."""
@@ -72,7 +53,7 @@ def find_scalings(
     raise Decline("the scales' shapes are not those of a pair of scalings that go together")
 
 
-def scaled_product(
+def multiply_scaled(
     ctx: Context,
     a: TensorSpec,
     b: TensorSpec,
