@@ -156,7 +156,8 @@ def test_a_full_fine_tune_under_autocast_with_biases_and_frozen_layers(dtype):
 def saved_widths(model, scope):
     """Of the activations that the graph holds."""
     with scope:
-        pending, seen, kept = [model.model(tokens()).last_hidden_state.grad_fn], set(), {}
+        hidden = model.model(tokens()).last_hidden_state  # The node of an autograd function needs its result.
+    pending, seen, kept = [hidden.grad_fn], set(), {}
     while pending:
         if (node := pending.pop()) and node not in seen:
             seen.add(node)

@@ -374,7 +374,7 @@ def stale_inputs(monkeypatch):
 
 
 def aliased_results(monkeypatch):
-    def views(self, buffers, dims):
+    def views(self, buffers, dims, groups=()):
         pairs = zip(buffers, dims, strict=True)
         return [x.detach() if dim is None else x.narrow(dim, 0, self.length).detach() for x, dim in pairs]
 

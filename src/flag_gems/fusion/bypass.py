@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -85,11 +85,19 @@ def is_compiled(module: nn.Module | None) -> bool:
     return call is not None and not hasattr(call, OURS)
 
 
-def is_any_compiled(modules: Iterable[nn.Module | None]) -> bool:
-    """With no call of Python for each, since a layer with adapters has some ninety parts."""
-    attributes = map(getattr, modules, itertools.repeat("__dict__"), itertools.repeat({}))
-    calls = filter(None, map(dict.get, attributes, itertools.repeat(CALL_SLOT)))
-    return not all(map(hasattr, calls, itertools.repeat(OURS)))
+compilations = 0
+"""Calls of `Module.compile`. A layer may have ninety parts, so they are asked only after one."""
+
+
+def compilation_counter() -> swaps.Swap | None:
+    """Not yet installed."""
+    return swaps.swap_of(nn.Module, "compile", lambda: _count_compilation)
+
+
+def _count_compilation(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    global compilations
+    stock(*args, **kwargs)
+    compilations += 1
 
 
 def has_function_mode() -> bool:

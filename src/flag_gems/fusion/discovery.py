@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flag_gems.fusion import account, checkpoints, choices, integrations, structure, swaps
+from flag_gems.fusion import account, bypass, checkpoints, choices, integrations, structure, swaps
 from flag_gems.fusion.captures import Captures
 from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.payoff import input_of
@@ -174,6 +174,7 @@ def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = 
             layer.parent = id(model if parent is None else parent)
             swap.run.add(model, layer)
             _reach(model, swap, pinned)
+            _reach(model, bypass.compilation_counter(), pinned)
     # A script may call any part of a patched model, and there is no first call to tell us.
     if pinned or not is_layer:
         _discover_children(model, pinned)

@@ -261,6 +261,8 @@ class _Tracing:
         # Dynamo traces through a function that the script compiled, which would then run eagerly.
         if any("._torchdynamo_" in guard.name for guard in output.guards):
             return "a part of it is compiled"
+        # They only qualify the hooks in two other tables, which are guarded.
+        output.guards.inner -= {x for x in output.guards if x.name.endswith("_hooks_with_kwargs")}
         self.changes_objects = any(
             isinstance(x.mutation_type, AttributeMutationExisting | ValueMutationExisting)
             and output.side_effects.is_modified(x)

@@ -89,6 +89,8 @@ class Layer:
         """While it is unhooked, how many more small calls it need not announce."""
         self._kind, self._device = type(module).__name__, active_backend().device
         self._parts = [weakref.ref(x) for x in module.modules() if x is not module]
+        self._compilations = -1
+        """Their count when no part was compiled."""
         numbered = (x for x in module.modules() if type(vars(x).get("layer_idx")) is int)
         self._numbered = next(map(weakref.ref, numbered), lambda: None)
 
@@ -233,8 +235,10 @@ class Layer:
         if x.device.type != self._device:
             return f"it is not on {self._device}"
         # Dynamo keeps no guard on these.
-        if bypass.is_any_compiled(map(weakref.ref.__call__, self._parts)):
-            return "a part of it is compiled"
+        if self._compilations != (compilations := bypass.compilations):
+            if any(bypass.is_compiled(part()) for part in self._parts):
+                return "a part of it is compiled"
+            self._compilations = compilations
         return bypass.why_not_anywhere() if self._parts else bypass.why_not()
 
     def _graph(

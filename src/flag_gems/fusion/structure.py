@@ -97,14 +97,17 @@ class Methods:
         self._of_tensors, self._ids = of_tensors, self._now()
         # An address must not pass for the next object that gets it.
         watched = (x for kind, name in own for x in (kind, getattr(kind, name)))
-        self._watched = [weakref.ref(x) for x in watched if isinstance(x, type | types.FunctionType)]
+        self._freed: list[object] = []
+        self._watched = [
+            weakref.ref(x, self._freed.append) for x in watched if isinstance(x, type | types.FunctionType)
+        ]
         self._stock = [getattr(Tensor, name, None) for name in of_tensors]
 
     def _now(self) -> list[int]:
         return list(map(id, map(getattr, self._kinds, self._names, itertools.repeat(None))))
 
     def are_unchanged(self) -> bool:
-        return all(map(weakref.ref.__call__, self._watched)) and self._now() == self._ids
+        return not self._freed and self._now() == self._ids
 
     def why_not_stock(self) -> str | None:
         """A pattern reads a method by its name."""

@@ -19,6 +19,7 @@ from flag_gems.runtime.specs import ScalarSpec, TensorSpec
 from flag_gems.runtime.stats import counter
 from flag_gems.runtime.torch_adapter import any_requires_grad, disable_autocast, schema_of
 from flag_gems.runtime.tracing import (
+    direct_apply,
     example,
     hidden_from_dynamo,
     is_batched,
@@ -390,5 +391,4 @@ def _under_autograd(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Gems{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    # `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return direct_apply(function)

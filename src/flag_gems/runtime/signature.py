@@ -14,7 +14,7 @@ from torch import Tensor
 from flag_gems.runtime.plan import Transfer, require
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import ALIGNMENT, EDGES, GeneratorSpec, ScalarSpec, TensorSpec, scalar_spec
-from flag_gems.runtime.torch_adapter import TENSOR_GUARDS, TensorGuards, unavailable
+from flag_gems.runtime.torch_adapter import TENSOR_GUARDS, TensorGuards, storage_id, unavailable
 from flag_gems.runtime.tracing import REAL_TYPES
 
 _NUMBERS = (bool, int, float)
@@ -123,12 +123,8 @@ def _written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ten
 
 def _needs_placement(slots: list[Any], written: list[Tensor]) -> bool:
     """A tensor that has elements, and its storage to itself, is placed by the rest of the key."""
-    storages = [
-        x.untyped_storage()
-        for x in slots
-        if type(x) in REAL_TYPES or (type(x) not in _PLAIN and isinstance(x, Tensor))
-    ]
-    return len(set(storages)) < len(storages) or not all(map(Tensor.numel, written))
+    tensors = [x for x in slots if type(x) in REAL_TYPES or (type(x) not in _PLAIN and isinstance(x, Tensor))]
+    return len(set(map(storage_id, tensors))) < len(tensors) or not all(map(Tensor.numel, written))
 
 
 def _placement(slots: list[Any], written: list[Tensor]) -> tuple[tuple[int, int | None, int], ...]:

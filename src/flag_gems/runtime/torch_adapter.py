@@ -134,6 +134,8 @@ else:
 
 cuda_current_device = _optional("torch._C:_cuda_getDevice")
 cuda_empty_strided = _optional("torch._C:_dynamo.guards._empty_strided_cuda")
+storage_id = _optional("torch._C:_storage_id", torch.Tensor.untyped_storage)
+"""Equal for tensors that share a storage. It spares making a Python object of each."""
 TensorGuards = _needed("torch._C:_dynamo.guards.TensorGuards", TENSOR_GUARDS)
 
 # ATen's conventions.

@@ -106,6 +106,11 @@ def hidden_from_dynamo(function: Function, recursively: bool = True) -> Function
     return function
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less what only `torch.func` needs. The caller turns that away."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
 def constant_when_traced(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
     mark_constant(function)

@@ -154,13 +154,13 @@ class LayerReplay:
 
     def _why_held_up(self, pool: Pool) -> str | None:
         own = set(self._recordings.values())
-        is_second = any(x.recording in own for x in pool.waiting)
-        in_the_way = list(pool.waiting) if is_second else pool.overwritten_by(None)
+        is_second = any(x.recording in own for x in pool.waiting())
+        in_the_way = pool.waiting() if is_second else pool.overwritten_by(None)
         if not in_the_way:
             return None
         self._held_up += 1
         if self._held_up > _MOST_CALLS_HELD_UP:
-            for waiting in list(pool.waiting):
+            for waiting in pool.waiting():
                 waiting.leave_pool()
         if is_second:
             return "its last forward pass awaits its backward pass"

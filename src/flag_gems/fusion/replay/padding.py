@@ -10,6 +10,9 @@ from torch import Tensor
 _FEW, _SMALL = 3, 2**18
 """More than a few small tensors, such as adapters' gradients, are copied in one launch."""
 
+Groups = Sequence[tuple[Sequence[int], list[Tensor]]]
+"""Buffers of one dtype, with their places among all."""
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -40,22 +43,31 @@ class Padding:
             rest = buffer.narrow(dim, self.length, self.padded - self.length)
             rest.zero_() if zeros else rest.copy_(x.narrow(dim, self.length - 1, 1))
 
-    def copies(self, buffers: Sequence[Tensor | None], dims: Sequence[int | None]) -> list[Any]:
-        """Of the real tokens, in memory of their own."""
-        parts: list[Any] = list(buffers)
-        groups: dict[torch.dtype, list[int]] = {}
-        for place, (x, dim) in enumerate(zip(buffers, dims, strict=True)):
-            if x is None:
-                continue
-            if dim is not None and self.length != self.padded:
-                parts[place] = x.narrow(dim, 0, self.length).clone()
-            elif dim is None and len(parts) > _FEW and x.is_floating_point() and x.numel() <= _SMALL:
-                groups.setdefault(x.dtype, []).append(place)
-            else:
-                parts[place] = x.clone()
-        for places in groups.values():
+    def copies(
+        self, buffers: Sequence[Tensor | None], dims: Sequence[int | None], groups: Groups = ()
+    ) -> list[Any]:
+        """Of the real tokens, in memory of their own. Each of `groups` is copied in one launch."""
+        parts: list[Any] = [None] * len(buffers)
+        for places, group in groups:
             # Older releases have no `_foreach_clone`. This is exact, and no kernel of ours is in its way.
-            group = [parts[place] for place in places]
             for place, x in zip(places, torch._foreach_maximum(group, group), strict=True):
                 parts[place] = x
+        for place, (buffer, dim) in enumerate(zip(buffers, dims, strict=True)):
+            if buffer is not None and parts[place] is None:
+                real = (
+                    buffer
+                    if dim is None or self.length == self.padded
+                    else buffer.narrow(dim, 0, self.length)
+                )
+                parts[place] = real.clone()
         return parts
+
+
+def small_groups(buffers: Sequence[Tensor | None], dims: Sequence[int | None]) -> Groups:
+    groups: dict[torch.dtype, tuple[list[int], list[Tensor]]] = {}
+    for place, (x, dim) in enumerate(zip(buffers, dims, strict=True) if len(buffers) > _FEW else ()):
+        if x is not None and dim is None and x.is_floating_point() and x.numel() <= _SMALL:
+            places, group = groups.setdefault(x.dtype, ([], []))
+            places.append(place)
+            group.append(x)
+    return list(groups.values())

@@ -18,10 +18,11 @@ from flag_gems.fusion import checkpoints, effects, trial
 from flag_gems.fusion.replay import state
 from flag_gems.fusion.replay.faults import Differs, require_same
 from flag_gems.fusion.replay.layer_call import LayerCall
+from flag_gems.fusion.replay.padding import Groups, small_groups
 from flag_gems.fusion.replay.pool import Graph, Pool
 from flag_gems.fusion.replay.recorder import unowned
 from flag_gems.runtime import stats, torch_adapter
-from flag_gems.runtime.tracing import obstacle
+from flag_gems.runtime.tracing import direct_apply, obstacle
 
 Gradients = Sequence[Tensor | None]
 
@@ -33,6 +34,8 @@ class Buffered:
     graph: Graph
     inputs: Sequence[Tensor]
     results: Sequence[Tensor | None]
+    groups: Groups = ()
+    """The small ones among the results."""
 
 
 @dataclass(eq=False)
@@ -60,15 +63,11 @@ class Pass:
         self._unrecorded: tuple[list[Any], list[Tensor], list[Tensor]] | None = None
         """The recorded forward pass's autograd graph, leaves and inputs, which own its memory."""
         self.recording: Recording | None = None
-        self.span: tuple[int, float] = (0, 0)
 
     def wait_in(self, recording: Recording, unrecorded: Any = None) -> None:
         self.recording, self._unrecorded = recording, unrecorded
-        self.span = (
-            recording.forward.graph.place,
-            recording.backward.graph.place if recording.backward else math.inf,
-        )
-        recording.pool.waiting.add(self)
+        last = recording.backward.graph.place if recording.backward else math.inf
+        recording.pool.hold(self, (recording.forward.graph.place, last))
 
     def keep_inputs(self) -> None:
         self._inputs = [x.detach().clone() for x in self._call.tensors]
@@ -90,7 +89,7 @@ class Pass:
 
     def _forget_pool(self) -> None:
         if self.recording:
-            self.recording.pool.waiting.discard(self)
+            self.recording.pool.let_go(self)
         self.recording = self._unrecorded = None
 
     def gradients(self, upstream: Gradients) -> Gradients:
@@ -152,7 +151,7 @@ class Pass:
         dims = [dim for x, dim in zip(upstream, call.result_dims, strict=True) if x is not None]
         call.padding.fill(backward.inputs, [x for x in upstream if x is not None], dims, zeros=True)
         backward.graph.replay()
-        return call.padding.copies(backward.results, call.gradient_dims())
+        return call.padding.copies(backward.results, call.gradient_dims(), backward.groups)
 
     def _first_backward(self, recording: Recording, upstream: Gradients) -> Gradients:
         call, is_changed = self._call, self._versions != self._present_versions()
@@ -174,8 +173,9 @@ class Pass:
 
         try:
             graph, memory = recording.pool.record(backward)
-            buffered = Buffered(graph, *(list(map(unowned, x)) for x in memory))
-            self.span = self.span[0], graph.place
+            inputs, gradients = (list(map(unowned, x)) for x in memory)
+            buffered = Buffered(graph, inputs, gradients, small_groups(gradients, call.gradient_dims()))
+            recording.pool.hold(self, (recording.forward.graph.place, graph.place))
             got = self._replay(recording, buffered, upstream)
             if wanted is not None:
                 require_same(got, wanted)
@@ -267,7 +267,7 @@ def _unseen_by_checkpoints() -> Iterator[None]:
 def attach(call: LayerCall, results: list[Tensor], waiting: Pass | None) -> Sequence[Tensor]:
     """Joins the results to autograd. A checkpoint's first pass has no `waiting`: its recomputation will."""
     inputs, call.tensors = call.differentiable(), []
-    return _Replayed.apply((results, call.layout.have_gradients, waiting), *inputs)
+    return _apply_replayed((results, call.layout.have_gradients, waiting), *inputs)
 
 
 class _Replayed(torch.autograd.Function):
@@ -303,6 +303,9 @@ class _WithHistory(torch.autograd.Function):
         return gradient, None
 
 
+_apply_replayed, _apply_history = map(direct_apply, (_Replayed, _WithHistory))
+
+
 def _history_of(x: Tensor) -> Tensor:
     """It holds no memory, and does not mind if x is changed."""
-    return _WithHistory.apply(x, [x.new_empty_strided(x.shape, [0] * x.ndim)])
+    return _apply_history(x, [x.new_empty_strided(x.shape, [0] * x.ndim)])

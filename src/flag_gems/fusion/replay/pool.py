@@ -16,6 +16,9 @@ import torch
 from flag_gems.fusion.replay.recorder import Recorder, Results
 from flag_gems.runtime import stats
 
+Span = tuple[int, float]
+"""The places of a layer's two graphs. The second is infinite until it is recorded."""
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -33,8 +36,7 @@ class Graph:
 class Waiting(Protocol):
     """A forward pass whose activations are in the pool."""
 
-    span: tuple[int, float]
-    """The places of its two graphs. The second is infinite until it is recorded."""
+    recording: Any
 
     def leave_pool(self) -> None:
         """Its backward pass then recomputes the activations."""
@@ -46,7 +48,7 @@ class Waiting(Protocol):
 class Pool:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.waiting: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._spans: dict[weakref.ref[Waiting], Span] = {}
         self._places = itertools.count()
         self._is_settled = True
 
@@ -63,9 +65,25 @@ class Pool:
             self._is_settled = True
             torch.cuda.empty_cache()
 
+    def hold(self, waiting: Waiting, span: Span) -> None:
+        """Until it is let go or freed."""
+        spans = self._spans
+        spans[weakref.ref(waiting, lambda freed: spans.pop(freed, None))] = span
+
+    def let_go(self, waiting: Waiting) -> None:
+        self._spans.pop(weakref.ref(waiting), None)
+
+    def waiting(self) -> list[Waiting]:
+        return _alive(list(self._spans))
+
     def overwritten_by(self, graph: Graph | None) -> list[Waiting]:
         """None stands for a graph that is yet to be recorded."""
+        spans = self._spans.copy().items()
         if graph is None:
-            return [x for x in self.waiting if x.span[1] < math.inf]
+            return _alive([x for x, (_, last) in spans if last < math.inf])
         place = graph.place
-        return [x for x in self.waiting if not x.span[0] < place <= x.span[1]]
+        return _alive([x for x, (first, last) in spans if not first < place <= last])
+
+
+def _alive(references: Sequence[weakref.ref[Waiting]]) -> list[Waiting]:
+    return [x for reference in references if (x := reference())]
