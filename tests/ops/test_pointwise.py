@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flag_gems
+from flag_gems.ops.layout import cat_ops
 from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.specs import EDGES
@@ -226,12 +227,35 @@ def test_the_cpp_key_has_the_same_ranges():
 @pytest.mark.parametrize("form", [None, "sm_90"])
 def test_cat_and_stack_share_launches_among_small_inputs(form):
     r = Tensors()
-    scalars, cache, image = list(r(40)), r(1, 2, 5, 8), r(2, 3, 4, 5).permute(0, 3, 1, 2)
+    columns, cache, image = list(r(3, 40).T), r(1, 2, 5, 8), r(2, 3, 4, 5).permute(0, 3, 1, 2)
     with checked_against_pytorch(form, ops=["cat"]) as ran:
-        torch.stack(scalars)
-        assert len(ran.launches) == 2
+        torch.stack(columns)
+        assert ran.kernels == ["map_joined"] * 2
         torch.cat([cache.new_empty(0), cache, cache[:, :, :1].half(), cache[:, :, ::2]], -2)
         torch.cat([image, image], 1)
+
+
+def test_many_contiguous_inputs_are_stacked_in_one_launch():
+    r = Tensors()
+    scalars = [r() for _ in range(70)]
+    with checked_against_pytorch("sm_90", ops=["cat"]) as ran:
+        torch.stack(scalars)
+    assert ran.kernels == ["each_part"]
+
+
+@pytest.mark.parametrize("form", [None, "sm_90"])
+@pytest.mark.parametrize("unit", [1, 16])
+def test_many_inputs_of_any_width_and_dtype_are_copied_as_jobs(form, unit, monkeypatch):
+    monkeypatch.setattr(cat_ops, "_LARGEST_JOB", 600 * unit)
+    r = Tensors()
+    images = [r(2, 5, 7, width * unit).permute(0, 3, 1, 2) for width in (2, 3, 9, 8, 2, 4)]
+    rows = [r(3, width, unit) for width in (1, 2, 190, 1, 5)]
+    rows[1], rows[3] = rows[1] > 0, rows[3].half()
+    with checked_against_pytorch(form, ops=["cat"]) as ran:
+        torch.cat(images, 1)
+        torch.cat(rows, 1)
+    assert ran.kernels.count("map_same") == 1  # The largest image.
+    assert {launch.arguments["UNIT"] for launch in ran.launches[1:]} == {unit}
 
 
 def test_padding_and_the_gradients_of_slices_write_once():

@@ -1,8 +1,10 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Functions for `map_elements` that find an element elsewhere, or make it from its position."""
+"""Functions that find an element elsewhere, or make it from its position. Most are for `map_elements`."""
 
 import triton
 import triton.language as tl
+
+from flag_gems.templates.tile_kernels import cast
 
 
 @triton.jit
@@ -49,3 +51,15 @@ def bordered(
     addresses = _folded(addresses, i, i_before, i_last, i_stride, REFLECT)
     addresses = _folded(addresses, j, j_before, j_last, j_stride, REFLECT)
     return tl.load(_folded(addresses, k, k_before, k_last, k_stride, REFLECT), inside)
+
+
+@triton.jit
+def copy_part(program, x, out, column, width, rows, out_row, UNIT: tl.constexpr, BLOCK: tl.constexpr):
+    """A job: out[:, column : column + width] = x. Columns count in UNITs, which shows their alignment."""
+    index = program * BLOCK + tl.arange(0, BLOCK)
+    width *= UNIT
+    inside = index < rows * width
+    place = index // width * (out_row * UNIT) + column * UNIT + index % width
+    if UNIT > 1:  # A job's kernel is not specialised on addresses.
+        out = tl.multiple_of(out.to(tl.int64).to(out.dtype), 16)
+    tl.store(out + place, cast(tl.load(x + index, inside), out.dtype.element_ty), inside)

@@ -49,6 +49,8 @@ def cat(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     cache = (1, 2, 9, 16) if tiny else (8, 8, 4096, 128)
     yield Case("cache", ([dense(cache, dtype), dense((*cache[:2], 1, cache[3]), dtype)], 2))
     yield Case("norms", ([dense((1,), dtype)] * (5 if tiny else 146), 0))
+    if not tiny:
+        yield Case("examples", ([dense((1, 3, 224, 224), dtype)] * 64, 0))
 
 
 def constant_pad(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.optim import kernels, workloads
-from flag_gems.ops.optim.lists import Job, Row, choose_variant, launch_jobs, launch_rows, require_lists
+from flag_gems.ops.optim.lists import Row, choose_variant, launch_rows, require_lists
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import DoubleBits, Scalar, TensorSpec, equals, overlap, within
+from flag_gems.templates.jobs import Job, launch_jobs
 from flag_gems.templates.mapping import contiguous_copy
 from flag_gems.templates.sizes import ALL_FLOATS, math_dtype, triton_dtype
 
