@@ -66,6 +66,38 @@ def test_a_long_sum_for_the_weight_is_split(groups, kernel):
     assert launches_of(ran, kernel)[0].arguments["parts"].shape[0] == 2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "taps", "options"),
+    [
+        (torch.bfloat16, (7, 6), (2, 7), {"padding": (1, 3)}),
+        (torch.float32, (10, 5), (3, 3), {"stride": (2, 1), "dilation": (2, 1), "padding": (2, 0)}),
+        (torch.float32, (1, 2, 3), (2, 1, 4), {"padding": (1, 0, 4)}),
+    ],
+)
+def test_depthwise_windows_slide_over_channels_last(dtype, sizes, taps, options):
+    r, convolve = Tensors(dtype), getattr(F, f"conv{len(sizes)}d")
+    inputs = channels_last(r(2, 64, *sizes, grad=True)), r(64, 1, *taps, grad=True), r(64, grad=True)
+    chip = {"form": "sm_90", "limits": {"processors": 1}}
+    ran = check(lambda *x: convolve(*x, groups=64, **options), *inputs, ops=OPS, **chip)
+    assert "slide" in ran.kernels and "slide_weight_gradient" in ran.kernels
+
+
+def test_a_sliding_window_takes_no_infinity_from_outside_it():
+    r = Tensors()
+    x, weight, grad = channels_last(r(2, 64, 4, 7)), r(64, 1, 1, 3), channels_last(r(2, 64, 4, 5))
+    x[0, 1, 2, 0] = x[1, 2, 0, 6] = grad[0, 3, 1, 4] = torch.inf
+    geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], 64)
+
+    def both_passes():
+        grads = aten.convolution_backward(grad, x, weight, [64], *geometry, [True] * 3)
+        return aten.convolution(x, weight, None, *geometry), *grads
+
+    with running_as("sm_90", ops=OPS, limits={"processors": 1}) as ran:
+        got = both_passes()
+    assert [name for name in ran.kernels if "slide" in name] == ["slide", "slide_weight_gradient", "slide"]
+    torch.testing.assert_close(got, both_passes(), equal_nan=True)
+
+
 def test_a_strided_input_gradient_multiplies_each_tap_once():
     r = Tensors()
     ran = check(

@@ -14,7 +14,7 @@ _UNSPECIALISED = ["first_program", "positions", "start_d", "start_h", "start_w"]
 
 
 @triton.jit
-def _position(row, count_d, count_h, count_w):
+def position(row, count_d, count_h, count_w):
     line = row // count_w
     plane = line // count_h
     return plane // count_d, plane % count_d, line % count_h, row % count_w
@@ -60,7 +60,7 @@ def correlate(
     group = program // tiles_n // tiles_m
     row = program // tiles_n % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M)
     output = program % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    n, d, h, w = _position(row, count_d, count_h, count_w)
+    n, d, h, w = position(row, count_d, count_h, count_w)
     x += group * x_g
     weight += group * weight_g
 
@@ -123,7 +123,7 @@ def weight_gradient(
     # If the loop might not run, ptxas waits after each matrix instruction.
     for step in range(tl.maximum(steps, 1)):
         row = (matrix // groups * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        n, d, h, w = _position(row, count_d, count_h, count_w)
+        n, d, h, w = position(row, count_d, count_h, count_w)
         pixel = n * y_n + d * y_d + h * y_h + w * y_w
         wanted = (output < outputs)[:, None] & (row < positions)[None, :]
         grads = tl.load(y + (output[:, None] * y_c + pixel[None, :]), wanted, other=0)
@@ -161,7 +161,7 @@ def depthwise_weight_gradient(
     acc = tl.zeros((BLOCK_K, BLOCK_N), parts.dtype.element_ty)
     for step in range(steps):
         row = (split * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        n, d, h, w = _position(row, count_d, count_h, count_w)
+        n, d, h, w = position(row, count_d, count_h, count_w)
         wanted = (row < positions) & (group < groups)[None, :]
         pixel = n * y_n + output * y_c + d * y_d + h * y_h + w * y_w
         grads = tl.load(y + (pixel + group[None, :] * y_g), wanted, other=0)

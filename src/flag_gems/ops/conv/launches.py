@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from flag_gems.backends import Target
-from flag_gems.ops.conv import kernels
+from flag_gems.ops.conv import depthwise_kernels, kernels
 from flag_gems.ops.reduce.ops import sum_into
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.specs import TensorSpec
@@ -143,6 +143,12 @@ def depthwise_tile(groups: int, positions: int, target: Target) -> Tile:
     return Tile(1, n, power_of_two(positions, 2, elements // n))
 
 
+def sliding_tile(groups: int, dtype: torch.dtype, target: Target) -> Tile:
+    """`k` rows of `n` groups, which give each thread 16 bytes."""
+    n = min(groups & -groups, 64)
+    return Tile(1, n, 4 * target.warp_size * 16 // dtype.itemsize // n)
+
+
 def channels_per_block(inputs: int, block: int) -> int:
     """A divisor of `inputs` if one is wide enough for vectors, since then no column is wasted."""
     return min(block, inputs & -inputs if inputs % VECTOR == 0 else power_of_two(inputs))
@@ -153,9 +159,9 @@ def column_blocks(inputs: int, taps: int, block: int) -> int:
     return ceil_div(inputs, channels) * ceil_div(taps, block // channels)
 
 
-def split_steps(steps: int, tiles: int, programs: int) -> tuple[int, int]:
+def split_steps(steps: int, tiles: int, programs: int, least: int = _LEAST_STEPS) -> tuple[int, int]:
     """How many parts to sum the positions in, so as to have about `programs`, and the steps of each."""
-    each = max(ceil_div(steps, max(programs // tiles, 1)), min(steps, _LEAST_STEPS))
+    each = max(ceil_div(steps, max(programs // tiles, 1)), min(steps, least))
     return ceil_div(steps, each), each
 
 
@@ -167,6 +173,7 @@ _INPUTS_LAST = (0, 1, 3, 4, 5, 2)
 _OUTPUTS_LAST = (0, 3, 4, 5, 2, 1)
 _GROUPS_LAST = (3, 4, 5, 2, 0, 1)
 _NARROW = 8
+_WIDEST_WINDOW = 7
 
 
 def correlate(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
@@ -222,7 +229,8 @@ def _operands(
 
 def _launch(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
     if _is_narrow(job.weight):
-        _launch_directly(ctx, job, bias)
+        slides = _slides(ctx, job) and job.weight.strides[0] == 1
+        (_launch_sliding if slides else _launch_directly)(ctx, job, bias)
         return
     vectorised = _is_vectorised(job.source) and _is_vectorised(job.weight)
     depth = job.inputs * job.taps
@@ -265,6 +273,37 @@ def _launch_directly(ctx: Context, job: Correlation, bias: TensorSpec | None) ->
     )
 
 
+def _slides(ctx: Context, job: Correlation) -> bool:
+    """Whether `depthwise_kernels` can run it, 16 bytes at a time."""
+    along = job.axes[2]
+    return (
+        ctx.target.has_threads
+        and job.source.dtype in FLOATS
+        and job.inputs == job.outputs == along.stride == abs(along.dilation) == 1
+        and 1 < job.weight.shape[5] <= _WIDEST_WINDOW
+        and all(_is_vectorised(x, dim=1) for x in (job.source, job.result))
+    )
+
+
+def _launch_sliding(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
+    weight, along = strided("weight", job.weight, "g", "o", "c", *_AXES) | {"weight_start": 0}, job.axes[2]
+    if along.dilation < 0:  # An input's gradient. The same taps in the other order have a dilation of 1.
+        last, step = job.weight.shape[5] - 1, job.weight.strides[5]
+        weight |= {"weight_start": last * step, "weight_w": -step}
+        job = replace(job, axes=(*job.axes[:2], Axis(1, along.start - last, 1)))
+    tile, width = sliding_tile(job.groups, job.source.dtype, ctx.target), job.result.shape[5]
+    rows = job.positions // width * ceil_div(width, 4)
+    ctx.launch(
+        depthwise_kernels.slide,
+        ceil_div(rows, tile.k) * ceil_div(job.groups, tile.n),
+        **_arguments(ctx, job, tile),
+        **weight,
+        **strided("bias", bias, "g"),
+        rows=rows,
+        INDEX=_index_type(ctx, job, job.weight, bias),
+    )
+
+
 def _matmul_parts(ctx: Context, job: Correlation) -> TensorSpec:
     source, grad = (_vectorised(ctx, x, _CHANNELS_LAST) for x in (job.source, job.result))
     vectorised = _is_vectorised(source) and _is_vectorised(grad)
@@ -274,8 +313,10 @@ def _matmul_parts(ctx: Context, job: Correlation) -> TensorSpec:
     count = job.groups * ceil_div(job.outputs, tile.m) * tiles_n
     job = replace(job, source=source, result=grad)
     channels = channels_per_block(job.inputs, tile.n)
+    # Gathered tiles are small, and their loads are not pipelined, so only other programs can hide those.
+    resident = 2 if vectorised or not ctx.target.has_threads else 4
     return _launch_parts(
-        ctx, kernels.weight_gradient, job, tile, count, 2, tiles_n=tiles_n, CHANNELS=channels
+        ctx, kernels.weight_gradient, job, tile, count, resident, tiles_n=tiles_n, CHANNELS=channels
     )
 
 
@@ -284,9 +325,31 @@ def _depthwise_parts(ctx: Context, job: Correlation) -> TensorSpec:
         return x if x.strides[1] == 1 else copy(ctx, x, ctx.empty(x.shape, x.dtype, (0, 3, 4, 5, 2, 1)))
 
     job = replace(job, source=groups_last(job.source), result=groups_last(job.result))
+    if _slides(ctx, job) and (parts := _sliding_parts(ctx, job)):
+        return parts
     tile = depthwise_tile(job.groups, job.positions, ctx.target)
     count = ceil_div(job.groups, tile.n) * job.outputs * job.taps
     return _launch_parts(ctx, kernels.depthwise_weight_gradient, job, tile, count, 16)
+
+
+def _sliding_parts(ctx: Context, job: Correlation) -> TensorSpec | None:
+    """None if the lines are too few to fill the chip, as in a long 1-D signal: each has one thread."""
+    tile, rows = sliding_tile(job.groups, job.source.dtype, ctx.target), job.positions // job.result.shape[5]
+    count = ceil_div(job.groups, tile.n) * job.taps // job.weight.shape[5]
+    if rows // tile.k * count < ctx.target.processors:
+        return None
+    splits, steps = split_steps(ceil_div(rows, tile.k), count, 16 * ctx.target.processors, least=1)
+    parts = ctx.empty((splits, *job.weight.shape), torch.float32)
+    ctx.launch(
+        depthwise_kernels.slide_weight_gradient,
+        splits * count,
+        **_arguments(ctx, job, tile),
+        parts=parts,
+        rows=rows,
+        steps=steps,
+        INDEX=_index_type(ctx, job, parts),
+    )
+    return parts
 
 
 def _launch_parts(
