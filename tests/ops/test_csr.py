@@ -63,6 +63,27 @@ def test_any_rows_on_any_tile(seed):
     assert_accurate(got, torch.addmm(*exact(bias, a.to_dense(), b)))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_vector_by_segments_of_any_rows(seed):
+    pick, new = random.Random(seed), Tensors(DTYPES[seed % 3], seed)
+    lengths = [0, *(pick.choice([0, 0, 1, 3, 8, 16, 17]) for _ in range(6)), 75, *[0] * (seed % 2)]
+    a = csr(lengths, 80, new.dtype, pick.choice([torch.int32, torch.int64]))
+    b, bias = new(80, 2)[:, :1], new(len(lengths), 1)
+    with running_as("sm_90", ops=OPS, segmented=True, chunk=8, wide=seed >= 3) as ran:
+        got = torch.addmm(bias, a, b, beta=2, alpha=-0.5)
+    assert ran.kernels == ["find_first_rows", "sum_segments", "add_segments"]
+    assert_accurate(got, torch.addmm(*exact(bias, a.to_dense(), b), beta=2, alpha=-0.5))
+
+
+def test_a_segment_takes_nothing_from_its_neighbours():
+    a, x = csr([2, 3, 0, 2, 1], 40), Tensors()(40)
+    a.values()[1], a.values()[5] = math.inf, 1e30
+    with running_as("sm_90", ops=OPS, segmented=True, chunk=8) as ran:
+        got = torch.mv(a, x)
+    assert "sum_segments" in ran.kernels
+    torch.testing.assert_close(got, torch.mv(a, x))
+
+
 def test_nan_reaches_only_the_rows_that_read_it():
     a, x = csr(SKEWED, 300), Tensors()(300, 2)
     x[0], x[7, 1] = math.inf, math.nan
@@ -94,11 +115,12 @@ def test_matrices_with_no_entries_or_no_columns():
         ("crow", 0, -1),
     ],
 )
-def test_an_index_out_of_range_is_an_error(part, place, value):
+@pytest.mark.parametrize("segmented", [False, True])
+def test_an_index_out_of_range_is_an_error(part, place, value, segmented):
     a, x = csr([2, 200, 2], 200), Tensors()(200)
     getattr(a, f"{part}_indices")()[place] = value
     with (
-        running_as(ops=OPS),
+        running_as("sm_90" if segmented else None, ops=OPS, segmented=segmented),
         pytest.raises(IndexError, match="column index" if part == "col" else "must rise"),
     ):
         torch.mv(a, x)

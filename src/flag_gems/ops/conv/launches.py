@@ -286,7 +286,8 @@ def _slides(ctx: Context, job: Correlation) -> bool:
 
 
 def _launch_sliding(ctx: Context, job: Correlation, bias: TensorSpec | None) -> None:
-    weight, along = strided("weight", job.weight, "g", "o", "c", *_AXES) | {"weight_start": 0}, job.axes[2]
+    weight, along = strided("weight", job.weight, "g", "o", "c", *_AXES), job.axes[2]
+    weight["weight_start"] = 0
     if along.dilation < 0:  # An input's gradient. The same taps in the other order have a dilation of 1.
         last, step = job.weight.shape[5] - 1, job.weight.strides[5]
         weight |= {"weight_start": last * step, "weight_w": -step}

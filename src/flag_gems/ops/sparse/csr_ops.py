@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from flag_gems.backends import Target
-from flag_gems.ops.sparse import kernels, workloads
+from flag_gems.ops.sparse import csr_kernels, workloads
 from flag_gems.runtime import calls
 from flag_gems.runtime.context import Context, strided
 from flag_gems.runtime.declaration import declare
@@ -38,6 +39,8 @@ class CsrVariant:
     cols: int
     chunk: int
     """A power of two, and at least `lanes`."""
+    segmented: bool = False
+    """For a vector: a program owns a chunk of entries, so rows of unequal length leave no lane idle."""
 
 
 def default_variant(
@@ -60,12 +63,14 @@ def default_variant(
     return CsrVariant(4 * target.warp_size * per_thread // (lanes * cols), lanes, cols, chunk)
 
 
-def candidates(default: CsrVariant) -> Iterator[CsrVariant]:
+def candidates(default: CsrVariant, may_segment: bool) -> Iterator[CsrVariant]:
     yield default
     for lanes in (default.lanes // 2, min(default.lanes * 2, 64)):
         yield replace(default, lanes=lanes, rows=ceil_div(default.rows * default.lanes, lanes))
     yield replace(default, rows=ceil_div(default.rows, 2))
     yield replace(default, chunk=max(default.chunk // 4, 64))
+    for chunk in (512, 1024) if may_segment else ():
+        yield replace(default, chunk=chunk, segmented=True)
 
 
 # A CSR matrix, given as its three tensors and its number of columns, times a vector or a matrix.
@@ -151,46 +156,70 @@ def csr_mm(
     default = default_variant(rows, depth, width, entries, values.dtype.itemsize, ctx.target)
     sizes = f"m{power_of_two(rows)} n{power_of_two(width)} row{power_of_two(ceil_div(entries, rows))}"
     bits = f"{values.dtype.itemsize * 8}bit index{columns.dtype.itemsize * 8}"
-    tile = ctx.choose(f"{bits} {sizes}", default, lambda: candidates(default))
+    may_segment = width == 1 and entries > 0 and ctx.target.has_threads
+    tile = ctx.choose(f"{bits} {sizes}", default, lambda: candidates(default, may_segment))
     ctx.flops += 2 * entries * width
     ctx.why_slower = "the vendor's sparse library is expected to be faster"
 
-    chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
-    partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
-    shared: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "checks_indices": True,
-        "warps": 1 if tile.rows == 1 else 4,
         "starts": contiguous(ctx, starts),
         "columns": contiguous(ctx, columns),
         "values": contiguous(ctx, values),
         **strided("dense", dense, "row", "col"),
-        "partials": partials,
+        **strided("bias", bias, "row", "col"),
+        "out": out,
+        "alpha": None if equals(alpha, 1) else ctx.number(alpha, total),
+        "beta": bias and ctx.number(beta, total),
         "rows": rows,
         "depth": depth,
         "width": width,
         "entries": entries,
         "shift": tile.chunk.bit_length() - 1,
+        "probes": rows.bit_length(),
         "SUM": triton_dtype(total),
-        "ROWS": tile.rows,
-        "LANES": tile.lanes,
-        "COLS": tile.cols,
-        "INDEX": ctx.index_type(starts, values, dense, bias, partials, out),
     }
+    (_launch_segments if tile.segmented and may_segment else _launch_rows)(ctx, tile, arguments)
+    return out
+
+
+def _launch_rows(ctx: Context, tile: CsrVariant, arguments: dict[str, Any]) -> None:
+    rows, depth, width, entries = (arguments[name] for name in ("rows", "depth", "width", "entries"))
+    chunks, blocks = entries // tile.chunk, ceil_div(width, tile.cols)
+    total = math_dtype(arguments["values"].dtype)
+    partials = ctx.empty((chunks, width), total) if min(entries, depth) >= 2 * tile.chunk else None
+    shared: dict[str, Any] = {"partials": partials, **arguments}
+    shared |= {"ROWS": tile.rows, "LANES": tile.lanes, "COLS": tile.cols}
+    shared |= {"INDEX": _index_type(ctx, shared), "warps": 1 if tile.rows == 1 else 4}
     if partials:
         marks, block = ctx.empty((chunks,), torch.int8), search_block(chunks, ctx.target)
-        search: dict[str, Any] = {"marks": marks, "probes": rows.bit_length(), "BLOCK": block, "warps": 4}
-        ctx.launch(kernels.mark_chunks, ceil_div(chunks, block), **shared | search)
-        ctx.launch(kernels.sum_chunks, ceil_div(chunks, tile.rows) * blocks, **shared, marks=marks)
-    ctx.launch(
-        kernels.sum_rows,
-        ceil_div(rows, tile.rows) * blocks,
-        **shared,
-        **strided("bias", bias, "row", "col"),
-        out=out,
-        alpha=None if equals(alpha, 1) else ctx.number(alpha, total),
-        beta=bias and ctx.number(beta, total),
-    )
-    return out
+        search: dict[str, Any] = {"marks": marks, "BLOCK": block, "warps": 4}
+        ctx.launch(csr_kernels.mark_chunks, ceil_div(chunks, block), **shared | search)
+        ctx.launch(csr_kernels.sum_chunks, ceil_div(chunks, tile.rows) * blocks, **shared, marks=marks)
+    ctx.launch(csr_kernels.sum_rows, ceil_div(rows, tile.rows) * blocks, **shared)
+
+
+def _launch_segments(ctx: Context, tile: CsrVariant, arguments: dict[str, Any]) -> None:
+    rows, total = arguments["rows"], math_dtype(arguments["values"].dtype)
+    chunks, index = ceil_div(arguments["entries"], tile.chunk), _index_type(ctx, arguments)
+    block = search_block(chunks + 1, ctx.target)
+    shared: dict[str, Any] = {
+        **arguments,
+        "first_rows": ctx.empty((chunks + 1,), torch.int32 if index == tl.int32 else torch.int64),
+        "partials": ctx.empty((chunks,), total),
+        "tails": ctx.empty((rows,), total),
+        "chunks": chunks,
+        "CHUNK": tile.chunk,
+        "BLOCK": block,
+        "INDEX": index,
+    }
+    ctx.launch(csr_kernels.find_first_rows, ceil_div(chunks + 1, block), **shared)
+    ctx.launch(csr_kernels.sum_segments, chunks, **shared)
+    ctx.launch(csr_kernels.add_segments, ceil_div(rows, block), **shared)
+
+
+def _index_type(ctx: Context, arguments: dict[str, Any]) -> tl.dtype:
+    return ctx.index_type(*(x for x in arguments.values() if isinstance(x, TensorSpec)))
 
 
 def _as_matrix(x: TensorSpec) -> TensorSpec:
