@@ -140,6 +140,12 @@ def test_a_candidate_holds_a_wide_row_whole_and_does_not_spill(op, width):
     assert len(sound_code(op, f"width {width}", **asdict(whole))) == 1 + op.endswith("backward")
 
 
+def test_a_softmax_over_an_images_classes_exchanges_nothing_between_warps():
+    (launch,) = plan_of("log_softmax", "segmentation 21").launches
+    inspection = inspect_launch(launch, SM_90)
+    assert (inspection.findings, inspection.code.shared_bytes) == ((), 0)
+
+
 @pytest.mark.parametrize(
     ("op", "label", "most"),
     [

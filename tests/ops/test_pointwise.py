@@ -13,7 +13,7 @@ from flag_gems.runtime import calls
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.specs import EDGES
 from tests.differential import checked_against_pytorch
-from tests.harness import DEVICE, Tensors, interpreter_only, running_as
+from tests.harness import DEVICE, INTERPRETED, Tensors, interpreter_only, running_as
 
 ALL = [
     torch.bool,
@@ -52,9 +52,29 @@ def test_special_values(dtype):
         F.silu(finite), F.gelu(finite), F.gelu(finite, approximate="tanh"), F.softplus(x), F.elu(x)
 
 
+def steps_apart(got, wanted):
+    rounded = wanted.float().abs()
+    return ((got.cpu() - wanted).abs() / (rounded.nextafter(rounded + math.inf) - rounded)).max()
+
+
+def test_our_own_polynomials_hold_over_all_of_fp32():
+    """Only a GPU has the quotient and the root that are up to two steps off."""
+    generator = torch.Generator().manual_seed(0)
+    anywhere = torch.randint(0x7F800000, (2, 2**16), generator=generator).int().view(torch.float32)
+    near_one = torch.rand(2, 2**16, generator=generator) * 3
+    y, x = torch.cat([anywhere, -anywhere, near_one, -near_one], 1)
+    x = x.roll(2**15)
+    with running_as(ops=["asinh", "atan2"]) as ran:
+        got = torch.asinh(y.to(DEVICE)), torch.atan2(y.to(DEVICE), x.to(DEVICE))
+    assert ran.kernels == ["map_asinh", "map_atan2"]
+    most = 3 if INTERPRETED else 6
+    assert steps_apart(got[0], y.double().asinh()) <= most
+    assert steps_apart(got[1], y.double().atan2(x.double())) <= most
+
+
 def test_the_sign_of_zero_is_kept():
     x = tensor([0.0, -0.0, -0.3, 0.3])
-    functions = (torch.neg, torch.round, torch.trunc, torch.ceil, torch.abs, lambda x: x // -5)
+    functions = (torch.neg, torch.round, torch.trunc, torch.ceil, torch.abs, torch.asinh, lambda x: x // -5)
     wanted = [function(x).signbit() for function in functions]
     with running_as(ops=None):
         got = [function(x) for function in functions]

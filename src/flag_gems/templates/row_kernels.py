@@ -23,7 +23,7 @@ def finite_peak(peak):
 
 @triton.jit
 def quick_exp(x):
-    """On NVIDIA exp2 is one instruction; exp adds three for subnormal results, which no sum here can feel."""
+    """On NVIDIA, in a launch that may flush subnormals, exp2 is one instruction. Otherwise it is four."""
     return tl.exp2(x * 1.4426950408889634)
 
 

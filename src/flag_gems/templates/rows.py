@@ -48,6 +48,8 @@ class RowProblem:
     """How many matrices a kernel with resident programs reads."""
     lean_loop: bool = False
     """Whether the loop over a long row holds so little that twice the warps have registers."""
+    lone_warp: bool = False
+    """Whether one warp has the registers for a usual tile."""
 
     @property
     def shape_class(self) -> str:
@@ -93,6 +95,9 @@ def default_variant(problem: RowProblem, target: Target) -> RowVariant:
     warps = tile_warps(rows, block, problem.vectorised, target)
     if problem.lean_loop and not fits and 2 * warps * target.warp_size <= 1024:
         warps *= 2
+    if problem.lone_warp and problem.columnar and problem.vectorised and fits and rows * block <= USUAL_TILE:
+        # More would share each row, exchange its sums through shared memory, and all finish it alike.
+        warps = 1
     resident = max(1, 512 // (warps * target.warp_size)) if target.has_threads else 1
     stages = 1
     if problem.streamed and problem.vectorised and target.has_async_copy:
@@ -108,6 +113,8 @@ def candidates(problem: RowProblem, target: Target) -> Iterator[RowVariant]:
     for warps in (default.warps // 2, default.warps * 2):
         if 1 <= warps * target.warp_size <= 1024:
             yield replace(default, warps=warps)
+    if problem.lone_warp and problem.columnar:
+        yield replace(default, warps=4, programs_per_processor=4)
     if default.block < problem.width:
         yield replace(default, block=default.block * 2)
         if problem.shrink == 1:
@@ -136,7 +143,9 @@ class Rows:
         return ceil_div(self.count, self.variant.rows)
 
 
-def rows_along(ctx: Context, dim: int, held: int, rereads: bool = False, **tensors: TensorSpec) -> Rows:
+def rows_along(
+    ctx: Context, dim: int, held: int, rereads: bool = False, lone_warp: bool = False, **tensors: TensorSpec
+) -> Rows:
     """For tensors of one shape that is not empty, and a kernel that keeps `held` tiles at once."""
     views = {name: _three_dimensional(ctx, tensor, dim) for name, tensor in tensors.items()}
     first = next(iter(views.values()))
@@ -153,7 +162,7 @@ def rows_along(ctx: Context, dim: int, held: int, rereads: bool = False, **tenso
     # Large programs mean few rows in flight, which the L2 cache can then keep for a second pass.
     shrink = (1 if rereads and inner == 1 else 4) if ctx.target.has_threads else 2
     problem = RowProblem(outer * inner, width, first.dtype.itemsize, vectorised, gathered, held, shrink)
-    variant = choose_variant(ctx, replace(problem, columnar=inner > 1, splits_rows=True))
+    variant = choose_variant(ctx, replace(problem, columnar=inner > 1, splits_rows=True, lone_warp=lone_warp))
     arguments: dict[str, Any] = {"rows": outer * inner, "width": width, "inner": inner}
     for name, view in views.items():
         arguments |= strided(name, view, "outer", "col", "inner")

@@ -18,6 +18,7 @@ from flag_gems.templates.conventions import (
     SAME_NUMBER,
     TO_BOOL,
 )
+from flag_gems.templates.math_kernels import atan_in_range, log1p_in_range
 
 # Functions of one value, and atan2.
 
@@ -155,7 +156,18 @@ def tanh(x):
 
 @elementwise(INT_TO_FLOAT)
 def asinh(x):
-    return libdevice.asinh(x)
+    if x.dtype == tl.float32:
+        size = tl.abs(x)
+        # Past 2^32, where the square may overflow, it is log(2 * size).
+        huge, square = size > 2.0**32, size * size
+        excess = tl.where(huge, size * 2.0**-8, size + square / (1 + tl.sqrt(1 + square)))
+        angle = log1p_in_range(excess) + tl.where(huge, 9 * 0.6931471805599453, 0.0)
+        angle = tl.where(size == float("inf"), size, angle)
+        sign = x.to(tl.int32, bitcast=True) & -0x80000000
+        result = (angle.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+    else:
+        result = libdevice.asinh(x)
+    return result
 
 
 @elementwise(INT_TO_FLOAT)
@@ -191,10 +203,12 @@ def _is_negative(x):
 
 @elementwise(INT_TO_FLOAT, cost=2)
 def atan2(y, x):
-    """From `atan`, which every chip's library has."""
+    """The angle in the first octant, then mirrored. A NaN fails each test, and so reaches the quotient."""
     rise, run = tl.abs(y), tl.abs(x)
-    slope = tl.where(rise == 0, rise, tl.where(rise == run, 1, divide(rise, run)))
-    angle = libdevice.atan(tl.where(x != x, x, slope))
+    steep = rise > run
+    slope = tl.where(steep, run, rise) / tl.where(steep, rise, run)
+    angle = atan_in_range(tl.where(rise == run, tl.where(rise == 0, rise, 1), slope))
+    angle = tl.where(steep, 1.5707963267948966 - angle, angle)
     angle = tl.where(_is_negative(x), 3.141592653589793 - angle, angle)
     return tl.where(_is_negative(y), angle * -1.0, angle)
 

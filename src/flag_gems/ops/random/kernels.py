@@ -9,7 +9,7 @@ its position, no word is wasted, and each access is contiguous with no exchange 
 import triton
 import triton.language as tl
 
-from flag_gems.runtime.math_library import libdevice
+from flag_gems.templates.math_kernels import log1p_in_range
 from flag_gems.templates.tile_kernels import cast, complement, number
 
 RUN = tl.constexpr(1024)
@@ -157,7 +157,7 @@ def gaussians(u, v):
 @triton.jit
 def exponentials(u, v):
     """Floats are dense near 0, so this resolves the short waits that decide a race."""
-    return -libdevice.log1p(-u), -libdevice.log1p(-v)
+    return -log1p_in_range(-u), -log1p_in_range(-v)
 
 
 @triton.jit
@@ -183,8 +183,9 @@ def exponential(wait, rate, unused, DTYPE: tl.constexpr):
     """Never 0, unless the rate is infinite."""
     value = wait / rate
     if DTYPE != tl.float64:
-        value = tl.maximum(value, 2.0**-24 if DTYPE == tl.float16 else 2.0**-126)
-    return tl.where(rate == float("inf"), 0, value)
+        least = tl.where(rate == float("inf"), 0.0, 2.0**-24 if DTYPE == tl.float16 else 2.0**-126)
+        value = tl.maximum(value, least)
+    return value
 
 
 @triton.jit

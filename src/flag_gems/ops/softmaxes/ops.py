@@ -70,7 +70,8 @@ def _forward(ctx: Context, x: TensorSpec, dim: int, dtype: torch.dtype, kind: st
     dim = wrap_dim(dim, x.ndim)
     y = ctx.empty(x.shape, dtype)
     if x.numel:
-        rows = rows_along(ctx, dim, held=1, rereads=True, x=x)
+        lone_warp = ctx.target.has_threads and x.dtype != torch.float64
+        rows = rows_along(ctx, dim, held=1, rereads=True, lone_warp=lone_warp, x=x)
         _launch(ctx, kernels.softmax_spans, kernels.softmax, rows, ("peaks", "totals"), x, y=y, KIND=kind)
     return y
 
