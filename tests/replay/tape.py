@@ -106,7 +106,7 @@ class _Tape(TorchDispatchMode):
         if name in _NEED_THE_HOST:
             raise RuntimeError(f"operation not permitted when stream is capturing: {name}")
         tensors = _tensors((args, kwargs))
-        if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors):
+        if any(type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in tensors):
             return NotImplemented
         if op.is_view:
             return op(*args, **kwargs)

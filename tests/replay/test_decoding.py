@@ -8,6 +8,7 @@ import transformers
 
 import flag_gems
 from flag_gems.fusion.replay import decoding, passes, pool
+from tests.fusion.test_quantized_layers import qlora
 from tests.models import tiny, tokens
 from tests.replay import scripts
 from tests.replay.scripts import FUSED, OPS, loss_of, update, with_lora
@@ -103,6 +104,26 @@ def test_one_graph_serves_lora_whose_weights_change_between_calls(monkeypatch):
 
     assert assert_as_stock(script, with_lora(tiny(layers=1)))["replayed"] >= 2 + 5 + 5 + 4
     assert len(graphs) == 2
+
+
+def test_qlora_whose_scales_are_replaced_between_calls(tmp_path):
+    def script(model):
+        yield from generated(model, 6)
+        scales = model.get_submodule("base_model.model.model.layers.1.mlp.up_proj").weight.quant_state.state2
+        yield (old := scales.absmax)
+        scales.absmax = old * 2
+        yield from generated(model, 6)
+
+    counts = assert_as_stock(script, qlora(4, torch.float32, tmp_path))
+    assert counts["replayed"] >= 2 + 4, counts
+
+
+def test_a_model_that_was_asked_for_its_hidden_states():
+    def script(model):
+        yield from model(tokens(), output_hidden_states=True).hidden_states
+        yield from generated(model, 6)
+
+    assert assert_as_stock(script, tiny(layers=1).eval())["replayed"]
 
 
 @pytest.mark.parametrize("change", ["hook", "attribute"])

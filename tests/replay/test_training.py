@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import flag_gems
 from flag_gems.fusion.replay import layer_call, pace, padding, passes, pool, state
 from tests.fusion.handwritten import Decoder
+from tests.fusion.test_quantized_layers import qlora
 from tests.harness import DEVICE, INTERPRETED
 from tests.models import tiny, tokens
 from tests.replay.scripts import (
@@ -288,6 +289,24 @@ def replacing_a_weight(model):
 
 def test_weights_that_are_replaced_or_loaded():
     assert assert_as_stock(replacing_a_weight) == {"replayed": 2}
+
+
+def test_qlora_at_changing_lengths_and_with_new_scales(tmp_path):
+    def script(model):
+        yield from training(6, with_changing_lengths)(model)
+        assert not state.is_on or outcomes()["replayed"] >= 4
+        scales = model.get_submodule("base_model.model.model.layers.1.mlp.up_proj").weight.quant_state.state2
+        yield (old := scales.absmax)
+        scales.absmax = old * 2
+        yield from training(1, with_changing_lengths)(model)
+
+    assert_as_stock(script, qlora(4, torch.float32, tmp_path), (*OPS, "gemm"))
+
+
+def test_qlora_in_int8_runs_eagerly(tmp_path):
+    with replaying():
+        list(training(4)(qlora(8, torch.float32, tmp_path)))
+    assert set(outcomes()) == {"bitsandbytes' INT8 layers read their outliers on the host"}
 
 
 def test_adapters_that_are_switched_and_disabled():

@@ -57,9 +57,10 @@ def why_not_anywhere() -> str | None:
     return "there are global hooks" if has_global_hooks() else _why_not_now((nn.Module,), ())
 
 
-def why_watched(module: nn.Module) -> str | None:
-    """Why the script expects to see this one module called."""
-    if has_hooks(module):
+def why_watched(module: nn.Module, is_idle: Callable[[Any], bool] | None = None) -> str | None:
+    """Why the script expects to see this one module called. Hooks that are `is_idle` may be skipped."""
+    hooks = (hook for name in HOOKS for hook in getattr(module, name).values())
+    if has_hooks(module) and not (is_idle and not has_global_hooks() and all(map(is_idle, hooks))):
         return "has hooks"
     if is_compiled(module):
         return "is compiled"

@@ -165,8 +165,6 @@ class Traits:
     """The places of the inputs that it overwrites."""
     draws_on: frozenset[torch.device]
     has_half_floats: bool
-    calls_modules: bool
-    """Whether it has an opaque node, whose Python must run at every call."""
 
 
 def traits_of(graph: fx.Graph) -> Traits:
@@ -177,7 +175,6 @@ def traits_of(graph: fx.Graph) -> Traits:
         [place for place, x in inputs if storage_of(x) in written or _was_written(x)],
         frozenset(x.device for node, x in tensors.items() if may_draw(node) and not x.is_meta),
         any(x.is_floating_point() and x.dtype.itemsize < 4 for x in tensors.values()),
-        any(map(opaque.opaque_of, graph.nodes)),
     )
 
 

@@ -11,7 +11,7 @@ from flag_gems.fusion.opaque import results
 from flag_gems.fusion.opaque.children import Child, Path, module_at
 from flag_gems.fusion.opaque.tape import Tape, differentiates, tensors_among
 from flag_gems.fusion.transformers import cache
-from flag_gems.ops.linear.bitsandbytes import Frozen
+from flag_gems.ops.linear.bitsandbytes import FourBit, Frozen
 from flag_gems.runtime.torch_adapter import FakeTensor
 
 Learned = Mapping[Child, Sequence[results.Expected]]
@@ -114,6 +114,20 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def frozen_format(kind: type[Frozen], path: Path) -> Frozen:
     """Of a child of the layer that is running."""
     return kind(module_at(current.tape.layer, path))
+
+
+def for_replay(graph: Callable[..., Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """Of the running layer, whose children are 4-bit: its graph, to be called later too, and their state."""
+    layer, children = current.tape.layer, current.tape.children
+
+    def run(*inputs: Any) -> Any:
+        outer, current.tape = current.tape, Tape(layer, children, keeps_inputs=False)
+        try:
+            return graph(*inputs)
+        finally:
+            current.tape = outer
+
+    return run, [x for child in children for x in FourBit.state_of(module_at(layer, child.path))]
 
 
 def opaque_of(node: fx.Node) -> Opaque | None:

@@ -51,6 +51,8 @@ class Tape:
 
     def watch_settings(self) -> "Tape":
         """For a graph, which has the layer's numbers and flags baked in, though a hook may change them."""
+        if all(x.format for x in self.children):  # They have no hooks.
+            return self
         opaque, pending = {id(module_at(self.layer, x.path)) for x in self.children}, [self.layer]
         while pending:
             own = vars(module := pending.pop())

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.terms import name_of, value_of
 from flag_gems.fusion.transformers import cache
 from flag_gems.runtime.torch_adapter import OpOverloadPacket, tree_leaves
@@ -123,6 +124,7 @@ class _Proof:
             is_right = is_causal and [self.dim_of(x) for x in qkv] == [made[0].ndim - 2] * 3
         else:
             is_known = name in _KEEP_TOKENS_APART or _is_pointwise(name) or cache.is_update(node)
+            is_known |= opaque.is_linear(node)
             is_right = is_known and not is_masked and (not counts or name in _TAKE_THE_LENGTH)
             is_right &= (
                 name != "getitem"

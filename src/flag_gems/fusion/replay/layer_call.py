@@ -38,7 +38,10 @@ class _Mask:
 
 
 class LayerCall:
-    def __init__(self, graph: Callable[..., Any], layout: Layout, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: Callable[..., Any], layout: Layout, inputs: Sequence[Any], held: Sequence[Any] = ()
+    ) -> None:
+        """`held` are the tensors and constants that the graph reads besides its inputs."""
         self._graph, self.layout, self._values = graph, layout, list(inputs)
         self._masks: dict[int, _Mask] = {}
         self.tensors: list[Tensor] = []
@@ -53,6 +56,8 @@ class LayerCall:
             self.tensors += own
             places += [place] * len(own)
         self.residents = [inputs[place] for place in layout.resident]
+        self._held = [x for x in held if isinstance(x, Tensor)]
+        self._constants = [x for x in held if not isinstance(x, Tensor)]
         self.needs_grad = [x.requires_grad for x in self.tensors]
         self.device, self.size = (
             inputs[layout.copied[0]].device,
@@ -88,7 +93,7 @@ class LayerCall:
         return None if self._is_grad_enabled else "it turns gradients on for itself"
 
     def addresses(self) -> tuple[int, ...]:
-        return tuple(map(Tensor.data_ptr, self.residents))
+        return tuple(map(Tensor.data_ptr, self.residents + self._held))
 
     def shapes(self) -> tuple[Any, ...]:
         """With the addresses, all that a recording bakes in and Dynamo's guards leave open."""
@@ -97,6 +102,7 @@ class LayerCall:
             *map(self.padding.shape, self.tensors, self.dims),
             *(mask.key(padded) for mask in self._masks.values()),
             *map(self._numbered(padded).__getitem__, self.layout.numbers),
+            *self._constants,
             state.kernel_choices(),
         )
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fusion import checkpoints, trial
+from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.replay import buckets, faults, passes, state
 from flag_gems.fusion.replay.layer_call import LayerCall
 from flag_gems.fusion.replay.pace import MEASURING, Pace
@@ -65,7 +66,8 @@ class LayerReplay:
         reason = layout.why_not or self._given_up or _why_not_saved() or state.why_not_now()
         if is_bound is False or (reason and not is_bound):
             return self._eagerly(reason, graph, *inputs)
-        call = LayerCall(graph, layout, inputs)
+        repeatable, held = opaque.for_replay(graph) if fused.children else (graph, ())
+        call = LayerCall(repeatable, layout, inputs, held)
         updated, asked = call.cache_indices()
         cache.require_empty(updated, asked)
         is_differentiated = any(layout.have_gradients)

@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from flag_gems.fusion import effects
+from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.replay import buckets
 from flag_gems.fusion.terms import value_of
 from flag_gems.fusion.transformers import cache
+from flag_gems.ops.linear.bitsandbytes import FourBit
 from flag_gems.runtime.torch_adapter import tree_leaves
 
 Reader = Callable[[Sequence[Any]], int]
@@ -67,8 +69,10 @@ def layout_of(graph: fx.Graph, traits: effects.Traits) -> Layout:
 def _why_not(
     graph: fx.Graph, traits: effects.Traits, inputs: Sequence[Tensor], results: Sequence[Any]
 ) -> str | None:
-    if traits.calls_modules:
+    if any(opaque.with_effects(graph)):
         return "it calls a child as it is, and a replay would skip that child's Python and hooks"
+    if any(call.child.format is not FourBit for call in map(opaque.opaque_of, graph.nodes) if call):
+        return "bitsandbytes' INT8 layers read their outliers on the host"
     if traits.written:
         return "it changes an input or a buffer in place"
     if not results or not all(isinstance(x, Tensor) for x in results):

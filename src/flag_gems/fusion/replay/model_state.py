@@ -1,5 +1,6 @@
 """All that a graph of a whole model bakes in. Dynamo's guards cover only its layers, and are not run."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from flag_gems.fusion import bypass, swaps
 from flag_gems.fusion.replay import state
 from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.vetting import is_within
+from flag_gems.ops.linear.bitsandbytes import FourBit, format_of
 
 _KNOWN_CODE = ("torch", "transformers", "peft", "kernels", "flag_gems")
 _PLAIN = frozenset([bool, int, float, str, type(None), torch.dtype, torch.device])
@@ -19,15 +21,25 @@ _IGNORED = frozenset(
 """Set and unset around each generation, or asked of `bypass`."""
 
 
-def is_known(value: Any) -> bool:
-    return is_within(type(value).__module__, _KNOWN_CODE)
+def is_known(value: nn.Module) -> bool:
+    return is_within(type(value).__module__, _KNOWN_CODE) or format_of(value) is FourBit
+
+
+def _quantised_state(modules: Iterable[nn.Module]) -> list[Any]:
+    return [
+        x
+        for each in modules
+        if not each._modules and format_of(each) is FourBit
+        for x in FourBit.state_of(each)
+    ]
 
 
 def why_not_skipped(model: nn.Module) -> str | None:
     """Why the model's Python must run for each token."""
     kinds: dict[type[nn.Module], None] = {}
     for name, module in model.named_modules():
-        if reason := bypass.why_watched(module) if is_known(module) else "is of a class that we do not know":
+        watched = bypass.why_watched(module, adapter.is_idle_hook)
+        if reason := watched if is_known(module) else "is of a class that we do not know":
             return f"its {name or type(module).__name__} {reason}"
         kinds[type(module)] = None
     for kind in (x for x in kinds if is_within(x.__module__, ("peft",))):
@@ -72,7 +84,8 @@ def fingerprint(model: nn.Module) -> list[Any]:
         torch.get_autocast_dtype(device),
         torch.get_float32_matmul_precision(),
     )
-    return [modes, state.kernel_choices(), *((type(x), frozen(vars(x))) for x in model.modules())]
+    attributes = [(type(x), frozen(vars(x))) for x in model.modules()]
+    return [modes, state.kernel_choices(), attributes, frozen(_quantised_state(model.modules()))]
 
 
 def bindings(modules: list[nn.Module]) -> list[Any]:

@@ -299,6 +299,21 @@ def generation() -> Any:
     return found and found[0]
 
 
+def is_idle_hook(hook: Any) -> bool:
+    """A library's forward hook that changes no value, and keeps none unless hidden states are asked for.
+
+    One stays on the embedding of each checkpointed PEFT model, and one on each layer once asked for them.
+    """
+    if not inspect.isfunction(hook):
+        return False
+    home = hook.__globals__.get("__name__", "")
+    if home == "transformers.utils.output_capturing":
+        return hook.__name__ == "output_capturing_hook"
+    return home.startswith(("transformers.", "peft.", "trl.")) and hook.__code__.co_names == (
+        "requires_grad_",
+    )
+
+
 def makes_its_steps_as_usual(model: nn.Module) -> bool:
     """Another way might read the cache, which a replayed step leaves behind. PEFT wraps the usual one."""
     own = getattr(vars(model).get(_MAKE_STEPS[0]), "__module__", "peft.").startswith("peft.")

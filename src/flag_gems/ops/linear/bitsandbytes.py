@@ -32,6 +32,15 @@ class Frozen(Format):
 
 
 class FourBit(Frozen):
+    @staticmethod
+    def state_of(module: Any) -> list[Any]:
+        """The tensors and constants that its kernels are given."""
+        found, scales = [module.weight, module.bias, module.compute_dtype], module.weight.quant_state
+        while scales is not None:  # The scales may be quantised in turn.
+            found += [x for name, x in vars(scales).items() if name != "state2"]
+            scales = scales.state2
+        return found
+
     def forward(self, prepared: Tensor, weight: None, bias: Tensor | None) -> Tensor:
         y = self._module.forward(prepared)
         # FSDP and offloading replace the module's weight once the layer has returned.
