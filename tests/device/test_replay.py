@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import flag_gems
-from flag_gems.fusion.replay import decoding, state
+from flag_gems.fusion.replay import state
 from flag_gems.fusion.replay.recorder import CudaRecorder
+from flag_gems.runtime import policy
 from tests.device.scenario import (
     FUSED,
     assert_ran,
@@ -176,7 +177,9 @@ def test_the_scripts_own_graph_is_left_alone():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_greedy_tokens_are_stocks_in_fp32(family, lora, monkeypatch):
-    monkeypatch.setattr(decoding, "_SECONDS_TO_FUSE", 20)  # The tests' recorder gives each step a second.
+    monkeypatch.setattr(
+        policy, "SECONDS_SAVED_BEFORE_FUSING", 20
+    )  # The tests' recorder gives each step a second.
     model = decoder(
         family, torch.float32, use_cache=True, **{"sliding_window": 64} if family == "mistral" else {}
     )

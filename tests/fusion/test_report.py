@@ -3,6 +3,7 @@
 import gc
 import io
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 import flag_gems
 from flag_gems.fusion import account
 from flag_gems.fusion.transformers.loss_fusion import DESCRIPTION
+from tests.families.tiny import tiny_model
 from tests.harness import DEVICE, Tensors, running_as
 from tests.models import tiny, tokens
 
@@ -52,6 +54,24 @@ def test_replicas_of_data_parallel_count_as_their_model():
             model._replicate_for_data_parallel()(tokens(), labels=tokens())
     gc.collect()
     assert account.summary().sites[DESCRIPTION] == {None: 1}
+
+
+def test_a_layer_that_runs_its_own_code_has_the_sites_of_its_like():
+    model = tiny(layers=2)
+    model.model.layers[1].input_layernorm.compile(backend="eager")
+    with running_as(ops=["rms_norm", "gated"]):
+        model(tokens())
+    reason, sites = "a part of it is compiled", account.summary().sites
+    assert sites["residual add with its norm"] == {None: 1, reason: 1}
+    assert (sites["RMSNorm"], sites["gated activation"]) == ({None: 4, reason: 1}, {None: 2})
+
+
+@pytest.mark.parametrize("family", ["falcon_h1", "bamba"])
+def test_a_hybrid_whose_cache_is_in_the_way_is_told_to_drop_it(family):
+    with running_as(ops=["gated"]):
+        tiny_model(family).to(DEVICE)(tokens(), use_cache=True)
+    reasons = [reason for kind, reason in account.summary().uncaptured if kind.endswith("Mixer")]
+    assert reasons and all("pass `use_cache=False`" in x for x in reasons)
 
 
 def test_a_dry_run_is_not_counted():

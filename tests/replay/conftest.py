@@ -1,7 +1,8 @@
 import pytest
 
-from flag_gems.fusion.replay import layers, small_layers, state
+from flag_gems.fusion.replay import layers, state
 from flag_gems.fusion.replay.recorder import CudaRecorder
+from flag_gems.runtime import policy
 from tests.harness import INTERPRETED
 from tests.replay.tape import TapeRecorder
 
@@ -19,5 +20,5 @@ def recorder(monkeypatch):
     monkeypatch.setattr(state, "recorder", TapeRecorder if INTERPRETED else UntimedCudaRecorder)
     monkeypatch.setattr(state, "patience", 2)
     monkeypatch.setattr(layers, "_paces", {})
-    monkeypatch.setattr(small_layers, "_SECONDS_TO_CAPTURE", 0)
+    monkeypatch.setattr(policy, "SECONDS_BEFORE_SMALL_LAYERS", 0)
     return state.recorder

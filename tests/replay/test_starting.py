@@ -6,12 +6,13 @@ import torch
 import flag_gems
 from flag_gems.fusion.replay import pace, small_layers, state
 from flag_gems.fusion.replay.recorder import CudaRecorder
+from flag_gems.runtime import policy
 from tests.harness import interpreter_only
 
 
 @pytest.mark.parametrize("are_replayed", [True, False])
 def test_small_layers_are_taken_after_a_while_and_kept_only_if_they_replay(are_replayed, monkeypatch):
-    monkeypatch.setattr(small_layers, "_SECONDS_TO_CAPTURE", 3)
+    monkeypatch.setattr(policy, "SECONDS_BEFORE_SMALL_LAYERS", 3)
     layers, taken = small_layers.SmallLayers(), []
     for second in range(40):
         monkeypatch.setattr(small_layers.time, "monotonic", lambda second=second: second)

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,16 @@ class _Entry:
     outer: "Sequence[Site] | None" = None
     """The sites of a captured layer that includes it."""
 
+    sites_of_its_like: "Callable[[], Sequence[Site]] | None" = None
+    """Those of a captured layer of the same structure."""
+    parts: "Sequence[_Entry]" = ()
+
+    def missed(self) -> collections.Counter[str]:
+        """Where its own code ran: the fusions that its like have, and that none of its parts accounts for."""
+        expected = credits(self.sites_of_its_like() if self.sites_of_its_like else None)
+        found = (x for entry in (self, *self.parts) for x in entry.credits())
+        return collections.Counter(x[0] for x in expected) - collections.Counter(x[0] for x in found)
+
     def clear(self) -> None:
         self.outcome, self.rank, self.notes, self.outer = None, OWN_CODE, {}, None
 
@@ -58,10 +68,12 @@ class Summary:
     """The path of one module, by fusion or class, and reason."""
 
     def add(self, entry: _Entry) -> None:
+        found = list(entry.credits())
         if isinstance(entry.outcome, str) and entry.outer is None:
+            found += [(description, "", entry.outcome) for description in entry.missed().elements()]
             self.uncaptured[entry.kind, entry.outcome] += 1
             self.examples.setdefault((entry.kind, entry.outcome), entry.path)
-        for description, path, reason in entry.credits():
+        for description, path, reason in found:
             self.sites.setdefault(description, collections.Counter())[reason] += 1
             if reason:
                 self.examples.setdefault((description, reason), joined(entry.path, path) or entry.kind)
@@ -109,6 +121,11 @@ def learn_paths(model: nn.Module) -> None:
     for path, module in model.named_modules():
         entry = _entry(module)
         entry.path = max(entry.path, path, key=len)  # The outermost model gives the longest.
+
+
+def expect(layer: nn.Module, sites_of_its_like: Callable[[], Sequence[Site]]) -> None:
+    entry = _entry(layer)
+    entry.sites_of_its_like, entry.parts = sites_of_its_like, list(map(_entry, layer.modules()))[1:]
 
 
 def record(module: nn.Module, outcome: "Outcome") -> None:

@@ -134,6 +134,9 @@ class Captures:
         is_first, self._has_excused = not self._has_excused, True
         return is_first
 
+    def latest_sites(self) -> Sequence[Site]:
+        return self._graphs[-1].sites if self._graphs else ()
+
     def drop(self, fused: Fused) -> None:
         """Its opaque children no longer return what they did."""
         self._graphs = [x for x in self._graphs if x is not fused]

@@ -173,6 +173,8 @@ def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = 
             layer = Layer(model, swap, captures, functools.partial(_rest, name), _discover_children)
             layer.parent = id(model if parent is None else parent)
             swap.run.add(model, layer)
+            if name == "forward":
+                account.expect(model, captures.latest_sites)
             _reach(model, swap, pinned)
             _reach(model, bypass.compilation_counter(), pinned)
     # A script may call any part of a patched model, and there is no first call to tell us.

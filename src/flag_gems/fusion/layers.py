@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 Visit = Callable[[nn.Module], None]
 
-_FULL_CACHE = "its cache is not an empty one of keys and values"
-
 _is_traced = torch.compiler.is_dynamo_compiling
 is_dry_run = False
 """Whether the call only shows what a large one would do."""
@@ -138,7 +136,7 @@ class Layer:
                 run = functools.partial(self._run_with_children, choice) if choice.children else choice.run
                 results = run(original, module, args, kwargs, through)
             except cache.Unfit:
-                account.record(module, _FULL_CACHE)
+                account.record(module, cache.UNFIT)
             except Unexpected as surprise:
                 self.captures.drop(choice)
                 account.record(module, str(surprise))
@@ -246,7 +244,7 @@ class Layer:
     ) -> Fused | Unseen | str:
         real = cache.find(args, kwargs)
         if real is not None and not cache.can_hide(real, getattr(self._numbered(), "layer_idx", None)):
-            return _FULL_CACHE
+            return cache.UNFIT
         return self.captures.graph_for(_arguments(original, module, args, kwargs), choices.ops_for(module))
 
 

@@ -3,6 +3,8 @@
 import os
 import re
 
+from flag_gems.fusion.transformers import cache
+
 _CAUSES = {
     r"data.dependent|Tensor\.item|tolist|dynamic shape op": "it reads a tensor's values on the host",
     r"logging|logger|`print`|warnings": "it logs or prints",
@@ -18,4 +20,6 @@ def why_untraceable(error: Exception) -> str:
     found = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, " ".join(lines[:2]), re.I))
     cause = next(found, f"it uses Python that cannot be traced ({lines[0][:80]})")
     frames = getattr(error, "real_stack", None) or ()
+    if any(x.filename == cache.__file__ for x in frames):  # Our blank cache stops the trace.
+        return cache.UNFIT
     return f"{cause}, at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else cause

@@ -135,7 +135,7 @@ def compare_on_tape(
     except nodes.Unexpected as reason:
         return verdict(refusal=str(reason), is_stale=True)
     except cache.Unfit:
-        return verdict(refusal="its cache is not an empty one of keys and values")
+        return verdict(refusal=cache.UNFIT)
     except (calls.FallbackError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:

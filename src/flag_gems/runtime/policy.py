@@ -62,6 +62,32 @@ HOST_SECONDS_PER_CALL = 10e-6
 CALLS_PER_LAYER, CALLS_PER_SITE = {True: 3, False: 10}, {True: 6, False: 12}
 """What a fused layer and each of its fused ops cost the host, in PyTorch's calls: with gradients, and not."""
 
+# When replay pays.
+
+LEAST_REPLAYED_HOST_SECONDS = 200e-6
+"""Of an eager call. A replay costs the host about this much."""
+
+HOST_BOUND_SLACK = 1.12
+"""The host bounds a call if the device takes at most this much longer: its last kernels always end later."""
+
+LEAST_FREE_MEMORY_SHARE = 0.3
+"""With less of the device's memory free, no graph is recorded."""
+
+FIRST_RECORDINGS, FIRST_RECOMPUTATIONS, REPLAYS_PER_RECORDING = 12, 3, 8
+"""Of one layer. A recording costs about four eager calls, so the replays so far must pay for later ones."""
+
+SECONDS_BEFORE_SMALL_LAYERS, SECONDS_TO_JUDGE_SMALL_LAYERS = 3, 10
+"""How long a script trains before layers too small to fuse are captured, and how often that is reviewed."""
+
+STEPS_TO_RECORD, STEPS_SAVED_BY_A_REPLAY, STEPS_RISKED_PER_EAGER_STEP = 4, 0.6, 0.05
+"""In eager steps of decoding."""
+
+SECONDS_SAVED_BEFORE_FUSING = 4
+"""By replay in decoding. Capturing the layers takes about this long."""
+
+LARGEST_KEPT_CACHE_SHARE = 1 / 32
+"""Of the device's memory. A larger static cache is freed when its generation ends."""
+
 # Reasons, as `report()` shows them.
 
 TOO_SMALL = "too small to hide the launch"

@@ -18,14 +18,9 @@ from flag_gems.fusion.replay import faults, model_state, state, static_cache
 from flag_gems.fusion.replay.pace import Pace
 from flag_gems.fusion.replay.pool import Graph, Pool
 from flag_gems.fusion.transformers import cache, generation
-from flag_gems.runtime import stats
+from flag_gems.runtime import policy, stats
 
-# In eager steps.
-_COST_OF_RECORDING, _SAVED_BY_A_REPLAY, _ALLOWED_BY_AN_EAGER_STEP = 4, 0.6, 0.05
-_SECONDS_TO_FUSE = 4
 _SLOTS = 128
-_LARGEST_KEPT_SHARE = 1 / 32
-"""Of the device's memory. A larger cache is freed when its generation ends."""
 _TOO_SHORT = "too few tokens so far to repay recording"
 
 
@@ -120,7 +115,7 @@ class _Generation:
             if not isinstance(found := self._start(inputs, ids), str):
                 return found
         state.outcomes[_kind(self._model), found] += 1
-        self._decoder.credit += _ALLOWED_BY_AN_EAGER_STEP
+        self._decoder.credit += policy.STEPS_RISKED_PER_EAGER_STEP
         return self._decoder.pace.run(self._size(ids), ids.device, lambda: self._model(**inputs))
 
     def _size(self, ids: Tensor) -> int:
@@ -141,7 +136,7 @@ class _Generation:
             return False
         return (
             not choices.current_policy().auto
-            or decoder.credit * decoder.pace.host_seconds >= _SECONDS_TO_FUSE
+            or decoder.credit * decoder.pace.host_seconds >= policy.SECONDS_SAVED_BEFORE_FUSING
         )
 
     def _start(self, inputs: dict[str, Any], ids: Tensor) -> Any:
@@ -150,7 +145,7 @@ class _Generation:
         sure = max(self._request.fewest_steps - self._steps, 0)
         left = self._request.most_steps - self._steps
         can_pay = (
-            decoder.credit + sure * _SAVED_BY_A_REPLAY >= _COST_OF_RECORDING
+            decoder.credit + sure * policy.STEPS_SAVED_BY_A_REPLAY >= policy.STEPS_TO_RECORD
             or not choices.current_policy().auto
         )
         why_not_record = decoder.pace.why_not(self._size(ids)) or (None if can_pay else _TOO_SHORT)
@@ -181,7 +176,7 @@ class _Generation:
         decoder, model = self._decoder, self._model
         if self._should_fuse():
             decoder.fuses, decoder.credit = True, 0.0
-        decoder.credit -= _COST_OF_RECORDING
+        decoder.credit -= policy.STEPS_TO_RECORD
         try:
             with torch.inference_mode(False), torch.no_grad():
                 static = static_cache.static_cache(self._dynamic, capacity)
@@ -252,7 +247,7 @@ class _Generation:
         self._copy_token(recording.inputs, inputs)
         recording.graph.replay()
         self._length += 1
-        self._decoder.credit += _SAVED_BY_A_REPLAY
+        self._decoder.credit += policy.STEPS_SAVED_BY_A_REPLAY
         state.outcomes[_kind(self._model), state.REPLAYED] += 1
         return recording.output_class(logits=recording.logits.clone())
 
@@ -269,6 +264,6 @@ class _Generation:
             )
             if (
                 state.recorder.free_share(device) - state.recorder.free_share(device, held)
-                > _LARGEST_KEPT_SHARE
+                > policy.LARGEST_KEPT_CACHE_SHARE
             ):
                 self._decoder.recording = None

@@ -17,14 +17,12 @@ from flag_gems.fusion.replay.pace import MEASURING, Pace
 from flag_gems.fusion.replay.passes import Pass, Recording
 from flag_gems.fusion.replay.pool import Pool
 from flag_gems.fusion.transformers import cache
+from flag_gems.runtime import policy
 
 if TYPE_CHECKING:
     from flag_gems.fusion.captures import Captures, Fused
 
 _MOST_KEPT, _MOST_REMEMBERED = 24, 256
-_FIRST_RECORDINGS, _REPLAYS_A_RECORDING = 12, 8
-"""A recording costs about four eager calls, so later ones are paid for by the replays so far."""
-_FIRST_RECOMPUTATIONS = 3
 _MOST_CALLS_HELD_UP = 8
 """Then the forward pass that is in the way has probably been left without a backward pass."""
 
@@ -128,7 +126,7 @@ class LayerReplay:
             return passes.replay_forward(recording, call), waiting
         if not (is_due or recording) and (reason := self._why_not_yet(call, key, addresses == before)):
             return reason
-        if self._recorded >= _FIRST_RECORDINGS + self._replayed // _REPLAYS_A_RECORDING:
+        if self._recorded >= policy.FIRST_RECORDINGS + self._replayed // policy.REPLAYS_PER_RECORDING:
             return "it has been recorded more often than its replays repay"
         return (
             (pool and self._why_held_up(pool))
@@ -190,7 +188,10 @@ class LayerReplay:
         elif outcome:
             state.outcomes[self._kind, outcome] += 1
             self._recomputed += 1
-            if self._recomputed >= _FIRST_RECOMPUTATIONS + self._replayed // _REPLAYS_A_RECORDING:
+            if (
+                self._recomputed
+                >= policy.FIRST_RECOMPUTATIONS + self._replayed // policy.REPLAYS_PER_RECORDING
+            ):
                 self._recordings.clear()
                 self._given_up = outcome
 

@@ -7,14 +7,12 @@ import torch
 
 from flag_gems.fusion.replay import buckets, state
 from flag_gems.fusion.replay.recorder import Results, Times
+from flag_gems.runtime import policy
 
 DEVICE_BOUND = "the device is busy without it"
 MEASURING = "its first calls are being timed"
 
-_SLACK = 1.12
-"""An idle device still ends after the host, by its last kernels."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 12
-_LEAST_HOST_SECONDS = 200e-6
 
 
 class Pace:
@@ -33,7 +31,9 @@ class Pace:
         if size > self._largest_host_bound:
             return MEASURING
         return (
-            None if self.host_seconds >= _LEAST_HOST_SECONDS else "it takes the host less than a replay would"
+            None
+            if self.host_seconds >= policy.LEAST_REPLAYED_HOST_SECONDS
+            else "it takes the host less than a replay would"
         )
 
     def run(self, size: int, device: torch.device, function: Callable[[], Results]) -> Results:
@@ -49,7 +49,7 @@ class Pace:
         # One that compiled or planned looks host-bound, and is many times slower than the rest.
         host = min((x for x, _ in done), default=0.0)
         steady = [device for x, device in done if x < 2 * host]
-        is_host_bound = len(steady) >= _FEWEST_SAMPLES and min(steady) <= _SLACK * host
+        is_host_bound = len(steady) >= _FEWEST_SAMPLES and min(steady) <= policy.HOST_BOUND_SLACK * host
         if is_host_bound:
             self._largest_host_bound = max(self._largest_host_bound, size)
             self.host_seconds = min(self.host_seconds, host)

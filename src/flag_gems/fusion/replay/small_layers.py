@@ -3,9 +3,7 @@
 import math
 import time
 
-_SECONDS_TO_CAPTURE = 3
-"""A script must have trained this long first."""
-_SECONDS_ON_TRIAL = 10
+from flag_gems.runtime import policy
 
 
 class SmallLayers:
@@ -23,13 +21,13 @@ class SmallLayers:
         """Asked by each call in training."""
         now = time.monotonic()
         if self._judged == math.inf:
-            self._due = now + _SECONDS_TO_CAPTURE
-            self._judged = self._due + _SECONDS_ON_TRIAL
+            self._due = now + policy.SECONDS_BEFORE_SMALL_LAYERS
+            self._judged = self._due + policy.SECONDS_TO_JUDGE_SMALL_LAYERS
         if now >= self._judged and now >= self._due:
             # The first seconds may all have gone to compiling and recording.
             if not self._is_first_trial and 2 * self.replays < self._calls:
                 self._due = math.inf
-            self._judged, self._is_first_trial = now + _SECONDS_ON_TRIAL, False
+            self._judged, self._is_first_trial = now + policy.SECONDS_TO_JUDGE_SMALL_LAYERS, False
             self._calls = self.replays = 0
         self._calls += now >= self._due
         return now >= self._due

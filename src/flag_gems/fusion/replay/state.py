@@ -13,14 +13,13 @@ from flag_gems.backends import active_backend
 from flag_gems.fusion.replay.pool import Pool
 from flag_gems.fusion.replay.recorder import CudaRecorder, Recorder
 from flag_gems.fusion.replay.small_layers import SmallLayers
-from flag_gems.runtime import calls, stats, torch_adapter
+from flag_gems.runtime import calls, policy, stats, torch_adapter
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.threads import other_threads_use_torch
 
 REPLAYED = "replayed"
 NO_ROOM = "too little memory is free for a pool of graphs"
 EXHAUSTED = "the device ran out of memory"
-_LEAST_FREE_SHARE = 0.3
 
 is_on = False
 recorder: type[Recorder] = CudaRecorder
@@ -141,7 +140,7 @@ def why_not_record(device: torch.device, needed: int = 0) -> str | None:
 
 
 def has_room(device: torch.device, needed: int = 0) -> bool:
-    return recorder.free_share(device, needed) >= _LEAST_FREE_SHARE
+    return recorder.free_share(device, needed) >= policy.LEAST_FREE_MEMORY_SHARE
 
 
 def has_pools() -> bool:

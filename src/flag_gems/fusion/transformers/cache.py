@@ -17,6 +17,8 @@ from torch import Tensor, fx
 from flag_gems.fusion.transformers import adapter
 from flag_gems.runtime.torch_adapter import graph_break, mark_dynamic
 
+UNFIT = "its cache is not an empty one of keys and values; to train, pass `use_cache=False`"
+
 _HOME = "transformers.cache_utils"
 _APPENDING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
