@@ -154,15 +154,15 @@ def test_a_second_derivative_is_pytorchs_and_is_counted():
 def test_a_window_makes_every_kernels_work_linear_in_length(monkeypatch):
     from flag_gems.runtime.triton_adapter.interpreter_repairs import RepairedBuilder
 
-    products, dot = [], RepairedBuilder.create_dot
-    monkeypatch.setattr(RepairedBuilder, "create_dot", lambda *args: products.append(1) or dot(*args))
+    matmuls, dot = [], RepairedBuilder.create_dot
+    monkeypatch.setattr(RepairedBuilder, "create_dot", lambda *args: matmuls.append(1) or dot(*args))
 
     def count(length):
-        products.clear()
+        matmuls.clear()
         with running_as("sm_80", owned=16, walked=16):
             inputs = qkv(Tensors(torch.float16), length, length, 16, heads=1)
             with_gradients(functools.partial(attend, window=(16, 16)), *inputs)
-        return len(products)
+        return len(matmuls)
 
     # Nine matmuls for each of the three tiles in a row, less two corners.
     assert [count(64), count(128)] == [9 * (3 * 4 - 2), 9 * (3 * 8 - 2)]

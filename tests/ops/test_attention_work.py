@@ -1,7 +1,7 @@
 """Attention wastes no matmuls and leaves no multiprocessor idle, by counts. None of this is a timing."""
 
 import heapq
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.runtime.context import Conditions
-from flag_gems.runtime.plan import Decline
 from flag_gems.runtime.planning import make_plan
 from flag_gems.runtime.specs import DescriptorSpec, TensorSpec
+from flag_gems.runtime.tuning_table import Entry
 from tests.harness import (
     Tensors,
     assert_accurate,
@@ -40,20 +40,17 @@ def backward_plan(batch, length=2048, heads=32, kv_heads=8, dim=128, conditions=
 
 
 @interpreter_only
-@pytest.mark.parametrize(
-    ("dim", "forced", "products"),
-    [(80, {}, 7), (96, {}, 7), (192, {}, 8), (256, {}, 8), (64, {"atomics": True}, 5)],
-)
-def test_matmuls_cover_only_the_features_that_are_there(dim, forced, products):
+@pytest.mark.parametrize(("dim", "matmuls"), [(80, 7), (96, 7), (192, 8), (256, 8)])
+def test_matmuls_cover_only_the_features_that_are_there(dim, matmuls):
     inputs = qkv(Tensors(torch.bfloat16), 128, 128, dim, heads=1)
-    with running_as("sm_90", **forced) as ran, counting_multiply_adds() as counts:
+    with running_as("sm_90") as ran, counting_multiply_adds() as counts:
         out = F.scaled_dot_product_attention(*inputs)
         assert sum(counts) == 2 * 128 * 128 * dim
         counts.clear()
         out.backward(torch.ones_like(out))
     # A matmul whose result no store needs is not compiled, but the interpreter runs it.
     unused = sum(launch.arguments.get("grad_k", 0) is None for launch in ran.launches)
-    assert sum(counts) == (products + unused) * 128 * 128 * dim
+    assert sum(counts) == (matmuls + unused) * 128 * 128 * dim
 
 
 def busy_share(launch, length, processors):
@@ -61,9 +58,9 @@ def busy_share(launch, length, processors):
     given = launch.arguments
     tiles, own_heads = length // given["BLOCK_K"], given["group"] // given["shares"]
     heads, free = launch.programs // tiles, [0] * processors
-    for first in range(0, heads, given["band"]):
+    for first in range(0, heads, given["swizzle"]):
         for tile in range(tiles):
-            for _ in range(min(given["band"], heads - first)):
+            for _ in range(min(given["swizzle"], heads - first)):
                 heapq.heapreplace(free, free[0] + (tiles - tile) * own_heads)
     return sum(free) / (max(free) * processors)
 
@@ -78,8 +75,8 @@ def test_llamas_keys_keep_an_h100_busy(batch):
 @every_form
 @pytest.mark.parametrize(
     ("forced", "more"),
-    [({"shares": 2}, 2), ({"shares": 4, "apart": True}, 3), ({"atomics": True}, 1)],
-    ids=["shares", "apart", "atomics"],
+    [({"shares": 2}, 2), ({"shares": 4, "apart": True}, 3)],
+    ids=["shares", "apart"],
 )
 def test_each_way_to_share_backward_is_accurate(form, forced, more):
     inputs = qkv(Tensors(torch.float16), 70, 45, 32, heads=8, kv_heads=2, batch=2)
@@ -87,17 +84,11 @@ def test_each_way_to_share_backward_is_accurate(form, forced, more):
     assert ran.kernels[:3] == ALL_THREE and len(ran.kernels) == 3 + more
 
 
-def test_only_a_table_chooses_atomics_and_never_under_deterministic_algorithms():
-    ampere = Conditions(named_target("sm_80"))
-    choice, strict = backward_plan(4, conditions=ampere).choice, replace(ampere, deterministic=True)
-    assert not any(variant.atomics for variant in backward_plan(4).choice.candidates())
-    assert not choice.variant.atomics and any(variant.atomics for variant in choice.candidates())
-    assert not any(variant.atomics for variant in backward_plan(4, conditions=strict).choice.candidates())
-    with pytest.raises(Decline, match="its own launch"):
-        backward_plan(4, conditions=replace(strict, forced={"atomics": True}))
-    for case in OPS["varlen_attention_backward"].cases(torch.bfloat16):  # It takes `deterministic=True`.
-        plan = make_plan(OPS["varlen_attention_backward"], case.args, {}, ampere)
-        assert not any(variant.atomics for variant in plan.choice.candidates())
+def test_a_table_that_names_a_field_which_is_gone_holds_only_where_that_was_off():
+    choice = backward_plan(4, conditions=Conditions(named_target("sm_80"))).choice
+    off, on = (Entry(asdict(choice.variant) | {"atomics": value}, 1, 2) for value in (False, True))
+    assert off.match(choice.candidates()) == choice.variant
+    assert on.match(choice.candidates()) is None
 
 
 @pytest.mark.parametrize("dim", [16, 80])

@@ -71,7 +71,7 @@ def test_random_groups_are_accurate_with_gradients(seed):
     assert sorted(ran.kernels) == expected
 
 
-@pytest.mark.parametrize(("persistent", "kernel"), [(True, "gemm_listed_bands"), (False, "gemm_row_groups")])
+@pytest.mark.parametrize(("persistent", "kernel"), [(True, "gemm_listed_tiles"), (False, "gemm_row_groups")])
 def test_long_groups_load_through_the_copy_engine_and_ignore_their_neighbours(persistent, kernel):
     a, b = operands(Tensors(torch.bfloat16), "rows", 3, 330, k=72, transposed=(False, True))
     a[131], offs = torch.nan, offsets(131, 131, 304)

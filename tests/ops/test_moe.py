@@ -108,7 +108,7 @@ def test_a_prompt_runs_on_the_chips_tiles_and_may_be_overwritten(form):
     wanted = token_by_token(*inputs)
     with running_as(form, ops=OPS) as ran:
         assert fused_experts_impl(*inputs, inplace=True) is inputs[0]
-    down = ["gemm_row_groups"] if form == "sm_80" else ["list_bands", "gemm_listed_bands"]
+    down = ["gemm_row_groups"] if form == "sm_80" else ["list_row_tiles", "gemm_listed_tiles"]
     assert ran.kernels == [*KERNELS[:2], *down, KERNELS[3]] and inputs[0]._version == 1
     assert (ran.launches[-2].arguments["B_ACCESS"] == "pointers") == (form == "sm_80")
     assert_accurate(inputs[0], wanted, roundings=2)

@@ -37,8 +37,12 @@ class Entry:
         return self.native_microseconds / self.microseconds
 
     def match(self, candidates: Iterable[Any]) -> Any:
-        """The candidate that this entry names, or None. Fields that are newer than the table are free."""
-        return next((found for found in candidates if self.variant.items() <= asdict(found).items()), None)
+        """The first candidate that this entry names, or None.
+
+        Fields that are newer than the table are free, and one that a variant no longer has counts as off.
+        """
+        off = dict.fromkeys(self.variant, False)
+        return next((x for x in candidates if self.variant.items() <= (off | asdict(x)).items()), None)
 
 
 @dataclass(frozen=True)

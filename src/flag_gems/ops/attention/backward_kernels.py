@@ -4,8 +4,7 @@
     grad_v = p^T @ grad        ds = p * (grad @ v^T - delta)
     grad_q = scale * ds @ k    grad_k = scale * ds^T @ q
 
-Each kernel recomputes p and owns all that it writes, so every run gives the same bits. The exception is the
-variant in which `attention_grad_kv` adds into grad_q, and so spares two of the seven matmuls.
+Each kernel recomputes p and owns all that it writes, so every run gives the same bits.
 """
 
 from typing import Any
@@ -42,10 +41,9 @@ from flag_gems.ops.attention.kernels import (
 from flag_gems.ops.attention.row_kernels import (
     Rows,
     add_weighted,
-    chunked_product,
-    head_start,
+    dot_in_chunks,
+    dot_rows,
     load_rows,
-    row_products,
     store_rows,
     zero_rows,
 )
@@ -53,8 +51,7 @@ from flag_gems.ops.attention.sequence_kernels import count_tiles, find_sequence,
 from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
 from flag_gems.runtime.triton_adapter.source import kernel_from_source
-from flag_gems.templates.gemm_kernels import dot
-from flag_gems.templates.tile_kernels import load_tile, store_tile, tile_mask, tile_pointers
+from flag_gems.templates.tile_kernels import load_tile, store_tile
 
 
 @jit_with_groups(do_not_specialize=UNSPECIALISED)
@@ -63,7 +60,7 @@ def attention_grad_q(
     sinks, grad_lse, grad_mask, grad_slopes, grad_sinks, stats, stats_row,
     mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing,
     scoring: Scoring, dropout: Dropout,
-    batches, heads, group, queries, keys, band, first_program,
+    batches, heads, group, queries, keys, swizzle, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ONE_LOOP: tl.constexpr, CHUNK: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -71,10 +68,10 @@ def attention_grad_q(
 
     It also leaves `stats` for `attention_grad_kv`: rows of log-sums, deltas and peaks for each head, padded
     to whole tiles with values that give zero weights. The gradients of slopes and sinks are left as a term
-    for each query. With no k it walks no keys, and grad_q gets zeros.
+    for each query.
     """
     tiles = stats_row // BLOCK_Q
-    batch, head, tile = locate(first_program + tl.program_id(0), batches, heads, tiles, band)
+    batch, head, tile = locate(first_program + tl.program_id(0), batches, heads, tiles, swizzle)
     tile = tiles - 1 - tile
     stats += (batch * heads + head).to(INDEX) * (3 if scoring.NATURAL else 2) * stats_row
     stats += tile * BLOCK_Q + tl.arange(0, BLOCK_Q)
@@ -141,7 +138,7 @@ def attention_grad_q(
     if segments.q is not None:
         q_ids = segment_ids(segments.q, segments.q_batch, batch, rows, queries, INDEX)[:, None]
     origin = begin if ONE_LOOP else 0
-    for edge in tl.static_range(2 if k.base is None else 1 if ONE_LOOP else 0, 2):
+    for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         low = whole - (start - begin) if edge else start
         for step in range(low - origin, (end if edge else whole) - origin, BLOCK_K):
             if listed.base is None:
@@ -152,14 +149,14 @@ def attention_grad_q(
             key, key_tail = load_rows(k, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
             value, value_tail = load_rows(v, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
             if CHUNK is None:
-                scores = row_products(query, query_tail, key, key_tail, k.TAIL, PRECISION)
-                dp = row_products(upstream, upstream_tail, value, value_tail, v.TAIL, PRECISION)
+                scores = dot_rows(query, query_tail, key, key_tail, k.TAIL, PRECISION)
+                dp = dot_rows(upstream, upstream_tail, value, value_tail, v.TAIL, PRECISION)
             else:
-                scores = chunked_product(
+                scores = dot_in_chunks(
                     batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, k_end,
                     BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
                 )  # fmt: skip
-                dp = chunked_product(
+                dp = dot_in_chunks(
                     batch, grad, head, q_first + row, q_end, v, kv_head, k_first + col, k_end,
                     BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
                 )  # fmt: skip
@@ -208,19 +205,12 @@ def _load_stat(stats, stats_row, plane, row, ROWS: tl.constexpr, INDEX: tl.const
     return values[None, :]
 
 
-@jit_with_groups
-def _add_transposed(x: Rows, tile, batch, head, row, end):
-    ROWS: tl.constexpr = tile.shape[1]
-    pointers = tile_pointers(head_start(x, batch, head), 0, row, 1, x.row, x.BLOCK, ROWS, x.INDEX)
-    tl.atomic_add(pointers, tile, tile_mask(0, row, x.DIM, end, x.BLOCK, ROWS), sem="relaxed")
-
-
 @jit_with_groups(do_not_specialize=UNSPECIALISED)
 def attention_grad_kv(
-    q: Rows, k: Rows, v: Rows, grad: Rows, grad_k: Rows, grad_v: Rows, grad_q: Rows, stats, stats_row,
+    q: Rows, k: Rows, v: Rows, grad: Rows, grad_k: Rows, grad_v: Rows, stats, stats_row,
     mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing,
     scoring: Scoring, dropout: Dropout,
-    batches, heads, group, shares, queries, keys, band, first_program,
+    batches, heads, group, shares, queries, keys, swizzle, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -232,7 +222,7 @@ def attention_grad_kv(
     """
     tiles = count_tiles(keys, packing.sequences, BLOCK_K)
     own_heads = group // shares
-    batch, share, tile = locate(first_program + tl.program_id(0), batches, heads // own_heads, tiles, band)
+    batch, share, tile = locate(first_program + tl.program_id(0), batches, heads // own_heads, tiles, swizzle)
     kv_head = share // shares
     sequence = batch
     q_first = 0
@@ -289,17 +279,17 @@ def attention_grad_kv(
         query, query_tail = load_rows(q, batch, head, q_first + row, q_end, BLOCK_Q, True)
         upstream, upstream_tail = load_rows(grad, batch, head, q_first + row, q_end, BLOCK_Q, True)
         if CHUNK is None:
-            scores = row_products(key, key_tail, query, query_tail, k.TAIL, PRECISION)
-            dp = row_products(value, value_tail, upstream, upstream_tail, v.TAIL, PRECISION)
+            scores = dot_rows(key, key_tail, query, query_tail, k.TAIL, PRECISION)
+            dp = dot_rows(value, value_tail, upstream, upstream_tail, v.TAIL, PRECISION)
         else:
             # In the forward pass's order: three TF32 matmuls round otherwise when their operands swap.
             scores = tl.trans(
-                chunked_product(
+                dot_in_chunks(
                     batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, read,
                     BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
                 )
             )  # fmt: skip
-            dp = chunked_product(
+            dp = dot_in_chunks(
                 batch, v, kv_head, k_first + col, read, grad, head, q_first + row, q_end,
                 BLOCK_K, BLOCK_Q, CHUNK, PRECISION,
             )  # fmt: skip
@@ -355,10 +345,6 @@ def attention_grad_kv(
             )
         if grad_k.base is not None:
             acc_k, acc_k_tail = add_weighted(acc_k, acc_k_tail, ds, query, query_tail, k.TAIL, PRECISION)
-        if grad_q.base is not None:
-            # Transposed, so that the head's features fill the matrix units' rows.
-            terms = dot(tl.trans(key), tl.where(cols < keys, ds, 0.0).to(key.dtype), None, PRECISION)
-            _add_transposed(grad_q, terms * scoring.scale, batch, head, row, queries)
         finished = step + BLOCK_Q >= stop
         head += finished.to(tl.int32)
         step = tl.where(finished, start, step + BLOCK_Q)

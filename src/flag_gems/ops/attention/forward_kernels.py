@@ -31,11 +31,11 @@ from flag_gems.ops.attention.kernels import (
 from flag_gems.ops.attention.row_kernels import (
     Rows,
     add_weighted,
-    chunked_product,
+    dot_in_chunks,
+    dot_rows,
     gather_rows,
     head_start,
     load_rows,
-    row_products,
     scatter_rows,
     store_rows,
     zero_rows,
@@ -51,7 +51,7 @@ def attention(
     q: Rows, k: Rows, v: Rows, out: Rows, saved: Statistics, lse, sinks,
     mask: Mask, segments: Segments, listed: TileList, window: Window, packing: Packing, pages: Pages,
     scoring: Scoring, dropout: Dropout, descales: Descales,
-    batches, heads, group, queries, keys, splits, band, first_program,
+    batches, heads, group, queries, keys, splits, swizzle, first_program,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, PACK: tl.constexpr, CHUNK: tl.constexpr,
     ONE_LOOP: tl.constexpr, GROWING: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -73,7 +73,7 @@ def attention(
         split = program % splits
         program = program // splits
     tiles = count_tiles(queries * PACK, packing.sequences, BLOCK_Q)
-    batch, head, tile = locate(program, batches, heads // PACK, tiles, band)
+    batch, head, tile = locate(program, batches, heads // PACK, tiles, swizzle)
     head *= PACK
     tile = tiles - 1 - tile  # The last queries see the most keys, so they start first.
     sequence = batch
@@ -160,9 +160,9 @@ def attention(
                         held = held & (cols >= row // PACK + shift - window.left)
                 key, key_tail = gather_rows(k, page, kv_head, slot, held, query.dtype)
             if CHUNK is None:
-                scores = row_products(query, query_tail, key, key_tail, k.TAIL, PRECISION)
+                scores = dot_rows(query, query_tail, key, key_tail, k.TAIL, PRECISION)
             else:
-                scores = chunked_product(
+                scores = dot_in_chunks(
                     batch, q, head, q_first + row, q_end, k, kv_head, k_first + col, k_end,
                     BLOCK_Q, BLOCK_K, CHUNK, PRECISION,
                 )  # fmt: skip

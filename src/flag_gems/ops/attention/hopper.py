@@ -27,7 +27,7 @@ _HALF = _OWNED // 2
 _SWIZZLE = 128
 _LONGEST = 2**28
 """Positions are 32-bit integers, of which these kernels add four. So are the statistics' coordinates."""
-_WAVES_A_BAND = 2
+_WAVES_A_SECTION = 2
 
 
 def why_not(ctx: Context, call: Call, moved: list[TensorSpec], is_backward: bool) -> str | None:
@@ -53,7 +53,7 @@ def why_not(ctx: Context, call: Call, moved: list[TensorSpec], is_backward: bool
 
 
 def forward(
-    ctx: Context, call: Call, out: TensorSpec, rows: TensorSpec, lse: TensorSpec | None, band: int
+    ctx: Context, call: Call, out: TensorSpec, rows: TensorSpec, lse: TensorSpec | None, swizzle: int
 ) -> None:
     q = call.q
     units, count = q.shape[0] * q.shape[1], call.tiles(q.shape[2], _OWNED)
@@ -72,7 +72,7 @@ def forward(
         counter=zeros(ctx, (1,), torch.int32),
         scale=call.scale / math.log(2),
         units=units,
-        band=min(band, units),
+        swizzle=min(swizzle, units),
         STAGES=2 if q.shape[3] == 128 else 3,
         EDGES=is_ragged or call.left is not None or call.q_segments is not None,
     )
@@ -115,7 +115,7 @@ def backward(
         stats=stats,
     )
     units, count = batch * k.shape[1] * shares, call.tiles(k.shape[2], _OWNED)
-    bands = max(round(units * count / (_WAVES_A_BAND * ctx.target.processors)), 1)
+    sections = max(round(units * count / (_WAVES_A_SECTION * ctx.target.processors)), 1)
     written: dict[str, Any] = {"grad_k": grads.k, "grad_v": grads.v}
     ctx.launch(
         hopper_backward_kernels.hopper_attention_backward,
@@ -132,7 +132,7 @@ def backward(
         blocks=blocks,
         members=call.group // shares,
         units=units,
-        band=ceil_div(units, bands),
+        swizzle=ceil_div(units, sections),
         IN_SHARES=shares > 1,
     )
     ctx.launch(

@@ -270,7 +270,7 @@ def _load_and_add_to_grad_q(k, v, walked, sums, blocks, members, shared, sizes, 
 @gluon.jit(do_not_specialize=[*UNSPECIALISED, "blocks", "members"])
 def hopper_attention_backward(
     q, k, v, grad, stats, sums, grad_k, grad_v, scale, base_2_scale, blocks, members,
-    heads, group, queries, keys, offset, right, left, units, tiles, band,
+    heads, group, queries, keys, offset, right, left, units, tiles, swizzle,
     spans, listed, listed_batch, listed_tile, segments_q, segments_q_batch, segments_k, segments_k_batch,
     IN_SHARES: gl.constexpr,
 ):  # fmt: skip
@@ -296,7 +296,7 @@ def hopper_attention_backward(
         new_barriers(2, 1),
     )
     fence_async_shared()
-    sizes = Sizes(heads, group, queries, keys, offset, right, left, units, tiles, band)
+    sizes = Sizes(heads, group, queries, keys, offset, right, left, units, tiles, swizzle)
     tables = Tables(
         spans, listed, listed_batch, listed_tile, segments_q, segments_q_batch, segments_k, segments_k_batch
     )

@@ -291,7 +291,7 @@ def _new_ring(x, STAGES: gl.constexpr, TILES_A_STAGE: gl.constexpr):
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def hopper_attention(
     q, k, v, out, log_sums, lse, counter, scale,
-    heads, group, queries, keys, offset, right, left, units, tiles, band,
+    heads, group, queries, keys, offset, right, left, units, tiles, swizzle,
     spans, listed, listed_batch, listed_tile, segments_q, segments_q_batch, segments_k, segments_k_batch,
     STAGES: gl.constexpr, EDGES: gl.constexpr,
 ):  # fmt: skip
@@ -305,7 +305,7 @@ def hopper_attention(
     staging = gl.allocate_shared_memory(q.dtype, [2, HALF, DIM], swizzled(16))
     mail = gl.allocate_shared_memory(gl.int32, [Q_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     fence_async_shared()
-    sizes = Sizes(heads, group, queries, keys, offset, right, left, units, tiles, band)
+    sizes = Sizes(heads, group, queries, keys, offset, right, left, units, tiles, swizzle)
     tables = Tables(
         spans, listed, listed_batch, listed_tile, segments_q, segments_q_batch, segments_k, segments_k_batch
     )

@@ -21,7 +21,7 @@ HALF = gl.constexpr(tiles.SPECIALISED.owned // 2)
 RAGGED = gl.constexpr(RAGGED_ROWS)
 SPAN_FIELDS = gl.constexpr(sequence_kernels.SPAN_FIELDS.value)
 UNSPECIALISED = (
-    "heads", "group", "queries", "keys", "offset", "right", "left", "units", "tiles", "band",
+    "heads", "group", "queries", "keys", "offset", "right", "left", "units", "tiles", "swizzle",
     "listed_batch", "listed_tile", "segments_q_batch", "segments_k_batch",
 )  # fmt: skip
 
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
     left: Any
     units: Any
     tiles: Any
-    band: Any
+    swizzle: Any
 
 
 class Tables(NamedTuple):
@@ -216,10 +216,10 @@ def segments_of(tables, batch):
 
 @gluon.jit
 def locate(item, sizes):
-    """An item's unit and tile. A band of units runs together, tile by tile, and shares the L2 cache."""
-    first = item // (sizes.band * sizes.tiles) * sizes.band
+    """An item's unit and tile. `swizzle` units run together, tile by tile, and share the L2 cache."""
+    first = item // (sizes.swizzle * sizes.tiles) * sizes.swizzle
     within = item - first * sizes.tiles
-    width = gl.maximum(gl.minimum(sizes.band, sizes.units - first), 1)
+    width = gl.maximum(gl.minimum(sizes.swizzle, sizes.units - first), 1)
     return first + within % width, within // width
 
 

@@ -15,7 +15,7 @@ SEARCHED = tl.constexpr(256)
 STRIDE_UNIT = tl.constexpr(GROWING_STRIDE_UNIT)
 LOG2_E = tl.constexpr(1.4426950408889634)
 UNSPECIALISED = (
-    "batches", "heads", "band", "first_program", "dropout_threshold", "window_offset", "window_right",
+    "batches", "heads", "swizzle", "first_program", "dropout_threshold", "window_offset", "window_right",
     "window_left", "packing_sequences", "scoring_slopes_batch", "listed_batch", "listed_head", "listed_tile",
 )  # fmt: skip
 
@@ -109,9 +109,9 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def locate(program, batches, heads, tiles, band):
-    """The batch, head and tile of a program. `band` heads run together, each at the same tile."""
-    head, tile = grouped_tile(program, batches * heads, tiles, band)
+def locate(program, batches, heads, tiles, swizzle):
+    """The batch, head and tile of a program. `swizzle` heads run together, each at the same tile."""
+    head, tile = grouped_tile(program, batches * heads, tiles, swizzle)
     return head // heads, head % heads, tile
 
 

@@ -13,10 +13,10 @@ from flag_gems.ops.attention.call import Call, Gradients
 from flag_gems.runtime.context import Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec, describable
-from flag_gems.templates.mapping import contiguous, copy, map_elements, with_contiguous_rows
+from flag_gems.templates.mapping import contiguous, map_elements, with_contiguous_rows
 from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two, warps_for
 
-_BAND_BYTES = 16 * 2**20
+_L2_BYTES = 16 * 2**20
 """How much k and v the heads that run together may hold: a share of any recent L2 cache."""
 _USUAL_LONG_CACHE = 2**14
 """A plan for every length splits the keys as for this many. A share that has none ends at once."""
@@ -47,7 +47,7 @@ def forward(
     variant = _choose(ctx, call, [out], pack, is_gathered=is_decoding or bool(call.table))
     ctx.flops += _matmul_flops(call) * (q.shape[3] + v.shape[3])
     if variant.specialised:
-        return hopper.forward(ctx, call, out, rows, lse, _band(call.lengths[1], k, v) * call.group)
+        return hopper.forward(ctx, call, out, rows, lse, _heads_in_l2(call.lengths[1], k, v) * call.group)
     require(not variant.chunk or (pack == 1 and not call.table), "gathered rows are not read in chunks")
 
     units = q.shape[0] * q.shape[1] // pack
@@ -84,7 +84,7 @@ def forward(
         descales=arguments.descales(call),
         lse=lse if splits == 1 else None,
         splits=splits if splits > 1 else None,
-        band=_band(keys, k, v) * call.group // pack,
+        swizzle=_heads_in_l2(keys, k, v) * call.group // pack,
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
         PACK=pack,
@@ -124,7 +124,7 @@ def backward(
     grad = with_contiguous_rows(ctx, grad)
     call, out = _prepared(ctx, call), with_contiguous_rows(ctx, out)
     q, k, v = call.q, call.k, call.v
-    variant = _choose(ctx, call, [grads.k, grads.v], grad=grad, needs_scores=bool(grads.mask or grads.slopes))
+    variant = _choose(ctx, call, [grads.k, grads.v], grad=grad)
     ctx.flops += _matmul_flops(call) * (3 * q.shape[3] + 2 * v.shape[3])
     if variant.specialised:
         with _in_shares(ctx, call, variant, grads) as (shares, written):
@@ -142,15 +142,14 @@ def backward(
     shared = arguments.shared_by_all(ctx, call, seed, variant, index)
     rows_of = _row_groups(ctx, call, variant, index)
     owned, walked = (variant.tma and height for height in (variant.owned, variant.walked))
-    sums = ctx.empty(q.shape, torch.float32) if variant.atomics else None
     listed = arguments.list_tiles(ctx, call, shared, padded // variant.owned, variant.owned, variant.walked)
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_q),
         q.shape[0] * q.shape[1] * padded // variant.owned,
         **shared,
         **rows_of(owned, q=q, grad=grad),
-        **rows_of(walked, k=None if sums else k, v=None if sums else v),
-        **rows_of(out=out, grad_q=sums or grads.q),
+        **rows_of(walked, k=k, v=v),
+        **rows_of(out=out, grad_q=grads.q),
         saved=arguments.statistics(rows),
         grad_lse=grad_lse and contiguous(ctx, grad_lse),
         listed=listed,
@@ -161,15 +160,13 @@ def backward(
         grad_sinks=grads.sinks,
         stats=stats,
         stats_row=padded,
-        band=_band(call.lengths[1], k, v) * call.group,
+        swizzle=_heads_in_l2(call.lengths[1], k, v) * call.group,
         BLOCK_Q=variant.owned,
         BLOCK_K=variant.walked,
     )
-    shared |= rows_of(walked, q=q, grad=grad) | rows_of(owned, k=k, v=v) | rows_of(grad_q=sums)
+    shared |= rows_of(walked, q=q, grad=grad) | rows_of(owned, k=k, v=v)
     with _in_shares(ctx, call, variant, grads) as (shares, written):
         _launch_by_keys(ctx, call, variant, shared, rows_of, stats, grad, written, shares)
-    if sums:
-        copy(ctx, sums, grads.q)
 
 
 def _launch_by_keys(
@@ -185,9 +182,9 @@ def _launch_by_keys(
 ) -> None:
     (batch, kv_heads, keys, _), (queries, _) = call.k.shape, call.lengths
     key_tiles = ceil_div(keys, variant.owned)
-    band = ceil_div(_band(queries, call.q, grad), call.group // shares)
+    swizzle = ceil_div(_heads_in_l2(queries, call.q, grad), call.group // shares)
     if _is_triangle(call):
-        band = tiles.balanced_band(band, batch * kv_heads * shares, key_tiles, ctx.target)
+        swizzle = tiles.balanced_swizzle(swizzle, batch * kv_heads * shares, key_tiles, ctx.target)
     written = {"grad_k": grads.k, "grad_v": grads.v}
     # Each stage of a pipeline must start at a multiple of 128 bytes for TMA to fill it.
     copies_stats = variant.tma and variant.walked * stats.dtype.itemsize % 128 == 0
@@ -202,7 +199,7 @@ def _launch_by_keys(
             stats=ctx.descriptor(stats, (1, variant.walked)) if copies_stats else stats,
             stats_row=None if copies_stats else stats.shape[1],
             shares=shares,
-            band=band,
+            swizzle=swizzle,
             BLOCK_Q=variant.walked,
             BLOCK_K=variant.owned,
         )
@@ -324,9 +321,9 @@ def skips_many_tiles(call: Call) -> bool:
     return seen <= _MOST_TILES_KEPT * batch * heads * queries * call.keys
 
 
-def _band(length: int, *walked: TensorSpec) -> int:
+def _heads_in_l2(length: int, *walked: TensorSpec) -> int:
     head_bytes = sum(length * x.shape[3] * x.dtype.itemsize for x in walked)
-    return max(1, min(_BAND_BYTES // max(head_bytes, 1), walked[0].shape[0] * walked[0].shape[1]))
+    return max(1, min(_L2_BYTES // max(head_bytes, 1), walked[0].shape[0] * walked[0].shape[1]))
 
 
 def _choose(
@@ -335,10 +332,8 @@ def _choose(
     results: list[TensorSpec],
     pack: int = 1,
     grad: TensorSpec | None = None,
-    needs_scores: bool = False,
     is_gathered: bool = False,
 ) -> tiles.AttentionVariant:
-    """`needs_scores` says that backward also gives the gradient of a mask or of slopes."""
     q, v = call.q, call.v
     has_tails = _has_tails(ctx, call)
     dim, v_dim = (
@@ -364,7 +359,6 @@ def _choose(
         describable=ctx.target.descriptors and not is_gathered and all(map(describable, loaded)),
         backward=grad is not None,
         options=call.options,
-        allows_atomics=not (ctx.conditions.deterministic or call.sequences or needs_scores),
         masked=call.mask is not None,
         allows_specialised=not not_specialised,
     )
@@ -381,8 +375,6 @@ def _choose(
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
     require(not (variant.specialised and not_specialised), f"not the Hopper form: {not_specialised}")
     require(problem.describable or not variant.tma, "TMA cannot address the operands")
-    adds = variant.atomics and problem.backward
-    require(not adds or tiles.can_add_atomically(problem, variant), "grad_q must have its own launch")
     require(not (variant.tma and variant.chunk), "chunks are not read through TMA")
     return variant
 

@@ -102,10 +102,10 @@ def zero_rows(x: Rows, ROWS: tl.constexpr):
 
 
 @triton.jit
-def row_products(x, x_tail, y, y_tail, TAIL: tl.constexpr, PRECISION: tl.constexpr):
+def dot_rows(x, x_tail, y, y_tail, TAIL: tl.constexpr, PRECISION: tl.constexpr):
     """x @ y^T."""
-    product = dot(x, tl.trans(y), None, PRECISION)
-    return dot(x_tail, tl.trans(y_tail), product, PRECISION) if TAIL else product
+    acc = dot(x, tl.trans(y), None, PRECISION)
+    return dot(x_tail, tl.trans(y_tail), acc, PRECISION) if TAIL else acc
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def add_weighted(acc, acc_tail, weights, x, x_tail, TAIL: tl.constexpr, PRECISIO
 
 
 @jit_with_groups
-def chunked_product(
+def dot_in_chunks(
     batch, x: Rows, x_own_head, x_first, x_end, y: Rows, y_own_head, y_first, y_end,
     X_ROWS: tl.constexpr, Y_ROWS: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -130,9 +130,9 @@ def chunked_product(
     x_start = head_start(x, batch, x_own_head)
     y_start = head_start(y, batch, y_own_head)
     WIDTH: tl.constexpr = x.DIM if x.DIM % CHUNK else None
-    product = tl.zeros((X_ROWS, Y_ROWS), tl.float32)
+    acc = tl.zeros((X_ROWS, Y_ROWS), tl.float32)
     for col in range(0, x.DIM, CHUNK):
         a = load_tile(x_start, x_first, col, x_end, WIDTH, x.row, 1, X_ROWS, CHUNK, x.INDEX)
         b = load_tile(y_start, y_first, col, y_end, WIDTH, y.row, 1, Y_ROWS, CHUNK, y.INDEX)
-        product = dot(a, tl.trans(b), product, PRECISION)
-    return product
+        acc = dot(a, tl.trans(b), acc, PRECISION)
+    return acc

@@ -23,8 +23,6 @@ class AttentionVariant:
     """Whether the gradients of k and v get a launch each. One program has no registers for both."""
     shares: int = 0
     """How many programs share the heads that read a tile of keys; with 0 as many as fill the chip."""
-    atomics: bool = False
-    """Whether grad_q is added up by the programs that own keys: five matmuls, in no fixed order."""
     specialised: bool = False
     """Whether it is the Hopper form, whose warps have a job each. Its tiles are fixed."""
 
@@ -52,7 +50,6 @@ class Problem:
     backward: bool
     options: tuple[str, ...] = ()
     """Those beyond SDPA's, by name."""
-    allows_atomics: bool = False
     masked: bool = False
     """Whether a mask is among the extras."""
     allows_specialised: bool = False
@@ -77,7 +74,7 @@ CONFIG_FIELDS = ("owned", "walked", "stages", "warps")
 FEW_QUERIES = 16
 TIMED_GROUP = 4
 """The Hopper form was timed with this many heads of q for each of k. Fewer shorten its backward's walks."""
-_MOST_SHARES, _BUSY_ENOUGH, _WAVES_A_BAND = 8, 0.92, 4
+_MOST_SHARES, _BUSY_ENOUGH, _WAVES_A_SECTION = 8, 0.92, 4
 _LEAST_SHARED_ROWS = 2048
 """A program that walks fewer ends before the launches that sum the shares would."""
 _MOST_FEATURES_TOGETHER = 192 + 128
@@ -258,16 +255,6 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
                 yield replace(largest, walked=walked, stages=stages)
                 yield replace(largest, walked=walked, stages=stages, warps=4)
                 yield replace(largest, walked=walked, stages=stages, warps=4, owned=min(largest.owned, 64))
-    # On an H100 it never won: every warp waits for grad_q's matmul, and then for the adds, at each step.
-    if can_add_atomically(problem, largest) and (target.has_tensor_memory or not target.has_warpgroups):
-        for walked in {max(largest.walked // part, SMALLEST_DOT) for part in (1, 2, 4)}:
-            for stages in {min(largest.stages, 2), largest.stages}:
-                yield replace(largest, walked=walked, stages=stages, atomics=True)
-
-
-def can_add_atomically(problem: Problem, variant: AttentionVariant) -> bool:
-    has_no_tail = problem.dim.bit_count() == problem.least_dim.bit_count() == 1
-    return problem.backward and problem.allows_atomics and has_no_tail and not variant.apart
 
 
 def block_and_tail(dim: int) -> tuple[int, int]:
@@ -291,10 +278,10 @@ def group_shares(programs: int, group: int, queries: int, is_triangle: bool, tar
     return max(divisors, key=lambda shares: min(busy(shares), _BUSY_ENOUGH))
 
 
-def balanced_band(band: int, heads: int, tiles: int, target: Target) -> int:
-    """A band of heads starts with its longest tiles, and needs a few waves of short ones to even them out."""
-    bands = max(heads // max(band, ceil_div(_WAVES_A_BAND * target.processors, max(tiles, 1))), 1)
-    return ceil_div(heads, bands)
+def balanced_swizzle(swizzle: int, heads: int, tiles: int, target: Target) -> int:
+    """Heads that run together start with their longest tiles, and need waves of short ones to even out."""
+    sections = max(heads // max(swizzle, ceil_div(_WAVES_A_SECTION * target.processors, max(tiles, 1))), 1)
+    return ceil_div(heads, sections)
 
 
 def key_splits(programs: int, queries: int, keys: int, target: Target) -> int:

@@ -25,7 +25,7 @@ from flag_gems.templates.sizes import FLOATS, ceil_div, power_of_two
 
 _CHECKED_OFFSETS = 256
 _LISTED_PAIRS = 4096
-"""Of a band and a group, in one program of `list_bands`."""
+"""Of a row tile and a group, in one program of `list_row_tiles`."""
 
 
 @declare("grouped_mm", aten=("_grouped_mm",), cases=workloads.grouped_mm)
@@ -102,12 +102,12 @@ def multiply_row_groups(
     """c[rows of g] = a[rows of g] @ b[g], where `offs` holds their ends. `picks` gathers a's rows."""
     variant = _row_variant(ctx, a, b, c, picks)
     if variant.persistent:
-        _multiply_listed_bands(ctx, variant, a, b, c, offs)
+        _multiply_listed_tiles(ctx, variant, a, b, c, offs)
     else:
         ctx.launch(kernels.gemm_row_groups, **_row_arguments(ctx, variant, a, b, c, offs, picks))
 
 
-def _multiply_listed_bands(
+def _multiply_listed_tiles(
     ctx: Context,
     variant: gemm_tiles.GemmVariant,
     a: TensorSpec,
@@ -116,21 +116,21 @@ def _multiply_listed_bands(
     offs: TensorSpec,
 ) -> None:
     (groups, k, n), m = b.shape, c.shape[0]
-    bands = m // variant.block_m + groups
+    tiles_m = m // variant.block_m + groups
     shared = _common_arguments(ctx, variant, a, b, c, offs)
-    shared.update(m=m, table=ctx.empty((1 + 3 * bands,), torch.int32))
+    shared.update(m=m, table=ctx.empty((1 + 3 * tiles_m,), torch.int32))
     height = _LISTED_PAIRS // power_of_two(groups, 32)
     ctx.launch(
-        kernels.list_bands,
-        ceil_div(bands, height),
+        kernels.list_row_tiles,
+        ceil_div(tiles_m, height),
         **{name: x for name, x in shared.items() if name not in ("warps", "stages")},
-        bands=bands,
-        BANDS=height,
+        tiles_m=tiles_m,
+        TILES=height,
         GROUPS=_LISTED_PAIRS // height,
     )
     ctx.launch(
-        kernels.gemm_listed_bands,
-        min(bands * ceil_div(n, variant.block_n), ctx.target.processors),
+        kernels.gemm_listed_tiles,
+        min(tiles_m * ceil_div(n, variant.block_n), ctx.target.processors),
         **shared,
         **operand(ctx, "a", a.unsqueeze(0), (variant.block_m, variant.block_k), tma=True),
         **operand(ctx, "b", b, (variant.block_k, variant.block_n), tma=True),
@@ -150,7 +150,7 @@ def row_groups(
     picks: TensorSpec | None,
     up: TensorSpec | None = None,
 ) -> dict[str, Any]:
-    """What a kernel on `locate_band`'s schedule takes. `up` is a second b, laid out alike."""
+    """What a kernel on `locate_group_tile`'s schedule takes. `up` is a second b, laid out alike."""
     return _row_arguments(ctx, _row_variant(ctx, a, b, c, picks, up), a, b, c, offs, picks, up)
 
 
@@ -184,10 +184,10 @@ def _row_arguments(
     up: TensorSpec | None = None,
 ) -> dict[str, Any]:
     (groups, k, n), m = b.shape, c.shape[0]
-    bands, steps = m // variant.block_m + groups + 1, ceil_div(k, variant.block_k)
+    tiles_m, steps = m // variant.block_m + groups + 1, ceil_div(k, variant.block_k)
     b_block, a_tma = (variant.block_k, variant.block_n), variant.tma and not picks
     return {
-        "programs": bands * ceil_div(n, variant.block_n),
+        "programs": tiles_m * ceil_div(n, variant.block_n),
         **operand(ctx, "a", a.unsqueeze(0), (variant.block_m, variant.block_k), a_tma),
         **operand(ctx, "b", b, b_block, variant.tma),
         "up": up and operand(ctx, "up", up, b_block, variant.tma)["up"],
@@ -197,7 +197,7 @@ def _row_arguments(
         "m": m,
         "n": n,
         "k": k if not a_tma and steps * variant.block_k > k else None,
-        "bands": bands,
+        "tiles_m": tiles_m,
         "steps": steps,
     }
 

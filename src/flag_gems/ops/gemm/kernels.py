@@ -29,37 +29,37 @@ def check_offsets(offsets, first_program, groups, length, offsets_group, BLOCK: 
 
 
 @triton.jit
-def locate_band(
-    offsets, offsets_group, program, groups, m, n, bands, steps,
+def locate_group_tile(
+    offsets, offsets_group, program, groups, m, n, tiles_m, steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """A program's group, the corner of its tile, where the group's rows end, and how many steps it takes.
 
-    Group g's bands of BLOCK_M rows are numbered from `start // BLOCK_M + g`. That wastes at most one number
-    for each group, and lets a program find its group by counting, with no prefix sum.
+    Group g's row tiles are numbered from `start // BLOCK_M + g`. That wastes at most one number for
+    each group, and lets a program find its group by counting, with no prefix sum.
     """
-    band, tile_n = grouped_tile(program, bands, tl.cdiv(n, BLOCK_N), GROUP)
+    tile_m, tile_n = grouped_tile(program, tiles_m, tl.cdiv(n, BLOCK_N), GROUP)
     group = 0
     for first in range(0, groups, 128):
         others = first + tl.arange(0, 128)
-        next_band = _end(offsets, offsets_group, others, groups, m) // BLOCK_M + others + 1
-        group += tl.sum(((others < groups) & (next_band <= band)).to(tl.int32))
+        next_tile = _end(offsets, offsets_group, others, groups, m) // BLOCK_M + others + 1
+        group += tl.sum(((others < groups) & (next_tile <= tile_m)).to(tl.int32))
     start = _end(offsets, offsets_group, group - 1, groups, m)
     end = _end(offsets, offsets_group, group, groups, m)
-    row = start + tl.maximum(band - start // BLOCK_M - group, 0) * BLOCK_M
+    row = start + tl.maximum(tile_m - start // BLOCK_M - group, 0) * BLOCK_M
     return group, row, tile_n * BLOCK_N, end, tl.where((row < end) & (group < groups), steps, 0)
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "tiles_m", "steps"])
 def gemm_row_groups(
-    a, b, c, offsets, picks, first_program, groups, m, n, k, bands, steps,
+    a, b, c, offsets, picks, first_program, groups, m, n, k, tiles_m, steps,
     a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """c[rows of g] = a[rows of g] @ b[g], with zeros after the last group. A program owns one tile."""
-    group, row, col, end, steps = locate_band(
-        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, bands, steps,
+    group, row, col, end, steps = locate_group_tile(
+        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, tiles_m, steps,
         BLOCK_M, BLOCK_N, GROUP,
     )  # fmt: skip
     acc = main_loop(
@@ -71,48 +71,48 @@ def gemm_row_groups(
 
 
 @triton.jit
-def find_bands(offsets, offsets_group, band, groups, m, BLOCK_M: tl.constexpr, GROUPS: tl.constexpr):
-    """For a vector of bands of BLOCK_M rows: each one's group, first row and end; and how many there are."""
+def find_row_tiles(offsets, offsets_group, tile_m, groups, m, BLOCK_M: tl.constexpr, GROUPS: tl.constexpr):
+    """For a vector of row tiles: each one's group, first row and end; and how many there are."""
     each = tl.arange(0, GROUPS)
     starts = _end(offsets, offsets_group, each - 1, groups, m)
     ends = _end(offsets, offsets_group, each, groups, m)
     counts = tl.where(each < groups, tl.cdiv(tl.maximum(ends - starts, 0), BLOCK_M), 0)
-    passed = tl.cumsum(counts, 0)[None, :] <= band[:, None]
+    passed = tl.cumsum(counts, 0)[None, :] <= tile_m[:, None]
     group = tl.minimum(tl.sum(passed.to(tl.int32), 1), groups - 1)
-    within = band - tl.sum(tl.where(passed, counts[None, :], 0), 1)
+    within = tile_m - tl.sum(tl.where(passed, counts[None, :], 0), 1)
     first = _end(offsets, offsets_group, group - 1, groups, m) + within * BLOCK_M
     return group, first, _end(offsets, offsets_group, group, groups, m), tl.sum(counts)
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands"])
-def list_bands(
-    offsets, table, first_program, groups, m, bands, offsets_group,
-    BLOCK_M: tl.constexpr, BANDS: tl.constexpr, GROUPS: tl.constexpr,
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "tiles_m"])
+def list_row_tiles(
+    offsets, table, first_program, groups, m, tiles_m, offsets_group,
+    BLOCK_M: tl.constexpr, TILES: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    """Writes how many bands of BLOCK_M rows the groups fill, and then each one's group, first row and end."""
-    band = (first_program + tl.program_id(0)) * BANDS + tl.arange(0, BANDS)
-    group, first, end, count = find_bands(offsets, offsets_group, band, groups, m, BLOCK_M, GROUPS)
-    entry = table + 1 + 3 * band
-    tl.store(entry, group, band < bands)
-    tl.store(entry + 1, first, band < bands)
-    tl.store(entry + 2, end, band < bands)
+    """Writes how many row tiles the groups fill, and then each one's group, first row and end."""
+    tile_m = (first_program + tl.program_id(0)) * TILES + tl.arange(0, TILES)
+    group, first, end, count = find_row_tiles(offsets, offsets_group, tile_m, groups, m, BLOCK_M, GROUPS)
+    entry = table + 1 + 3 * tile_m
+    tl.store(entry, group, tile_m < tiles_m)
+    tl.store(entry + 1, first, tile_m < tiles_m)
+    tl.store(entry + 2, end, tile_m < tiles_m)
     if first_program + tl.program_id(0) == 0:
-        tl.store(table, tl.minimum(count, bands))
+        tl.store(table, tl.minimum(count, tiles_m))
 
 
 @triton.jit(do_not_specialize=["groups", "m", "steps"])
-def gemm_listed_bands(
+def gemm_listed_tiles(
     a, b, c, c_rows, offsets, table, groups, m, n, steps, b_batch, c_row, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     B_ACCESS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """As `gemm_row_groups`, through TMA. A program takes every `num_programs`th tile of `list_bands`."""
-    bands = tl.load(table)
+    """As `gemm_row_groups`, through TMA. A program takes every `num_programs`th of the listed tiles."""
+    tiles_m = tl.load(table)
     tiles_n = tl.cdiv(n, BLOCK_N)
     getattr(tl, "assume")(steps > 0)  # noqa: B009
-    for unit in tl.range(tl.program_id(0), bands * tiles_n, tl.num_programs(0), flatten=True):
-        band, tile_n = grouped_tile(unit, bands, tiles_n, GROUP)
-        entry = table + 1 + 3 * band
+    for unit in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = grouped_tile(unit, tiles_m, tiles_n, GROUP)
+        entry = table + 1 + 3 * tile_m
         row = tl.load(entry + 1)
         col = tile_n * BLOCK_N
         acc = main_loop(

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.gate.kernels import gated, gated_backward
-from flag_gems.ops.gemm.kernels import find_bands, locate_band
+from flag_gems.ops.gemm.kernels import find_row_tiles, locate_group_tile
 from flag_gems.templates.gemm_kernels import picked_rows, sum_steps
 from flag_gems.templates.tile_kernels import lanes, load_tile, store_tile
 
@@ -103,7 +103,7 @@ def pad_blocks(
 ):  # fmt: skip
     """Copies each expert's sorted slots to whole blocks, and fills up with `slots`. A program owns BLOCKS."""
     block = (first_program + tl.program_id(0)) * BLOCKS + tl.arange(0, BLOCKS)
-    expert, first, end, count = find_bands(ends, 1, block, experts, slots, BLOCK, EXPERTS)
+    expert, first, end, count = find_row_tiles(ends, 1, block, experts, slots, BLOCK, EXPERTS)
     if expert_map is not None:
         expert = tl.load(expert_map + expert)
     expert, end = tl.where(block < count, expert, -1), tl.where(block < count, end, 0)
@@ -132,9 +132,9 @@ def spread_tokens(
     tl.store(rows + (place * width + col), tl.load(x + ((slot // k)[:, None] * x_row + col), moved), moved)
 
 
-@triton.jit(do_not_specialize=["first_program", "groups", "m", "bands", "steps"])
+@triton.jit(do_not_specialize=["first_program", "groups", "m", "tiles_m", "steps"])
 def project_tokens(
-    a, b, up, c, projected, offsets, picks, weights, slot_at, first_program, groups, m, n, k, bands, steps,
+    a, b, up, c, projected, offsets, picks, weights, slot_at, first_program, groups, m, n, k, tiles_m, steps,
     a_row, a_col, b_batch, b_row, b_col, c_row, c_col, offsets_group,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
     A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
@@ -142,10 +142,10 @@ def project_tokens(
 ):  # fmt: skip
     """c = activation(w * a @ b[g]) * (w * a @ up[g]), for each expert's tokens; w is 1 without `weights`.
 
-    A program owns one tile. It may keep the two products, side by side, in `projected`.
+    A program owns one tile. It may keep both matmuls' results, side by side, in `projected`.
     """
-    group, row, col, end, steps = locate_band(
-        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, bands, steps,
+    group, row, col, end, steps = locate_group_tile(
+        offsets, offsets_group, first_program + tl.program_id(0), groups, m, n, tiles_m, steps,
         BLOCK_M, BLOCK_N, GROUP,
     )  # fmt: skip
     gates, ups = sum_steps(
@@ -190,15 +190,15 @@ def gate_slots_backward(
         gate = tl.load(projected + pair, inside, other=0).to(tl.float32)
         up = tl.load(projected + (pair + width), inside, other=0).to(tl.float32)
         if WEIGH_INPUT:
-            product = gated(gate * weight, up * weight, ACTIVATION)
+            opened = gated(gate * weight, up * weight, ACTIVATION)
             grad_gate, grad_up = gated_backward(grad, gate * weight, up * weight, ACTIVATION)
             terms += tl.where(inside, grad_gate * gate + grad_up * up, 0.0)
         else:
-            product = gated(gate, up, ACTIVATION)
+            opened = gated(gate, up, ACTIVATION)
             grad_gate, grad_up = gated_backward(grad, gate, up, ACTIVATION)
-            terms += grad * product
-            product *= weight
-        tl.store(hidden + at, product.to(hidden.dtype.element_ty), inside)
+            terms += grad * opened
+            opened *= weight
+        tl.store(hidden + at, opened.to(hidden.dtype.element_ty), inside)
         tl.store(grad_projected + pair, (grad_gate * weight).to(hidden.dtype.element_ty), inside)
         tl.store(grad_projected + (pair + width), (grad_up * weight).to(hidden.dtype.element_ty), inside)
     tl.store(grad_weights + slot, tl.sum(terms, 1).to(grad_weights.dtype.element_ty), slot < slots)
