@@ -86,6 +86,7 @@ def test_a_trl_trainer_learns_what_it_does_on_stock(method, tmp_path):
     assert (wanted[0][:, 1] > 0).all()
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
     sites, counts = account.summary().sites, flag_gems.stats()
+    assert counts["rope_backward"].triton == 2
     assert sites["LoRA adapter"] == {None: 7} and sites["RoPE"] == {None: 1}
     assert counts["programmable_attention_backward"].triton == 2
     assert not counts["cross_entropy"].triton  # TRL's own head.

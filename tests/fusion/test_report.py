@@ -74,6 +74,17 @@ def test_a_hybrid_whose_cache_is_in_the_way_is_told_to_drop_it(family):
     assert reasons and all("pass `use_cache=False`" in x for x in reasons)
 
 
+def test_a_model_whose_flags_change_before_its_wrapper_first_runs_is_still_captured():
+    """As in GRPO, which generates from the base model with checkpointing off."""
+    inner = Branching(False).to(DEVICE)
+    with running_as(ops=["gated"]):
+        inner(Tensors()(3, 8))
+        inner.is_checkpointed = True
+        flag_gems.reset_stats()
+        nn.Sequential(inner)(Tensors()(3, 8))
+    assert flag_gems.stats()["gated"].triton == 1 and not account.summary().uncaptured
+
+
 def test_a_dry_run_is_not_counted():
     assert flag_gems.patch(nn.ModuleList([Branching(False).to(DEVICE)])).changed
     gc.collect()

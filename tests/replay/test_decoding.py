@@ -1,5 +1,6 @@
 """`generate()` from one graph gives stock's tokens and logits."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,7 +9,9 @@ import transformers
 
 import flag_gems
 from flag_gems.fusion.replay import decoding, passes, pool
+from tests.fusion.test_post_training import trained
 from tests.fusion.test_quantized_layers import qlora
+from tests.harness import DEVICE
 from tests.models import tiny, tokens
 from tests.replay import scripts
 from tests.replay.scripts import FUSED, OPS, loss_of, update, with_lora
@@ -126,6 +129,30 @@ def test_a_model_that_was_asked_for_its_hidden_states():
     assert assert_as_stock(script, tiny(layers=1).eval())["replayed"]
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_forward_that_accelerate_has_wrapped_in_autocast_sees_new_weights(is_nested):
+    from accelerate.utils import convert_outputs_to_fp32
+
+    def script(model):
+        model.forward = convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model.forward))
+        for step in range(2):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=is_nested):
+                yield from generated(model, 5, step, sequence_bias=[[[7], 100.0]])
+            with torch.no_grad():
+                model.lm_head.weight.neg_()
+
+    assert assert_as_stock(script, tiny(layers=1).eval(), tolerance=0.03)["replayed"] >= 1 + 4
+
+
+def test_a_forward_of_the_scripts_own_runs_for_each_token():
+    def script(model):
+        model.forward = functools.wraps(forward := model.forward)(lambda **inputs: forward(**inputs))
+        yield from generated(model, 5)
+
+    counts = assert_as_stock(script, tiny(layers=1).eval())
+    assert counts["its LlamaForCausalLM has a forward of its own"] and not counts["replayed"]
+
+
 @pytest.mark.parametrize("change", ["hook", "attribute"])
 def test_a_change_in_the_middle_of_a_generation_takes_effect(change):
     def script(model):
@@ -184,3 +211,16 @@ def test_by_default_it_records_only_what_it_can_pay_for_and_fuses_later(count, s
     flag_gems.enable(unused=[x for x in flag_gems.ops.catalog.OPS if x not in OPS], replay=True)
     list(generated(model, count, min_new_tokens=sure))
     assert bool(outcomes()["replayed"]) == is_replayed
+
+
+@pytest.mark.slow
+def test_trls_grpo_decodes_from_one_graph(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    graphs, record = [], pool.Pool.record
+    monkeypatch.setattr(pool.Pool, "record", lambda *args: graphs.append(1) or record(*args))
+    monkeypatch.setattr(decoding.state, "patience", 100)
+    monkeypatch.setattr(decoding, "_SLOTS", 64)
+    _, wanted = trained("GRPO", tmp_path, contextlib.nullcontext())
+    _, got = trained("GRPO", tmp_path, scripts.replaying())
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
+    assert outcomes()["replayed"] == 3 and len(graphs) == 1

@@ -57,14 +57,16 @@ def why_not_anywhere() -> str | None:
     return "there are global hooks" if has_global_hooks() else _why_not_now((nn.Module,), ())
 
 
-def why_watched(module: nn.Module, is_idle: Callable[[Any], bool] | None = None) -> str | None:
+def why_watched(
+    module: nn.Module, is_idle: Callable[[Any], bool] | None = None, knows_forward: bool = False
+) -> str | None:
     """Why the script expects to see this one module called. Hooks that are `is_idle` may be skipped."""
     hooks = (hook for name in HOOKS for hook in getattr(module, name).values())
     if has_hooks(module) and not (is_idle and not has_global_hooks() and all(map(is_idle, hooks))):
         return "has hooks"
     if is_compiled(module):
         return "is compiled"
-    return "has a forward of its own" if "forward" in module.__dict__ else None
+    return "has a forward of its own" if "forward" in module.__dict__ and not knows_forward else None
 
 
 def has_watched_inputs(module: nn.Module) -> bool:

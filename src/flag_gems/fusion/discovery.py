@@ -168,7 +168,7 @@ def discover(model: nn.Module, pinned: bool = False, parent: nn.Module | None = 
         swap, layer = method_of(model, name)
         if swap and isinstance(swap.run, Method):
             captures = _captures.setdefault((swap.original, structure.signature(model)), Captures())
-            if layer is None:
+            if layer is None or layer.captures is not captures:
                 captures.admit_model()
             layer = Layer(model, swap, captures, functools.partial(_rest, name), _discover_children)
             layer.parent = id(model if parent is None else parent)

@@ -199,8 +199,13 @@ class _Generation:
             uncached = torch.autocast(
                 ids.device.type, torch.get_autocast_dtype(ids.device.type), casting, False
             )
-            with uncached, state.decoding(decoder.fuses):
-                logits = model(**arguments).logits
+            # A trainer's wrapper has an autocast of its own, whose cached casts would go stale in a graph.
+            torch.clear_autocast_cache()
+            try:
+                with uncached, state.decoding(decoder.fuses):
+                    logits = model(**arguments).logits
+            finally:
+                torch.clear_autocast_cache()
             static.length += 1
             return logits
 

@@ -17,7 +17,7 @@ _KNOWN_CODE = ("torch", "transformers", "peft", "kernels", "flag_gems")
 _PLAIN = frozenset([bool, int, float, str, type(None), torch.dtype, torch.device])
 _IGNORED = frozenset(
     ["_compiled_call_impl", "__call__", "prepare_inputs_for_generation", "generation_config", *bypass.HOOKS]
-)
+).union(adapter.SET_BY_TRAINERS)
 """Set and unset around each generation, or asked of `bypass`."""
 
 
@@ -38,7 +38,7 @@ def why_not_skipped(model: nn.Module) -> str | None:
     """Why the model's Python must run for each token."""
     kinds: dict[type[nn.Module], None] = {}
     for name, module in model.named_modules():
-        watched = bypass.why_watched(module, adapter.is_idle_hook)
+        watched = bypass.why_watched(module, adapter.is_idle_hook, adapter.has_a_trainers_forward(module))
         if reason := watched if is_known(module) else "is of a class that we do not know":
             return f"its {name or type(module).__name__} {reason}"
         kinds[type(module)] = None

@@ -314,6 +314,29 @@ def is_idle_hook(hook: Any) -> bool:
     )
 
 
+_WRAPPERS = {
+    ("accelerate.utils.operations", "forward"): "model_forward",
+    ("torch.amp.autocast_mode", "decorate_autocast"): "func",
+    ("trl.trainer.utils", "_fused_forward"): "original_forward",
+}
+"""By module and name, each with the variable that holds what it wraps."""
+SET_BY_TRAINERS = ("_require_grads_hook", "_require_grads_hooks", "_gradient_checkpointing_func")
+"""Attributes that GRPO replaces around each generation, and that no step of it reads."""
+
+
+def has_a_trainers_forward(model: Any) -> bool:
+    """Its class's own, under wrappers that in a step of generation at most cast."""
+    function = vars(model).get("forward")
+    while inspect.isfunction(function := getattr(function, "__func__", function)):
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        variable = _WRAPPERS.get((function.__globals__.get("__name__"), function.__code__.co_name))
+        if variable not in cells:
+            break
+        inner = cells[variable].cell_contents
+        function = getattr(inner, "model_forward", inner)
+    return swaps.original(function) is swaps.original(type(model).forward)
+
+
 def makes_its_steps_as_usual(model: nn.Module) -> bool:
     """Another way might read the cache, which a replayed step leaves behind. PEFT wraps the usual one."""
     own = getattr(vars(model).get(_MAKE_STEPS[0]), "__module__", "peft.").startswith("peft.")
