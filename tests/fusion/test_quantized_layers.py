@@ -66,7 +66,7 @@ def qlora(bits, dtype, tmp_path, **options):
         tmp_path, quantization_config=quantization, device_map={"": DEVICE}, dtype=dtype
     )
     model.enable_input_require_grads()
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **{"r": 4} | options)
     return peft.get_peft_model(model, config).train()
 
 

@@ -148,6 +148,11 @@ class Target:
     """As the live device's backend says."""
 
     @property
+    def is_hopper(self) -> bool:
+        """For what was timed on an H100, and holds for no other architecture."""
+        return self.descriptors and self.has_warpgroups and not self.has_tensor_memory
+
+    @property
     def has_threads(self) -> bool:
         """Whether a program is warps of threads, whose registers bound its tile, and many run on one core."""
         return not (self.has_vector_buffer or self.sizes_tiles_per_call)

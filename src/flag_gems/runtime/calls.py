@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from flag_gems.backends import active_backend
 from flag_gems.runtime import engine, stats
 from flag_gems.runtime.engine import Engine, Refusal, current_engine
 from flag_gems.runtime.policy import Policy
@@ -58,6 +59,11 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _suspended_threads.remove(thread)
+
+
+def weighs_speed() -> bool:
+    """For a layer's own choice of kernels. With no op enabled, as under `patch` alone, the default holds."""
+    return settings.weighs_speed or (not settings.patched and active_backend().needs_evidence)
 
 
 def prepare(

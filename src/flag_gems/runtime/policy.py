@@ -42,6 +42,9 @@ LEAST_LAYER_ELEMENTS = 2**18
 LEAST_PROJECTION_MULTIPLY_ADDS = 2**35
 """Smaller matmuls would not hide what an autograd function in Python costs the host."""
 
+MOST_ROWS_FOR_4BIT_KERNELS = 1536
+"""With more, bitsandbytes dequantises a weight and then multiplies it, so we may do the same."""
+
 LEAST_LOGITS = 2**22
 """With fewer, the output layer and its loss are not fused."""
 

@@ -8,7 +8,7 @@ import torch
 
 from flag_gems.runtime.context import INT32_LIMIT, Context, strided
 from flag_gems.runtime.plan import require
-from flag_gems.runtime.specs import ALIGNMENT, ScalarSpec, TensorSpec, describable
+from flag_gems.runtime.specs import ALIGNMENT, DescriptorSpec, ScalarSpec, TensorSpec, describable
 from flag_gems.runtime.triton_adapter.source import bind_hooks
 from flag_gems.templates import gemm_kernels, gemm_tiles
 from flag_gems.templates.sizes import ceil_div, math_dtype, power_of_two
@@ -118,6 +118,33 @@ def chosen_variant(
     problem = varied(describe_problem(ctx, a, b, c, epilogue), variation)
     problem = replace(problem, repacked_reads=_repacked_reads(ctx, problem, a, b))
     return problem, _choose(ctx, problem, variation.config)
+
+
+def plan_persistent(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, addend: TensorSpec | None, variation: Variation
+) -> dict[str, Any]:
+    """For another kernel with `gemm`'s persistent loop over TMA tiles: the arguments to launch it with.
+
+    It gets the tile that the plain matmul was timed with, and `scale_and_add`'s arguments for `addend`.
+    """
+    epilogue = Epilogue(extra=addend and addend.expand(c.shape))
+    problem = varied(describe_problem(ctx, a, b, c, epilogue), variation)
+    require(is_persistent(problem), "TMA cannot address the operands, or they have few rows")
+    whole = replace(problem, unsplit=True)
+    default = gemm_tiles.default_variant(problem, ctx.target)
+    default = default if default.splits == 1 else gemm_tiles.default_variant(whole, ctx.target)
+    variant = ctx.choose(
+        problem.shape_class,
+        default,
+        lambda: (default, *(x for x in gemm_tiles.candidates(whole, ctx.target) if x.persistent)),
+    )
+    require(variant.tma and variant.splits == 1, "this matmul has only a persistent form")
+    ctx.flops += 2 * c.numel * problem.k
+    return _tile_arguments(ctx, a, b, c, epilogue, problem, variant, variation)
+
+
+def is_persistent(problem: gemm_tiles.Problem) -> bool:
+    return problem.describable and problem.m > gemm_tiles.FEW_ROWS and not problem.widens
 
 
 def varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Problem:
@@ -259,10 +286,14 @@ def operand(
         }
     return {
         **strided(name, None, *_DIMS),
-        name: ctx.descriptor(stored, (1, *(block[::-1] if transposed else block))),
+        name: descriptor_of(ctx, x, block),
         f"{name}_batch": int(stored.shape[0] > 1),
         access: "tma_transposed" if transposed else "tma",
     }
+
+
+def descriptor_of(ctx: Context, x: TensorSpec, block: tuple[int, int]) -> DescriptorSpec:
+    return ctx.descriptor(_stored(x), (1, *(block[::-1] if _layout(x) == "t" else block)))
 
 
 def has_whole_lines(c: TensorSpec) -> bool:
@@ -296,6 +327,20 @@ def _launch_tiles(
     variant: gemm_tiles.GemmVariant,
     variation: Variation,
 ) -> None:
+    kernel = epilogue.bind(gemm_kernels.gemm, **variation.hooks)
+    ctx.launch(kernel, **_tile_arguments(ctx, a, b, c, epilogue, problem, variant, variation))
+
+
+def _tile_arguments(
+    ctx: Context,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    epilogue: Epilogue,
+    problem: gemm_tiles.Problem,
+    variant: gemm_tiles.GemmVariant,
+    variation: Variation,
+) -> dict[str, Any]:
     units = gemm_tiles.units(variant, problem)
     require(max(units, problem.m, problem.n, problem.k) < INT32_LIMIT, "a dimension is too long")
     steps = ceil_div(problem.k, variant.block_k * variant.splits)
@@ -306,9 +351,8 @@ def _launch_tiles(
         schedule = "looped" if variant.persistent or programs < units else "single"
     overruns = not variant.tma and steps * variant.block_k * variant.splits > problem.k
     b_block, up = (variant.block_k, variant.block_n), variation.up
-    ctx.launch(
-        epilogue.bind(gemm_kernels.gemm, **variation.hooks),
-        programs,
+    return dict(
+        programs=programs,
         warps=variant.warps,
         stages=variant.stages,
         **operand(ctx, "a", a, (variant.block_m, variant.block_k), variant.tma, variant.repacks),

@@ -140,19 +140,20 @@ def default_variant(problem: Problem, target: Target) -> GemmVariant:
 
 def _timed_on_hopper(variant: GemmVariant, problem: Problem, target: Target) -> GemmVariant:
     """What `flaggems tune` found on an H100, where each rule gains up to 12%."""
-    if not target.has_warpgroups or target.has_tensor_memory or not problem.describable:
+    if not (target.is_hopper and problem.describable):
         return variant
     if problem.itemsize == 1 and problem.two_sums and variant.tma:
         return replace(variant, group=16)
+    only_stores = problem.whole_lines and not (problem.loads_tile or problem.widens)
+    is_wide = variant.persistent and variant.block_n == 256 and only_stores
+    deeper = replace(variant, stages=4, halve_store=True)  # Half a staging buffer leaves room for a stage.
+    if problem.itemsize == 1 and is_wide:
+        return deeper
     if problem.itemsize != 2 or problem.variation or problem.unsplit or problem.k > _SHORT_K:
         return variant
     if problem.m <= 32 and variant.splits > 1:  # Narrower tiles fill the chip with half the splits.
         return _few_rows(problem, target, block_n=32)
-    only_stores = problem.whole_lines and not (problem.loads_tile or problem.widens)
-    has_few_waves = units(variant, problem) <= 4 * target.processors
-    if variant.persistent and variant.block_n == 256 and only_stores and has_few_waves:
-        return replace(variant, stages=4, halve_store=True)  # Half a staging buffer leaves room for a stage.
-    return variant
+    return deeper if is_wide and units(variant, problem) <= 4 * target.processors else variant
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:

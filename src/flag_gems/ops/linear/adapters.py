@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops.linear.formats import Format, as_rows
+from flag_gems.ops.linear.ops import adapter_gradients_op, attempt, cast_adapters_op, is_offered
 from flag_gems.runtime.tracing import is_autocasting, obstacle
 
 
@@ -53,16 +54,13 @@ def add_adapter(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float)
 def cast_weights(weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """The down weights stacked, and each up weight, from one launch."""
     downs, ups = weights[::2], weights[1::2]
-    cast_ups = [up if up.dtype == dtype else torch.empty_like(up, dtype=dtype) for up in ups]
-    copies = [(to, up) for to, up in zip(cast_ups, ups, strict=True) if to is not up]
-    stacked = downs[0]
-    if len(downs) > 1 or stacked.dtype != dtype:
-        ranks = [down.shape[0] for down in downs]
-        stacked = stacked.new_empty((sum(ranks), stacked.shape[1]), dtype=dtype)
-        copies += zip(stacked.split_with_sizes(ranks), downs, strict=True)
-    if copies:
-        torch._foreach_copy_([to for to, _ in copies], [source for _, source in copies])
-    return stacked, cast_ups
+    if len(downs) == 1 and downs[0].dtype == dtype:
+        return downs[0], list(ups)
+    args, found = (list(downs), [] if ups[0].dtype == dtype else list(ups), dtype), None
+    if is_offered(downs[0], dtype):  # However small, it costs the host no more than ATen's calls.
+        found = attempt(cast_adapters_op, *args, weighs_speed=False)
+    stacked, *cast_ups = found or cast_adapters_op.reference(*args)
+    return stacked, cast_ups or list(ups)
 
 
 def hidden_values(
@@ -109,8 +107,11 @@ def _masked(x: Tensor, mask: Tensor, out: Tensor) -> Tensor:
 class Backward:
     """One backward pass. Call its methods in their order: the input's gradient is known before x is."""
 
-    def __init__(self, adapters: Sequence[Adapter], saved: Sequence[Tensor], needs: Sequence[bool]) -> None:
-        self._adapters, self._needs = adapters, needs
+    def __init__(
+        self, adapters: Sequence[Adapter], saved: Sequence[Tensor], needs: Sequence[bool], dtype: torch.dtype
+    ) -> None:
+        """`dtype` is the weights' own."""
+        self._adapters, self._needs, self._dtype = adapters, needs, dtype
         self._hidden, self._downs, *rest = saved
         self._ups, self._masks = rest[: len(adapters)], rest[len(adapters) :]
         self._scratch: Tensor | None = None
@@ -126,11 +127,12 @@ class Backward:
         for place in self._used:
             adapter, up = self._adapters[place], self._ups[place]
             grad, own = grads[adapter.layer].to(up.dtype), self._grad_hidden[:, adapter.columns]
-            torch.addmm(own, grad, up, beta=0, alpha=adapter.factor, out=own)
             if self._needs[2 * place + 1]:
-                self.found[2 * place + 1] = torch.addmm(
-                    up, grad.T, hidden[:, adapter.columns], beta=0, alpha=scales[place]
-                )
+                args = grad, hidden[:, adapter.columns], up, own, adapter.factor, scales[place], self._dtype
+                found = attempt(adapter_gradients_op, *args) if is_offered(grad, up.dtype) else None
+                self.found[2 * place + 1] = adapter_gradients_op.reference(*args) if found is None else found
+            else:
+                torch.addmm(own, grad, up, beta=0, alpha=adapter.factor, out=own)
 
     def grad_input(self, format: Format, grad: Tensor, weight: Any) -> Tensor:
         """That of all the adapters, and of one of the layers."""
@@ -147,13 +149,12 @@ class Backward:
                 total.addcmul_(torch.mm(*factors, out=self._scratch_like(total)), mask)
         return format.grad_input(grad, weight, None if total is None else total.to(grad.dtype))
 
-    def through_downs(self, x: Tensor, dtype: torch.dtype, may_overwrite: bool) -> None:
-        """`dtype` is the weights' own."""
+    def through_downs(self, x: Tensor, may_overwrite: bool) -> None:
         if not (wanted := [place for place in self._used if self._needs[2 * place]]):
             return
         rows, grad_hidden = as_rows(x).to(self._downs.dtype), self._grad_hidden
         if not self._masks:
-            stacked = (grad_hidden.T @ rows).to(dtype)
+            stacked = (grad_hidden.T @ rows).to(self._dtype)
             for place in wanted:
                 self.found[2 * place] = stacked[self._adapters[place].columns]
             return

@@ -1,4 +1,4 @@
-"""bitsandbytes' frozen layers. The forward pass is their own; backward multiplies the dequantised weight."""
+"""bitsandbytes' frozen layers. Backward multiplies the dequantised weight; forward is mostly their own."""
 
 import sys
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flag_gems.ops.linear.formats import Format
+from flag_gems.ops.linear.dense import DENSE, Dequantized
+from flag_gems.ops.linear.formats import as_rows
+from flag_gems.ops.linear.ops import is_offered
+from flag_gems.runtime import policy
 
 _HOME = "bitsandbytes.nn.modules"
 
 
-class Frozen(Format):
+class Frozen(Dequantized):
     """Serves one call of one module, which holds the weight and the bias."""
 
     def __init__(self, module: Any) -> None:
@@ -43,10 +46,31 @@ class FourBit(Frozen):
 
     def forward(self, prepared: Tensor, weight: None, bias: Tensor | None) -> Tensor:
         y = self._module.forward(prepared)
-        # FSDP and offloading replace the module's weight once the layer has returned.
+        self._keep_weight()
+        return y
+
+    def forward_with_adapter(
+        self, prepared: Tensor, weight: None, bias: Tensor | None, hidden: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        if not (is_offered(prepared, up.dtype) and self._only_dequantizes(prepared, up)):
+            return super().forward_with_adapter(prepared, weight, bias, hidden, up, scale)
+        self._keep_weight()
+        x, matrix = prepared.to(up.dtype), self.dequantize(None, up.dtype)
+        return DENSE.forward_with_adapter(x, matrix, None, hidden, up, scale).to(prepared.dtype)
+
+    def _only_dequantizes(self, x: Tensor, up: Tensor) -> bool:
+        """Whether the module's own pass would do just that, and multiply in the adapter's dtype."""
+        module, rows = self._module, as_rows(x).shape[0]
+        state = getattr(module.weight, "quant_state", None)
+        if state is None or not module.compute_type_is_set or module.bias is not None:
+            return False
+        is_alike = (module.compute_dtype or x.dtype) == up.dtype and state.shape == (up.shape[0], x.shape[-1])
+        return is_alike and rows > policy.MOST_ROWS_FOR_4BIT_KERNELS
+
+    def _keep_weight(self) -> None:
+        """FSDP and offloading replace the module's once the layer has returned."""
         self._codes, self._state = self._module.weight.view(-1, 1), self._module.weight.quant_state
         self._compute_dtype: torch.dtype | None = self._module.compute_dtype
-        return y
 
     def grad_dtype(self, of_input: torch.dtype) -> torch.dtype:
         return self._compute_dtype or of_input

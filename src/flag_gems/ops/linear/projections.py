@@ -180,7 +180,7 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
     count, dtype = 2 * len(formats), formats[0].grad_dtype(ctx.dtype)
     given = [None if grad is None else as_rows(grad) for grad in grads]
     rows = [grad if grad is None or grad.dtype == dtype else grad.to(dtype) for grad in given]
-    adapted = lora.Backward(adapters, of_adapters, needs[count:]) if adapters else None
+    adapted = lora.Backward(adapters, of_adapters, needs[count:], weights[count].dtype) if adapters else None
     if adapted:
         adapted.through_ups(rows if of_adapters[0].dtype == dtype else given)
 
@@ -200,7 +200,7 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
 
     found = parameter_gradients(formats, rows, x, weights[:count], needs)
     if adapted:
-        adapted.through_downs(x, weights[count].dtype, may_overwrite=producer is not None)
+        adapted.through_downs(x, may_overwrite=producer is not None)
         found += adapted.found
     return grad_x, *found, *of_origins
 

@@ -45,5 +45,6 @@ for _op, _stock in ((OPS["scaled_mm"], _scaled_mm), (OPS["scaled_mm_v2"], _scale
 declare_baseline(
     OPS["quantized_mm"], plain_baseline(OPS["quantized_mm"], make_valid=_fill_integers, times_stock=never)
 )
+declare_baseline(OPS["row_scaled_mm"], plain_baseline(OPS["row_scaled_mm"], times_stock=never))
 for _op in (OPS["int_mm"], OPS["weight_int8pack_mm"], OPS["int8_linear"]):
     declare_baseline(_op, plain_baseline(_op, make_valid=_fill_integers))

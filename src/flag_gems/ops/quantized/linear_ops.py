@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.gemm.epilogue_ops import as_rows
+from flag_gems.ops.linear.dense import Dequantized
 from flag_gems.ops.linear.formats import Format, parameter_gradients
 from flag_gems.ops.quantized import workloads
+from flag_gems.ops.quantized.cublas import attempt_in_cublas
 from flag_gems.ops.quantized.matmul_ops import multiply_int8_weight, quantized_mm_op
 from flag_gems.ops.quantized.ops import quantize_op
 from flag_gems.runtime.context import Context
@@ -64,11 +66,13 @@ def _multiply(
 ) -> Tensor:
     """left @ right^T."""
     (a, scale_a), (b, scale_b) = left, right
-    return quantized_mm_op(a, b.T, scale_a, scale_b.T, bias, dtype, fast)
+    args = a, b.T, scale_a, scale_b.T, bias, dtype, fast
+    found = attempt_in_cublas(quantized_mm_op, *args)
+    return quantized_mm_op(*args) if found is None else found
 
 
 @dataclass(frozen=True)
-class Int8(Format):
+class Int8(Dequantized):
     """A frozen weight, with a scale for each output."""
 
     scale: Tensor

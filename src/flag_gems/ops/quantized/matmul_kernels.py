@@ -27,11 +27,12 @@ def scale_by_tensors(
 def scale_by_lines(
     acc, batch, row, col, m, n, bias, bias_batch, bias_row, bias_col, scale_a, scale_b, INDEX: tl.constexpr
 ):  # fmt: skip
-    """The scales are contiguous. `scale_a` is None where a is not quantised."""
+    """The scales are contiguous. Either may be None."""
     acc = acc.to(tl.float32)
     if scale_a is not None:
         acc *= line_scales(scale_a, row, m, 1, True, acc.shape[0])[:, None]
-    acc *= line_scales(scale_b, col, n, 1, True, acc.shape[1])[None, :]
+    if scale_b is not None:
+        acc *= line_scales(scale_b, col, n, 1, True, acc.shape[1])[None, :]
     return scale_and_add(acc, batch, row, col, m, n, bias, bias_batch, bias_row, bias_col, None, None, INDEX)
 
 

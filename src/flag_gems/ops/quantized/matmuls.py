@@ -77,8 +77,7 @@ def multiply_scaled(
         epilogue = Epilogue(gemm_kernels.scale_and_add, bias)
         variation = _scaling_each_step(scale_a, scale_b, scalings, a.shape[1])
     else:
-        precision = "int8" if a.dtype == torch.int8 else "fp8_fast" if fast else "fp8"
-        variation = Variation(precision, precision=precision, two_sums=precision == "fp8")
+        variation = Variation("int8", precision="int8") if a.dtype == torch.int8 else fp8_variation(fast)
         if scalings == ("tensor", "tensor"):
             epilogue = Epilogue(hooks.scale_by_tensors, bias, scale_a, scale_b)
         else:
@@ -112,16 +111,24 @@ def as_vector(ctx: Context, scale: TensorSpec, length: int) -> TensorSpec:
     return copy(ctx, spread, ctx.empty((length,), scale.dtype))
 
 
-def multiply_bytes(
-    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
-) -> None:
-    """The matrix units read 8-bit operands only along k, so one that lies otherwise is copied first."""
+def fp8_variation(fast: bool) -> Variation:
+    precision = "fp8_fast" if fast else "fp8"
+    return Variation(precision, precision=precision, two_sums=not fast)
 
-    def along_depth(x: TensorSpec) -> TensorSpec:
+
+def along_depth(ctx: Context, a: TensorSpec, b: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    """As batches of one. The matrix units read 8 bits only along k, so what lies otherwise is copied."""
+
+    def contiguous_rows(x: TensorSpec) -> TensorSpec:
         if x.strides[1] == 1 or x.shape[1] <= 1:
             return x
         ctx.why_slower = "an operand has to be transposed"
         return copy(ctx, x, ctx.empty(x.shape, x.dtype))
 
-    a, b = along_depth(a), along_depth(b.transpose(0, 1)).transpose(0, 1)
-    multiply(ctx, a.unsqueeze(0), b.unsqueeze(0), c.unsqueeze(0), epilogue, variation)
+    return contiguous_rows(a).unsqueeze(0), contiguous_rows(b.transpose(0, 1)).transpose(0, 1).unsqueeze(0)
+
+
+def multiply_bytes(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
+) -> None:
+    multiply(ctx, *along_depth(ctx, a, b), c.unsqueeze(0), epilogue, variation)

@@ -73,6 +73,23 @@ def quantized_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case(f"weight gradient in groups to {_name(dtype)}", (*gradient, None, dtype, False))
 
 
+def row_scaled_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
+    """With a LoRA adapter of rank 16, or with those of q, k and v."""
+    m, width, inner = _sizes(tiny)
+    half = torch.bfloat16 if dtype == torch.float32 else dtype
+    for label, k, n, rank, addend in (
+        ("up forward", width, inner, 16, None),
+        ("down with a residual", inner, width, 16, dense((m, width), half)),
+    ):
+        adapter = dense((m, rank), half), dense((rank, n), half, (1, 0))
+        yield Case(label, (*_operands((m, k, n), ("row", "row")), addend, *adapter, half, True))
+    gradient = (*_operands((m, width, width), ("row", "row"))[:3], None)
+    yield Case(
+        "q input gradient", (*gradient, None, dense((m, 48), half), dense((48, width), half), half, True)
+    )
+    yield Case("added input gradient", (*gradient, dense((m, width), half), None, None, half, True))
+
+
 def int_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     yield Case("up", _operands(_sizes(tiny), ("row", "row"), (torch.int8, torch.int8))[:2])
 
