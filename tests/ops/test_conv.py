@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import triton.language as tl
 
 import flag_gems
+from flag_gems.ops.conv import kernels
 from tests.harness import DEVICE, DTYPES, Tensors, check, every_dtype, interpreter_only, running_as
 
 OPS = ("convolution", "convolution_backward")
@@ -96,6 +97,15 @@ def test_a_sliding_window_takes_no_infinity_from_outside_it():
         got = both_passes()
     assert [name for name in ran.kernels if "slide" in name] == ["slide", "slide_weight_gradient", "slide"]
     torch.testing.assert_close(got, both_passes(), equal_nan=True)
+
+
+def test_dividing_by_a_reciprocal_is_exact():
+    divisors = torch.tensor([1, 2, 3, 7, 112, 65537, 2**30 + 1, 2**31 - 1], dtype=torch.int32)
+    last = (2**31 - 1) // divisors * divisors
+    x = torch.stack([divisors * 0, divisors - 1, divisors, last - 1, last, divisors * 0 + (2**31 - 1)])
+    with running_as():
+        got = flag_gems.pointwise()(kernels.quotient_by_reciprocal)(x.to(DEVICE), divisors.to(DEVICE))
+    assert torch.equal(got.cpu(), x // divisors)
 
 
 def test_a_strided_input_gradient_multiplies_each_tap_once():

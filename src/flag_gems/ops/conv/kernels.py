@@ -21,6 +21,26 @@ def position(row, count_d, count_h, count_w):
 
 
 @triton.jit
+def quotient_by_reciprocal(x, divisor):
+    """Of an x that is not negative. The reciprocal leaves the caller's loop, and falls short by at most 1."""
+    if x.dtype == tl.int32:
+        reciprocal = (0xFFFFFFFF // tl.cast(divisor, tl.int64)).to(tl.uint32)
+        quotient = tl.umulhi(x.to(tl.uint32), reciprocal).to(tl.int32)
+        quotient += (x - quotient * divisor >= divisor).to(tl.int32)
+    else:
+        quotient = x // divisor
+    return quotient
+
+
+@triton.jit
+def _position_in_loop(row, count_d, count_h, count_w):
+    """`count_d` is nearly always 1, which the compiler knows."""
+    line = quotient_by_reciprocal(row, count_w)
+    plane = quotient_by_reciprocal(line, count_h)
+    return plane // count_d, plane % count_d, line - plane * count_h, row - line * count_w
+
+
+@triton.jit
 def _columns(block, TAPS: tl.constexpr, BLOCK: tl.constexpr, CHANNELS: tl.constexpr, INDEX: tl.constexpr):
     """Each column's tap and channel. Neighbouring blocks share channels, and so find them in the cache."""
     TAP_BLOCKS: tl.constexpr = (TAPS * CHANNELS + BLOCK - 1) // BLOCK
@@ -123,7 +143,7 @@ def weight_gradient(
     # If the loop might not run, ptxas waits after each matrix instruction.
     for step in range(tl.maximum(steps, 1)):
         row = (matrix // groups * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        n, d, h, w = position(row, count_d, count_h, count_w)
+        n, d, h, w = _position_in_loop(row, count_d, count_h, count_w)
         pixel = n * y_n + d * y_d + h * y_h + w * y_w
         wanted = (output < outputs)[:, None] & (row < positions)[None, :]
         grads = tl.load(y + (output[:, None] * y_c + pixel[None, :]), wanted, other=0)
@@ -161,7 +181,7 @@ def depthwise_weight_gradient(
     acc = tl.zeros((BLOCK_K, BLOCK_N), parts.dtype.element_ty)
     for step in range(steps):
         row = (split * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        n, d, h, w = position(row, count_d, count_h, count_w)
+        n, d, h, w = _position_in_loop(row, count_d, count_h, count_w)
         wanted = (row < positions) & (group < groups)[None, :]
         pixel = n * y_n + output * y_c + d * y_d + h * y_h + w * y_w
         grads = tl.load(y + (pixel + group[None, :] * y_g), wanted, other=0)
