@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.pointwise.declaration import elementwise, gradient_forms, three_forms
-from flag_gems.runtime.math_library import libdevice, precise
+from flag_gems.runtime.math_library import atan_in_range, libdevice, log1p_in_range, precise
 from flag_gems.templates.conventions import (
     ANY,
     BITS,
@@ -18,7 +18,6 @@ from flag_gems.templates.conventions import (
     SAME_NUMBER,
     TO_BOOL,
 )
-from flag_gems.templates.math_kernels import atan_in_range, log1p_in_range
 
 # Functions of one value, and atan2.
 

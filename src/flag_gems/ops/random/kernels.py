@@ -9,7 +9,7 @@ its position, no word is wasted, and each access is contiguous with no exchange 
 import triton
 import triton.language as tl
 
-from flag_gems.templates.math_kernels import log1p_in_range
+from flag_gems.runtime.math_library import log1p_in_range
 from flag_gems.templates.tile_kernels import cast, complement, number
 
 RUN = tl.constexpr(1024)
