@@ -7,9 +7,13 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flag_gems
-from flag_gems.ops.moe import biased_ops, expert_ops
+from flag_gems.backends import named_target
+from flag_gems.ops import catalog
+from flag_gems.ops.moe import biased_ops, expert_ops, formats
 from flag_gems.ops.moe.expert_ops import fused_experts_impl
 from flag_gems.ops.moe.ops import topk_softmax
+from flag_gems.runtime.context import Conditions
+from flag_gems.runtime.planning import make_plan
 from tests.harness import (
     DEVICE,
     DTYPES,
@@ -112,6 +116,50 @@ def test_a_prompt_runs_on_the_chips_tiles_and_may_be_overwritten(form):
     assert ran.kernels == [*KERNELS[:2], *down, KERNELS[3]] and inputs[0]._version == 1
     assert (ran.launches[-2].arguments["B_ACCESS"] == "pointers") == (form == "sm_80")
     assert_accurate(inputs[0], wanted, roundings=2)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_matmuls_that_persist_read_one_sorted_copy_of_each_operand(biased, monkeypatch):
+    monkeypatch.setattr(formats, "_SIDE_THAT_REPAYS_A_COPY", 64)
+    *learned, ids = layer(torch.bfloat16, tokens=110, k=2, experts=3, width=80, inner=80)
+    ids[ids == 1], ids[::9, 1] = 2, -1  # One expert is idle, and the last places are empty.
+    op = biased_ops.biased_experts_op if biased else expert_ops.trained_experts_op
+    options = (None, "silu", True, 1.0, None) if biased else (None, "gelu", False)
+    ran = check(
+        lambda *inputs: op(*inputs, ids, *options)[0],
+        *(x.requires_grad_() for x in learned),
+        reference=lambda *inputs: op.reference(*inputs, ids.cpu(), *options)[0],
+        roundings=4,
+        form="sm_90",
+        ops=OPS,
+        persistent=True,
+        limits={"processors": 2},
+    )
+    assert ran.kernels.count("spread_tokens") == 3 and ("project_listed_tiles" in ran.kernels) != biased
+    assert not any(launch.arguments.get("picks") for launch in ran.launches)
+    with torch.no_grad(), running_as("sm_90", ops=OPS, persistent=True):
+        projected = op(*learned, ids, *options)[1]
+    assert_accurate(projected, op.reference(*exact(*learned, ids), *options)[1].detach())
+
+
+@pytest.mark.parametrize(
+    ("op", "label", "copies", "gathers"),
+    [
+        ("fused_experts", "Mixtral prompt", 1, 0),
+        ("fused_experts", "Qwen3 decoding", 0, 1),
+        ("trained_experts", "Qwen3 training", 0, 1),
+        ("trained_experts_backward", "Qwen3 training", 2, 1),
+    ],
+)
+def test_tokens_are_copied_only_where_that_pays_and_into_a_buffer_that_is_there(op, label, copies, gathers):
+    (case,) = (case for case in catalog.OPS[op].cases(torch.bfloat16) if case.label == label)
+    plan = make_plan(catalog.OPS[op], case.args, {}, Conditions(named_target("sm_90")))
+    spread = [x.arguments["rows"] for x in plan.launches if x.kernel.fn.__name__ == "spread_tokens"]
+    assert spread == [plan.launches[-1].arguments["rows"]] * copies
+    assert sum(bool(launch.arguments.get("picks")) for launch in plan.launches) == gathers
+    if label in ("Mixtral prompt", "Qwen3 training") and "backward" not in op:
+        assert "gated" in plan.shape_class
+        assert {variant.persistent for variant in plan.choice.candidates()} == {False, True}
 
 
 def test_an_id_that_names_no_expert_adds_nothing():

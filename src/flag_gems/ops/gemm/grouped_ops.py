@@ -26,6 +26,8 @@ from flag_gems.templates.sizes import FLOATS, ceil_div, power_of_two
 _CHECKED_OFFSETS = 256
 _LISTED_PAIRS = 4096
 """Of a row tile and a group, in one program of `list_row_tiles`."""
+_COLUMNS_THAT_REPAY_A_COPY = 4096
+"""On an H100, gathering cost 10 to 20% of a matmul. At this width, a copy of the rows costs about 5%."""
 
 
 @declare("grouped_mm", aten=("_grouped_mm",), cases=workloads.grouped_mm)
@@ -98,23 +100,29 @@ def multiply_row_groups(
     c: TensorSpec,
     offs: TensorSpec,
     picks: TensorSpec | None = None,
+    variant: gemm_tiles.GemmVariant | None = None,
 ) -> None:
     """c[rows of g] = a[rows of g] @ b[g], where `offs` holds their ends. `picks` gathers a's rows."""
-    variant = _row_variant(ctx, a, b, c, picks)
-    if variant.persistent:
-        _multiply_listed_tiles(ctx, variant, a, b, c, offs)
-    else:
-        ctx.launch(kernels.gemm_row_groups, **_row_arguments(ctx, variant, a, b, c, offs, picks))
+    variant = variant or row_variant(ctx, a, b, c, picks)
+    if not variant.persistent:
+        ctx.launch(kernels.gemm_row_groups, **row_arguments(ctx, variant, a, b, c, offs, picks))
+        return
+    ctx.launch(
+        kernels.gemm_listed_tiles,
+        **listed_arguments(ctx, variant, a, b, c, offs),
+        **operand(ctx, "b", b, (variant.block_k, variant.block_n), tma=True),
+    )
 
 
-def _multiply_listed_tiles(
+def listed_arguments(
     ctx: Context,
     variant: gemm_tiles.GemmVariant,
     a: TensorSpec,
     b: TensorSpec,
     c: TensorSpec,
     offs: TensorSpec,
-) -> None:
+) -> dict[str, Any]:
+    """Lists the groups' row tiles. Returns all but b of what a kernel that walks that list takes."""
     (groups, k, n), m = b.shape, c.shape[0]
     tiles_m = m // variant.block_m + groups
     shared = _common_arguments(ctx, variant, a, b, c, offs)
@@ -128,40 +136,30 @@ def _multiply_listed_tiles(
         TILES=height,
         GROUPS=_LISTED_PAIRS // height,
     )
-    ctx.launch(
-        kernels.gemm_listed_tiles,
-        min(tiles_m * ceil_div(n, variant.block_n), ctx.target.processors),
+    return {
+        "programs": min(tiles_m * ceil_div(n, variant.block_n), ctx.target.processors),
         **shared,
         **operand(ctx, "a", a.unsqueeze(0), (variant.block_m, variant.block_k), tma=True),
-        **operand(ctx, "b", b, (variant.block_k, variant.block_n), tma=True),
         **strided("c", c, "row"),
-        c_rows=ctx.descriptor(c, (variant.block_m, variant.block_n), ragged=True),
-        n=n,
-        steps=ceil_div(k, variant.block_k),
-    )
+        "c_rows": ctx.descriptor(c, (variant.block_m, variant.block_n), ragged=True),
+        "n": n,
+        "steps": ceil_div(k, variant.block_k),
+    }
 
 
-def row_groups(
-    ctx: Context,
-    a: TensorSpec,
-    b: TensorSpec,
-    c: TensorSpec,
-    offs: TensorSpec,
-    picks: TensorSpec | None,
-    up: TensorSpec | None = None,
-) -> dict[str, Any]:
-    """What a kernel on `locate_group_tile`'s schedule takes. `up` is a second b, laid out alike."""
-    return _row_arguments(ctx, _row_variant(ctx, a, b, c, picks, up), a, b, c, offs, picks, up)
-
-
-def _row_variant(
+def row_variant(
     ctx: Context,
     a: TensorSpec,
     b: TensorSpec,
     c: TensorSpec,
     picks: TensorSpec | None,
     up: TensorSpec | None = None,
+    may_copy: bool = False,
 ) -> gemm_tiles.GemmVariant:
+    """`up` is a second b, laid out alike.
+
+    A persistent variant cannot gather. One is offered with `picks` if the caller `may_copy` the rows first.
+    """
     groups, m = b.shape[0], c.shape[0]
     problem = describe_problem(ctx, a.unsqueeze(0), b, c.unsqueeze(0), Epilogue())
     problem = replace(problem, batch=groups, m=ceil_div(m, max(groups, 1)))
@@ -169,11 +167,14 @@ def _row_variant(
         problem = varied(problem, Variation("gated", up=up))
     if a.strides[1] != 1 or (picks and not problem.vectorised):  # A group may start anywhere in a line.
         problem = replace(problem, vectorised=False, describable=False)
-    may_persist = not (picks or up) and 0 < groups <= _LISTED_PAIRS // 4 and has_whole_lines(c)
-    return _choose(ctx, "gathered rows" if picks else "rows", problem, may_persist)
+    may_persist = 0 < groups <= _LISTED_PAIRS // 4 and has_whole_lines(c)
+    if not picks:
+        return _choose(ctx, "rows", problem, may_persist and not up)
+    pays = problem.n * (1 + problem.gated) >= _COLUMNS_THAT_REPAY_A_COPY
+    return _choose(ctx, "gathered rows", problem, may_persist and may_copy and problem.itemsize == 2, pays)
 
 
-def _row_arguments(
+def row_arguments(
     ctx: Context,
     variant: gemm_tiles.GemmVariant,
     a: TensorSpec,
@@ -183,6 +184,7 @@ def _row_arguments(
     picks: TensorSpec | None,
     up: TensorSpec | None = None,
 ) -> dict[str, Any]:
+    """What a kernel on `locate_group_tile`'s schedule takes."""
     (groups, k, n), m = b.shape, c.shape[0]
     tiles_m, steps = m // variant.block_m + groups + 1, ceil_div(k, variant.block_k)
     b_block, a_tma = (variant.block_k, variant.block_n), variant.tma and not picks
@@ -248,18 +250,22 @@ def multiply_depth_groups(
 
 
 def _choose(
-    ctx: Context, divided: str, problem: gemm_tiles.Problem, may_persist: bool
+    ctx: Context, divided: str, problem: gemm_tiles.Problem, may_persist: bool, persists: bool | None = None
 ) -> gemm_tiles.GemmVariant:
-    """The GEMM's tile for groups of even size. These schedules do not split k, and persist only with TMA."""
+    """The GEMM's tile for groups of even size. These schedules do not split k, and persist only with TMA.
+
+    `persists` overrules the GEMM's default.
+    """
 
     def simple(variant: gemm_tiles.GemmVariant) -> gemm_tiles.GemmVariant:
         persistent = variant.persistent and variant.tma and may_persist
         return replace(variant, splits=1, persistent=persistent, halve_store=False)
 
     problem = replace(problem, unsplit=True)
+    default = gemm_tiles.default_variant(problem, ctx.target)
     variant = ctx.choose(
         f"{divided} {problem.shape_class}",
-        simple(gemm_tiles.default_variant(problem, ctx.target)),
+        simple(default if persists is None else replace(default, persistent=persists)),
         lambda: dict.fromkeys(map(simple, gemm_tiles.candidates(problem, ctx.target))),
     )
     require(problem.describable or not variant.tma, "TMA cannot address the operands")

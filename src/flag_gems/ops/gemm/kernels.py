@@ -100,6 +100,24 @@ def list_row_tiles(
         tl.store(table, tl.minimum(count, tiles_m))
 
 
+@triton.jit
+def store_group_rows(c_rows, tile, row, col, end):
+    """Through a ragged descriptor, which drops the rows from `end` on."""
+    tile = tile.to(c_rows.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
+    c_rows.store([RAGGED, end, row - end + RAGGED, col], tile)
+
+
+@triton.jit
+def zero_last_rows(
+    c, offsets, offsets_group, groups, m, n, tiles_n, c_row, BLOCK_N: tl.constexpr, INDEX: tl.constexpr
+):
+    """Those after the last group. All programs share them."""
+    after = _end(offsets, offsets_group, groups - 1, groups, m)
+    for unit in range(tl.program_id(0), tl.cdiv(m - after, 16) * tiles_n, tl.num_programs(0)):
+        nothing = tl.zeros((16, BLOCK_N), tl.float32)
+        store_tile(c, nothing, after + unit // tiles_n * 16, unit % tiles_n * BLOCK_N, m, n, c_row, 1, INDEX)
+
+
 @triton.jit(do_not_specialize=["groups", "m", "steps"])
 def gemm_listed_tiles(
     a, b, c, c_rows, offsets, table, groups, m, n, steps, b_batch, c_row, offsets_group,
@@ -119,13 +137,8 @@ def gemm_listed_tiles(
             a, b, tl.load(entry), row, col, 0, steps, m, n, None, 0, None, None, b_batch, None, None,
             BLOCK_M, BLOCK_N, BLOCK_K, "tma", B_ACCESS, PRECISION, INDEX,
         )  # fmt: skip
-        end = tl.load(entry + 2)
-        tile = acc.to(c_rows.dtype).reshape(1, 1, BLOCK_M, BLOCK_N)
-        c_rows.store([RAGGED, end, row - end + RAGGED, col], tile)
-    after = _end(offsets, offsets_group, groups - 1, groups, m)
-    for unit in range(tl.program_id(0), tl.cdiv(m - after, 16) * tiles_n, tl.num_programs(0)):
-        nothing = tl.zeros((16, BLOCK_N), tl.float32)
-        store_tile(c, nothing, after + unit // tiles_n * 16, unit % tiles_n * BLOCK_N, m, n, c_row, 1, INDEX)
+        store_group_rows(c_rows, acc, row, col, tl.load(entry + 2))
+    zero_last_rows(c, offsets, offsets_group, groups, m, n, tiles_n, c_row, BLOCK_N, INDEX)
 
 
 @triton.jit

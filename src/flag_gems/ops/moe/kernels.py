@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from flag_gems.ops.gate.kernels import gated, gated_backward
-from flag_gems.ops.gemm.kernels import find_row_tiles, locate_group_tile
+from flag_gems.ops.gemm.kernels import find_row_tiles, locate_group_tile, store_group_rows, zero_last_rows
 from flag_gems.templates.gemm_kernels import picked_rows, sum_steps
-from flag_gems.templates.tile_kernels import lanes, load_tile, store_tile
+from flag_gems.templates.tile_kernels import grouped_tile, lanes, load_tile, store_tile
 
 # Each token's k likeliest experts.
 
@@ -125,7 +125,7 @@ def spread_tokens(
     x, rows, places, slots, k, width, x_row, first_program,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Copies each slot's token to its place, for a chip whose matmuls cannot gather."""
+    """Copies each slot's token to its place, for a matmul that cannot gather."""
     slot, col = lanes(first_program, width, ROWS, COLS, INDEX)
     place = tl.load(places + slot, slot < slots, other=-1).to(INDEX)[:, None]
     moved = (place >= 0) & (col < width)
@@ -166,6 +166,41 @@ def project_tokens(
         weight = tl.load(weights + tl.load(slot_at + places, owned, other=0), owned, other=0).to(tl.float32)
         gates, ups = gates * weight[:, None], ups * weight[:, None]
     store_tile(c, gated(gates, ups, ACTIVATION), row, col, end, n, c_row, c_col, INDEX)
+
+
+@triton.jit(do_not_specialize=["groups", "m", "steps"])
+def project_listed_tiles(
+    a, pairs, c_rows, projected, gate_rows, up_rows, offsets, table, groups, m, n, steps, offsets_group,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """As `project_tokens` with no weights, on sorted tokens and `gemm_listed_tiles`' schedule.
+
+    `pairs` is (experts, 2, n, k), so one load stacks the gate's rows on the up projection's, and one matmul
+    gives both. With two matmuls in a flattened loop, ptxas would wait after every matrix instruction.
+    """
+    tiles_m = tl.load(table)
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    getattr(tl, "assume")(steps > 0)  # noqa: B009
+    for unit in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = grouped_tile(unit, tiles_m, tiles_n, GROUP)
+        entry = table + 1 + 3 * tile_m
+        group, row, col = tl.load(entry), tl.load(entry + 1), tile_n * BLOCK_N
+        both = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
+        for step in range(steps):
+            x = a.load([0, row, step * BLOCK_K]).reshape(BLOCK_M, BLOCK_K)
+            y = pairs.load([group, 0, col, step * BLOCK_K]).reshape(2 * BLOCK_N, BLOCK_K)
+            both = tl.dot(x, tl.trans(y), both)
+        gates, ups = tl.split(both.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1))
+        end = tl.load(entry + 2)
+        if projected is not None:
+            store_group_rows(gate_rows, gates, row, col, end)
+            store_group_rows(up_rows, ups, row, col, end)
+        store_group_rows(c_rows, gated(gates, ups, ACTIVATION), row, col, end)
+    if projected is not None:
+        zero_last_rows(
+            projected, offsets, offsets_group, groups, m, 2 * n, 2 * tiles_n, 2 * n, BLOCK_N, INDEX
+        )
 
 
 @triton.jit(do_not_specialize=["slots", "first_program"])

@@ -4,6 +4,7 @@ Slots are sorted by expert. Two grouped matmuls have the gate between them, and 
 token's rows by their weights.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from flag_gems.ops.moe.slots import Rows, Sorted, by_place, collect, sort_slots,
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
+from flag_gems.templates.gemm_tiles import FEW_ROWS
 from flag_gems.templates.mapping import contiguous, zeros
 from flag_gems.templates.sizes import FLOATS, ceil_div
 
@@ -64,8 +66,11 @@ class Experts:
         width, slots = self.x.shape[1], self.ids.numel
         weights, order = contiguous(ctx, self.weights), self._sort(ctx)
         hidden, rows = (ctx.empty((slots, size), self.x.dtype) for size in (self.inner, width))
-        self.project(ctx, by_place(ctx, self.x, order), weights, hidden, projected)
+        self.project(ctx, by_place(ctx, self.x, order, lambda: rows), weights, hidden, projected)
+        first = ctx.choice
         self.w2.forward(ctx, Rows(hidden, order), rows)
+        if slots > FEW_ROWS * order.ends.numel:
+            ctx.choice = first  # The tuner varies one matmul. On a prompt this one has more work and forms.
         collect(ctx, out, rows, order.places, None if self.weigh_input else weights)
         ctx.flops += 6 * slots * width * self.inner
         ctx.does_less, ctx.why_slower = True, None
@@ -95,7 +100,9 @@ class Experts:
 
         order, hidden = self._sort(ctx), ctx.empty((slots, self.inner), x.dtype)
         of_projected = Rows(ctx.empty(projected.shape, x.dtype), order)
-        upstream = by_place(ctx, grad, order)
+        # One buffer serves in turn for the copies of grad and x, and for each slot's term of x's gradient.
+        spare = functools.cache(lambda: ctx.empty((slots, x.shape[1]), x.dtype))
+        upstream = by_place(ctx, grad, order, spare)
         self.w2.grad_input(ctx, upstream, hidden)
         self.gate_backward(ctx, hidden, projected, of_projected, of_weights)
         if of_bias:
@@ -103,10 +110,10 @@ class Experts:
         if of_w2:
             self.w2.grad_weight(ctx, upstream, Rows(hidden, order), of_w2)
         if of_w1:
-            self.w1.grad_weight(ctx, of_projected, by_place(ctx, x, order), of_w1)
+            self.w1.grad_weight(ctx, of_projected, by_place(ctx, x, order, spare), of_w1)
         if of_x:
-            self.w1.grad_input(ctx, of_projected, of_rows := ctx.empty((slots, x.shape[1]), x.dtype))
-            collect(ctx, of_x, of_rows, order.places, None)
+            self.w1.grad_input(ctx, of_projected, spare())
+            collect(ctx, of_x, spare(), order.places, None)
         matmuls = 1 + bool(of_w2) + 2 * bool(of_w1) + 2 * bool(of_x)
         ctx.flops += 2 * slots * x.shape[1] * self.inner * matmuls
         return of_x, of_w1, of_w2, of_bias, of_weights

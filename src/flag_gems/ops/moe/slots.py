@@ -1,5 +1,7 @@
 """Plans the sorting of tokens' slots by expert, and the sum that brings their rows back."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from flag_gems.templates.mapping import contiguous, contiguous_copy
 from flag_gems.templates.sizes import ceil_div, power_of_two
 
 _SUMMED_ROWS, _SUMMED_COLS = 32, 128
+_FEW_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,20 @@ class Rows:
     order: Sorted
     picks: TensorSpec | None = None
     """Each place's row of the matrix, if they are not in order."""
+    copy: "Callable[[], Rows] | None" = None
+    """With picks: copies the rows into order, the first time that it is called."""
 
 
 def sort_slots(ctx: Context, ids: TensorSpec, expert_map: TensorSpec | None, experts: int) -> Sorted:
     shapes = ids.shape, (ids.numel,), (ids.numel,), (experts,)
     order, block = Sorted(*(ctx.empty(shape, torch.int32) for shape in shapes)), elements(ctx.target)
+    # Each step waits for the last one's count, and a multiprocessor has about one program.
+    widening = 4 if ctx.target.has_threads and ids.numel > _FEW_STEPS * block else 1
+    block *= widening
     ctx.launch(
         kernels.place_slots,
         experts,
+        warps=4 * widening,
         **vars(order),
         ids=contiguous(ctx, ids),
         expert_map=expert_map and contiguous(ctx, expert_map),
@@ -54,13 +63,15 @@ def sort_slots(ctx: Context, ids: TensorSpec, expert_map: TensorSpec | None, exp
     return order
 
 
-def by_place(ctx: Context, x: TensorSpec, order: Sorted) -> Rows:
-    """From a row for each token."""
+def by_place(ctx: Context, x: TensorSpec, order: Sorted, spare: Callable[[], TensorSpec]) -> Rows:
+    """From a row for each token. `spare` gives a buffer with a row for each place, should one be needed."""
     if x.strides[1] != 1 or not x.aligned:  # Each token is read k times, so those reads should be wide.
         x = contiguous_copy(ctx, x)
-    if ctx.target.broadcasts_addresses:
-        return Rows(x, order, order.token_at)
-    rows = ctx.empty((order.places.numel, x.shape[1]), x.dtype)
+    copy = functools.cache(lambda: _spread(ctx, x, order, spare()))
+    return Rows(x, order, order.token_at, copy) if ctx.target.broadcasts_addresses else copy()
+
+
+def _spread(ctx: Context, x: TensorSpec, order: Sorted, rows: TensorSpec) -> Rows:
     ctx.launch(
         kernels.spread_tokens,
         **tiling(ctx, *rows.shape),
