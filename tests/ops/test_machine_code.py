@@ -51,6 +51,8 @@ def assert_asynchronous(code):
         ("addmm", "bert up"),
         ("addmm", "residual 4096"),
         ("bmm", "experts"),
+        ("adapted_mm", "up forward"),
+        ("adapted_mm", "q input gradient"),
     ],
 )
 def test_large_matmuls_use_warpgroups_and_the_copy_engine_both_ways(op, label):
@@ -63,6 +65,12 @@ def test_large_matmuls_use_warpgroups_and_the_copy_engine_both_ways(op, label):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_taking_the_log_sums_leaves_the_matmuls_overlapped(dtype):
     assert_asynchronous(sound_code("project_logits", "vocabulary 128256", dtype)[0])
+
+
+def test_an_adapter_leaves_an_fp8_matmuls_instructions_overlapped():
+    (launch,) = plan_of("row_scaled_mm", "down with a residual").launches
+    inspection = inspect_launch(launch, SM_90)
+    assert inspection.findings == () and inspection.code.matrix == {"QGMMA": 4, "HGMMA": 1}
 
 
 def test_a_long_matmul_is_split_and_summed_with_wide_accesses():

@@ -9,6 +9,7 @@ import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
 from flag_gems.ops.quantized import ops
+from flag_gems.ops.quantized.cublas import is_faster_in_cublas
 from flag_gems.ops.quantized.matmuls import ALL_SCALINGS, ATEN_SCALINGS
 from flag_gems.ops.quantized.scalings import FP8, LARGEST, SCALINGS, dequantize
 from flag_gems.runtime.context import Conditions
@@ -19,6 +20,7 @@ from flag_gems.toolkit.audit import inspect_launch
 from tests.harness import (
     DEVICE,
     DTYPES,
+    INTERPRETED,
     Tensors,
     assert_accurate,
     check,
@@ -185,6 +187,47 @@ def test_scaled_mm_agrees_with_pytorch_and_leaves_it_fp8_results():
     for out in got:
         assert_accurate(out, wanted.cpu().double())
     assert torch.equal(left.float(), narrow.float())
+
+
+@needs_fp8
+@pytest.mark.parametrize(("is_one_signed", "least", "most"), [(False, 5e-4, 3e-3), (True, 0.03, 0.12)])
+def test_fast_sums_cost_little_unless_the_terms_have_one_sign(is_one_signed, least, most):
+    """On an H100 this checks the interpreter's model of those sums."""
+    if not INTERPRETED and not current_engine().executor.target(torch.device(DEVICE, 0)).is_hopper:
+        pytest.skip("other chips sum otherwise")
+    x = Tensors()(2, 16, 4096)
+    (a, left), (b, right) = (
+        ops.quantize_reference(each, E4M3, "row") for each in (x.abs() if is_one_signed else x)
+    )
+    wanted = torch.mm(*exact(dequantize(a, left), dequantize(b, right).T))
+    with running_as("sm_90", splits=1, block_n=16):
+        found = (
+            flag_gems.quantized_mm(a, b.T, left, right.T, None, torch.float32, fast) for fast in (False, True)
+        )
+        precise, fast = ((got.cpu() - wanted).norm() / wanted.norm() for got in found)
+    assert precise < least < fast < most
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scalings", "changes", "wanted"),
+    [
+        ((72, 32, 48), ("row", "row"), {"fast": True}, True),
+        ((72, 512, 128), ("group", "block"), {}, True),
+        ((64, 32, 48), ("row", "row"), {}, False),
+        ((72, 40, 48), ("row", "row"), {}, False),
+        ((72, 32, 48), ("row", "row"), {"out_dtype": torch.float32}, False),
+        ((72, 32, 48), ("row", "row"), {"bias": torch.zeros(48)}, False),
+        ((72, 32, 48), ("tensor", "tensor"), {}, False),
+        ((72, 384, 128), ("group", "block"), {}, False),
+        ((70, 512, 128), ("group", "block"), {}, False),
+        ((72, 512, 128), ("group", "block"), {"fast": True}, False),
+    ],
+)
+def test_cublas_is_offered_only_calls_like_those_that_it_won(sizes, scalings, changes, wanted):
+    (a, b, left, right), _ = operands(*sizes, scalings)
+    left = left.T.contiguous().T  # As `quantize` lays out the scales of groups.
+    options = {"bias": None, "out_dtype": torch.bfloat16, "fast": False} | changes
+    assert is_faster_in_cublas(a, b, left, right, **options) == wanted
 
 
 @every_form

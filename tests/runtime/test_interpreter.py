@@ -11,10 +11,10 @@ from triton.language.extra import libdevice
 from flag_gems.runtime.triton_adapter.interpreter import interpret
 
 
-def run(kernel, *inputs, dtype=None, bounds=None, **constants):
+def run(kernel, *inputs, dtype=None, bounds=None, is_hopper=False, **constants):
     out = torch.zeros(inputs[0].shape, dtype=dtype or inputs[0].dtype)
     arguments = dict(zip(kernel.arg_names, (out, *inputs), strict=False), **constants)
-    interpret(kernel, 1, arguments, asserts=False, bounds=bounds)
+    interpret(kernel, 1, arguments, asserts=False, bounds=bounds, is_hopper=is_hopper)
     return out
 
 
@@ -116,3 +116,23 @@ def test_the_language_is_left_as_it_was_even_after_an_error():
     for owner, attributes in zip(owners, before, strict=True):
         assert all(vars(owner)[name] is value for name, value in attributes.items())
         assert isinstance(owner, type(tl)) or vars(owner).keys() == attributes.keys()
+
+
+@triton.jit
+def fp8_dot(out, x, y, RUN: tl.constexpr):
+    places = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + places, tl.dot(tl.load(x + places), tl.load(y + places), max_num_imprecise_acc=RUN))
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "run_length", "wanted"),
+    [(False, None, 2**14 + 63 * 1.5), (True, None, 2**14), (True, 32, 2**14 + 32 * 1.5)],
+)
+def test_hopper_drops_fp8_terms_that_are_14_bits_below_their_sum(is_hopper, run_length, wanted):
+    x, y = torch.full((64, 64), 1.5), torch.ones(64, 64)
+    x[:, 0] = y[0] = 128
+    x[1] *= -1
+    x[2, 5] = torch.nan
+    operands = (each.to(torch.float8_e4m3fn) for each in (x, y))
+    got = run(fp8_dot, *operands, dtype=torch.float32, is_hopper=is_hopper, RUN=run_length)
+    assert (got[0] == wanted).all() and (got[1] == -wanted).all() and got[2].isnan().all()

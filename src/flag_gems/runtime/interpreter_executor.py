@@ -40,6 +40,7 @@ class InterpreterExecutor:
                 resolve(launch, slots, view),
                 asserts=launch.options.get("debug", False),
                 bounds=bounds if self.guarded else None,
+                is_hopper=self.chip.is_hopper,
             )
 
         return action

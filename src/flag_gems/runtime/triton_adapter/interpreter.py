@@ -20,12 +20,18 @@ _PATCHED_BY_TRITON = (tl, tl.core, tl.math, *filter(inspect.isclass, vars(tl.cor
 
 
 def interpret(
-    kernel: Any, programs: int, arguments: Mapping[str, Any], *, asserts: bool, bounds: list[range] | None
+    kernel: Any,
+    programs: int,
+    arguments: Mapping[str, Any],
+    *,
+    asserts: bool,
+    bounds: list[range] | None,
+    is_hopper: bool = False,
 ) -> None:
     """With `bounds`, touching an address outside all of them is an error."""
     builder = interpreter.interpreter_builder
     with language_lock, _patched(_patches()), np.errstate(all="ignore"):
-        RepairedBuilder.configure(asserts=asserts, bounds=bounds)
+        RepairedBuilder.configure(asserts=asserts, bounds=bounds, is_hopper=is_hopper)
         constants = _constexprs(kernel.fn)
         values = {name: value if name in constants else _runtime(value) for name, value in arguments.items()}
         body = _rewritten(kernel.fn)

@@ -12,6 +12,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from flag_gems.runtime.triton_adapter.interpreter_fp8 import hopper_dot
+
 # FP8 conversions as hardware makes them. The interpreter's own lose ties, carries, subnormals and NaN.
 
 _FORMATS = {"fp8e4nv": (3, 7, 0x7E), "fp8e5": (2, 15, 0x7B)}
@@ -91,6 +93,18 @@ def _through_fp32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHa
     return repaired
 
 
+def _in_hoppers_units(a: TensorHandle, b: TensorHandle, acc: TensorHandle, most_terms: int) -> TensorHandle:
+    """Each run of `most_terms` is summed there and then added in fp32. With no such limit, all of it is."""
+    x, y, total = _widen(a).data, _widen(b).data, acc.data
+    least = 1 - _FORMATS[a.dtype.scalar.name][1], 1 - _FORMATS[b.dtype.scalar.name][1]
+    if most_terms > x.shape[-1]:
+        return TensorHandle(hopper_dot(x, y, total, least), tl.float32)
+    for first in range(0, x.shape[-1], run := max(most_terms, 32)):
+        part = slice(first, first + run)
+        total = total + hopper_dot(x[..., part], y[..., part, :], np.zeros_like(total), least)
+    return TensorHandle(total, tl.float32)
+
+
 class RepairedBuilder(InterpreterBuilder):
     _options: ClassVar[Any]
     _bounds: ClassVar[list[range] | None]
@@ -98,13 +112,14 @@ class RepairedBuilder(InterpreterBuilder):
     """Where bounds are checked, each is told a program's index and the addresses that it writes."""
 
     @classmethod
-    def configure(cls, *, asserts: bool, bounds: list[range] | None) -> None:
+    def configure(cls, *, asserts: bool, bounds: list[range] | None, is_hopper: bool) -> None:
         # Overflow checks triple the cost of index arithmetic, and hashes wrap on purpose.
         cls._options = dataclasses.replace(
             interpreter.InterpreterOptions(),
             debug=asserts,
             sanitize_overflow=False,
             allowed_dot_input_precisions=("ieee", "tf32", "tf32x3", "hf32"),
+            max_num_imprecise_acc_default=2**30 if is_hopper else 0,
         )
         cls._bounds = bounds
 
@@ -147,6 +162,12 @@ class RepairedBuilder(InterpreterBuilder):
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, imprecise_acc: int) -> TensorHandle:
         if a.dtype.scalar == tl.float32 and precision.name == "TF32":
             a, b = (TensorHandle((x.data.view(np.int32) & ~0x1FFF).view(np.float32), x.dtype) for x in (a, b))
+        if (
+            a.dtype.scalar.is_fp8()
+            and b.dtype.scalar.is_fp8()
+            and self._options.max_num_imprecise_acc_default
+        ):
+            return _in_hoppers_units(a, b, acc, imprecise_acc)
         a, b = _widen(a), _widen(b)
         if acc.dtype.scalar != tl.float32:
             return super().create_dot(a, b, acc, precision, imprecise_acc)
