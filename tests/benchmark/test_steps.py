@@ -58,7 +58,8 @@ def test_a_job_leaves_its_model_as_it_was_for_the_next():
     assert all((after[name] == fresh[name]).all() for name in fresh)
 
 
-def test_a_wrong_gradient_fails_our_side_and_leaves_a_peer_out():
+def test_a_wrong_gradient_fails_our_side_and_leaves_a_peer_out(monkeypatch):
+    monkeypatch.setenv("USE_C_EXTENSION", "0")  # It runs a plan launch by launch, so none could be spoiled.
     job = JOBS["full"].tiny()
     stock = timing_of(job)
     with using_engine(spoiling("attention_grad_q")), flag_gems.use_gems():

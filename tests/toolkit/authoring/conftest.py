@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import flag_gems
 from flag_gems.cli.main import main
 from flag_gems.dispatch.cpp import layer
 from flag_gems.ops.baselines import BASELINES
@@ -23,6 +24,8 @@ class Bench:
         self._ops, self._baselines = dict(OPS), dict(BASELINES)
 
     def forget_packs(self):
+        flag_gems.disable()
+        layer._engines.clear()
         for table, before in ((OPS, self._ops), (BASELINES, self._baselines), (loading.DECLARATIONS, {})):
             table.clear()
             table.update(before)
