@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from flag_gems.backends import active_backend, device_module
 from flag_gems.runtime.torch_adapter import (
     BETWEEN_STEPS,
     current_graph_task,
     optimizer_post_hooks,
     unavailable,
 )
-from flag_gems.runtime.tracing import hidden_from_dynamo
+from flag_gems.runtime.tracing import hidden_from_dynamo, is_capturing
 
 _callback: Callable[[], None] | None = None
 
@@ -37,8 +36,7 @@ def obstacle() -> str | None:
         return "under deterministic algorithms"
     if current_graph_task() != -1:
         return "during a backward pass"
-    is_capturing = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
-    return "during graph capture" if is_capturing and is_capturing() else None
+    return "during graph capture" if is_capturing() else None
 
 
 def _hook(*step: Any) -> None:

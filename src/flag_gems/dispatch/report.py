@@ -10,6 +10,7 @@ from flag_gems.dispatch import unregistering
 from flag_gems.dispatch.cpp import extension, layer
 from flag_gems.fusion import account
 from flag_gems.fusion.replay import state as replay
+from flag_gems.fusion.unpadding import state as unpadding
 from flag_gems.runtime import tuning
 from flag_gems.runtime.engine import current_engine
 from flag_gems.runtime.packs.discovery import found_packs
@@ -72,7 +73,14 @@ def _model_tables() -> list[Table]:
     replays = Table("replay", Column("calls", justify="right"), "outcome", box=None)
     for (kind, outcome), count in sorted(replay.outcomes.items()):
         replays.add_row(kind, str(count), outcome)
-    return [table for table in (fusions, layers, replays) if table.rows]
+    padding = Table(
+        "padding", Column("batches", justify="right"), Column("rows", justify="right"), "", box=None
+    )
+    for (kind, outcome), tally in sorted(unpadding.outcomes.items()):
+        if share := tally.share:
+            verdict = outcome if outcome == unpadding.SKIPPED else f"not skipped: {outcome}"
+            padding.add_row(kind, str(tally.batches), f"{share:.0%}", verdict)
+    return [table for table in (fusions, layers, padding, replays) if table.rows]
 
 
 def _served(name: str) -> str:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from flag_gems.backends import active_backend, device_module
 from flag_gems.fusion import checkpoints, payoff, structure
 from flag_gems.fusion.opaque import nodes
 from flag_gems.fusion.opaque.children import Child, Path, children_of, like, why_linear_attention
@@ -19,12 +18,13 @@ from flag_gems.fusion.sites import Site
 from flag_gems.fusion.transformers import cache
 from flag_gems.runtime import calls
 from flag_gems.runtime.torch_adapter import disable_dispatch_modes, dispatch_mode_count
-from flag_gems.runtime.tracing import is_autocasting
+from flag_gems.runtime.tracing import is_autocasting, is_capturing
 
 if TYPE_CHECKING:
     from flag_gems.fusion.dynamo import Arguments, Captured, Tracer
     from flag_gems.fusion.effects import Traits
     from flag_gems.fusion.replay.layout import Layout
+    from flag_gems.fusion.unpadding.proof import Tokens
 
 _MOST_CAPTURES = 16
 """For each model. Past that, some value changes with every call."""
@@ -43,6 +43,7 @@ class Fused:
     least_elements: int
     """Of an input on which it is no slower than the layer's own code."""
     layout: "Layout"
+    tokens: "Tokens"
     children: Sequence[Child]
     """The opaque ones."""
     updates_cache: bool
@@ -188,6 +189,7 @@ class Captures:
             # Importing Dynamo takes seconds, which a script with nothing to fuse never pays.
             from flag_gems.fusion import costs, dynamo, effects, rewriting
             from flag_gems.fusion.replay.layout import layout_of
+            from flag_gems.fusion.unpadding import proof
         except (ImportError, AttributeError) as error:
             return _turned_off(error), ()
         if missing := checkpoints.why_not_watched():
@@ -208,6 +210,7 @@ class Captures:
                 return "it uses its cache in a way that we cannot follow"
             stock = costs.of(graph)
             found["layout"] = layout_of(graph, found["traits"])
+            found["tokens"] = proof.tokens_of(graph, found["traits"])
             run, found["sites"] = rewriting.rewritten(graph, ops)
             if children and not found["sites"]:
                 return _reason_of(children)
@@ -236,8 +239,7 @@ def _turned_off(error: Exception) -> str:
 
 def _why_not_now() -> str | None:
     """A graph's first call reads from the device."""
-    is_recording = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
-    return "a CUDA graph is being recorded" if is_recording and is_recording() else None
+    return "a CUDA graph is being recorded" if is_capturing() else None
 
 
 def _kinds(value: Any) -> object:

@@ -16,6 +16,7 @@ from flag_gems.fusion import vetting
 from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.terms import name_of, value_of
 from flag_gems.fusion.transformers import cache
+from flag_gems.ops.linear.dropout import dropout
 from flag_gems.runtime.torch_adapter import (
     HigherOrderOperator,
     OpOverload,
@@ -116,6 +117,11 @@ def saved_storages(values: Iterable[Tensor]) -> set[int | None]:
 
 def is_switch(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target in _SWITCHES
+
+
+def is_dropout(node: fx.Node) -> bool:
+    """`F.dropout`."""
+    return name_of(node) == "dropout" and inspect.isfunction(node.target)
 
 
 def obstacle(node: fx.Node) -> str | None:
@@ -231,6 +237,8 @@ def runnable(graph: fx.Graph) -> Callable[..., Any]:
     for node in switches:
         own = {enter_autocast: _enter_autocast, exit_autocast: _exit_autocast}
         node.target = own.get(node.target, node.target)
+    for node in filter(is_dropout, graph.nodes):
+        node.target = dropout
     source = graph.python_code("self")
     # Not a GraphModule, which would print its source for the exception that ends a recomputation.
     exec(compile(source.src, "<fused layer>", "exec"), source.globals)

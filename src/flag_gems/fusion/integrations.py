@@ -37,6 +37,7 @@ def _decoding_for(model: nn.Module) -> tuple[()]:
 
 INTEGRATIONS = (
     Integration("attention", swaps_for=attention.swaps_for),
+    Integration("attention", swaps_for=loss_fusion.swaps_for_padding),
     Integration(experts.OP, swaps_for=experts.swaps_for),
     # A trainer may bind a model's `forward` before its first call.
     Integration("cross_entropy", loss_fusion.install_on_loaded_models, loss_fusion.swaps_for),

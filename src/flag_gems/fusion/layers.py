@@ -19,6 +19,7 @@ from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.swaps import Swap
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
+from flag_gems.fusion.unpadding import state as unpadding
 from flag_gems.runtime import calls, policy
 from flag_gems.runtime.torch_adapter import FakeTensor, frame_hook
 from flag_gems.runtime.tracing import hidden_from_dynamo, obstacle
@@ -286,6 +287,10 @@ class Method:
         layer = self.layers[id(module)]
         if layer is None or (layer.is_idle and checkpoints.thread.repeating is None):
             return original(module, *args, **kwargs)
+        if unpadding.may_pack():
+            from flag_gems.fusion.unpadding import layers  # It builds on `Layer`.
+
+            return layers.run(layer, original, module, args, kwargs)
         return layer(original, module, args, kwargs)
 
 

@@ -31,7 +31,7 @@ def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any],
     """The function to run, and every site that was found, fused or not."""
     traced = list(graph.nodes)
     _read_sizes_from_inputs(graph)
-    _drop_idle_calls(graph)
+    drop_idle_calls(graph)
     rewriter = _Rewriter(graph, ops)
     # From the end, so that the longest chain is met first.
     for pattern, node in itertools.product(PATTERNS, reversed(list(graph.nodes))):
@@ -60,7 +60,7 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _drop_idle_calls(graph: fx.Graph) -> None:
+def drop_idle_calls(graph: fx.Graph) -> None:
     """Casts and dropout that return their input itself."""
     for node in list(graph.nodes):
         is_idle = (

@@ -54,6 +54,15 @@ LEAST_TOKENS_PER_COLUMN = 2
 MOST_LOGIT_READS_IN_A_ROW = 3
 """A script that reads the logits at every step would pay for their matmul twice."""
 
+LEAST_SHARE_SKIPPED = 1 / 16
+"""Of a padded batch's rows. Fewer would not repay gathering the others."""
+
+LEAST_SKIPPED_WORK = 2**30
+"""Rows skipped, times the hidden size squared. A layer's matmuls then save what packing costs the host."""
+
+MOST_COPIED_BYTES, MOST_COPIED_SHARE = 2**28, 1 / 16
+"""Trained weights within either limit are copied at each step, in case a masked position is read later."""
+
 MOST_ADAM_STEP_COUNTS = 4
 """Parameters that have taken different numbers of steps need plans and launches of their own."""
 

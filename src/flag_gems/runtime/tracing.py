@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from flag_gems.backends import active_backend, device_module
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.torch_adapter import (
     KERNELS,
@@ -80,6 +81,12 @@ def are_ordinary(values: Iterable[Any]) -> bool:
 def is_traced(first: Tensor) -> bool:
     """Whether the call must be one dispatcher op, for a compiler or a dispatch mode to see."""
     return torch.compiler.is_compiling() or type(first) not in _REAL or dispatch_mode_count() > 0
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may be read from the device."""
+    ask = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
+    return bool(ask and ask())
 
 
 def is_symbolic(x: Tensor) -> bool:

@@ -24,7 +24,7 @@ class _Mask:
     def __init__(self, mask_rule: masks.MaskRule, mask: Tensor) -> None:
         self.count, self._requested_rule = len(mask_rule.segments), replace(mask_rule, segments=())
         self._shape, self._dtype, self._device = tuple(mask.shape), mask.dtype, mask.device
-        self.is_causal = mask_rule.offset == 0
+        self.is_causal = mask_rule.offset == mask_rule.right == 0
 
     def shape(self, length: int) -> tuple[int, ...]:
         return (*self._shape[:2], length, length) if length else self._shape

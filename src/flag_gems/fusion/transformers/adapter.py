@@ -61,6 +61,11 @@ def model_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 
 
+def predicts_the_next_token(model: Any) -> bool:
+    """So that a label belongs to the position before it. That is so of the models that can generate."""
+    return hasattr(model, "generate") and not getattr(model.config, "is_encoder_decoder", False)
+
+
 _PEFT_HEADS = (
     "peft.utils.other.ModulesToSaveWrapper",
     "peft.utils.other.TrainableTokensWrapper",
@@ -112,15 +117,18 @@ _ATTENTION = "attention by the rule of transformers' masks"
 MASKING = "transformers.masking_utils"
 SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 SDPA_MASK, EAGER_MASK = f"{MASKING}.sdpa_mask", f"{MASKING}.eager_mask"
-_CAUSAL = "causal_mask_function"
+_CAUSAL, _BIDIRECTIONAL = "causal_mask_function", "bidirectional_mask_function"
 _FACTORIES = {
     "window": ("sliding_window_overlay", "sliding_window"),
+    "two-sided window": ("sliding_window_bidirectional_overlay", "sliding_window"),
     "packed": ("packed_sequence_mask_function", "packed_sequence_mask"),
     "all": ("and_masks", "mask_functions"),
     "remapped": ("remap_positions_for_packed_sequence", "mask_function"),
 }
 """What makes each kind of rule, and the variable that the rule closes over. Old releases lack the last."""
-MASK_RULES = tuple(f"{MASKING}.{name}" for name in (_CAUSAL, *(name for name, _ in _FACTORIES.values())))
+MASK_RULES = tuple(
+    f"{MASKING}.{name}" for name in (_CAUSAL, _BIDIRECTIONAL, *(name for name, _ in _FACTORIES.values()))
+)
 
 
 class Attention(NamedTuple):
@@ -142,6 +150,10 @@ def is_causal(rule: Any) -> bool:
     return is_function(rule, f"{MASKING}.{_CAUSAL}")
 
 
+def is_bidirectional(rule: Any) -> bool:
+    return is_function(rule, f"{MASKING}.{_BIDIRECTIONAL}")
+
+
 def argument_of(rule: Any, kind: str) -> Any:
     """What the rule's factory was given, if it is a rule of that kind."""
     factory, variable = _FACTORIES[kind]
@@ -149,8 +161,49 @@ def argument_of(rule: Any, kind: str) -> Any:
     maker = getattr(getattr(sys.modules[MASKING], factory, None), "__code__", None)
     if code is None or maker is None or not any(code is made for made in maker.co_consts):
         return None
-    cells = dict(zip(code.co_freevars, rule.__closure__ or (), strict=True))
+    return _closed_over(rule, variable)
+
+
+def _closed_over(function: Any, variable: str) -> Any:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     return cells[variable].cell_contents if variable in cells else None
+
+
+# Outputs that are recorded by hooks, such as hidden states.
+
+_RECORDING = "transformers.utils.output_capturing"
+ROUTER_LOGITS, HIDDEN_STATES = "router_logits", "hidden_states"
+
+
+def recorded_by(hook: Any) -> tuple[str, int] | None:
+    """If the hook is such a one: the output's name, and its place among the module's results."""
+    if not (inspect.isfunction(hook) and _home(hook) == _RECORDING):
+        return None
+    name, place = _closed_over(hook, "key"), _closed_over(hook, "index")
+    return (name, place) if type(name) is str and type(place) is int else None
+
+
+def recorded_outputs() -> dict[str, list[Any]] | None:
+    """What the running model has recorded so far, of each output that it was asked for."""
+    if _RECORDING not in sys.modules:
+        return {}
+    if (found := _find("the skipping of padding", _RECORDING, "_active_collector.get")) is None:
+        return None
+    return {name: x for name, x in (found[0]() or {}).items() if not name.startswith("_")}
+
+
+def mask_of_router_loss(frame: types.FrameType) -> Any:
+    """If the frame is of a model's load-balancing loss, the mask by which that weighs the tokens."""
+    is_loss = frame.f_code.co_name == "load_balancing_loss_func"
+    is_stock = frame.f_globals.get("__name__", "").startswith("transformers.models.")
+    return frame.f_locals.get("attention_mask") if is_loss and is_stock else None
+
+
+def runs_known_code(module: nn.Module) -> bool:
+    """Whether its `forward` is a library's, which does no more with a tensor than compute on it."""
+    forward = inspect.unwrap(type(module).forward)
+    is_known = _home(forward).startswith(("transformers.", "torch.nn.", "peft.", "bitsandbytes.", "kernels."))
+    return is_known and ("forward" not in vars(module) or has_only_placing_wrappers(module))
 
 
 # Caches.

@@ -147,7 +147,7 @@ def _attempt(
     cap: float | None,
     scale: float,
 ) -> Any:
-    window = (None, None, 0) if mask_rule is None else (mask_rule.left, 0, mask_rule.offset)
+    window = (None, None, 0) if mask_rule is None else (mask_rule.left, mask_rule.right, mask_rule.offset)
     if mask_rule and mask_rule.whole:
         mask, segments = None, mask_rule.segments
     else:

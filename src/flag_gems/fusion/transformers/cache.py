@@ -48,9 +48,11 @@ class Deferred:
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
+        self.indices: list[int] = []
 
     def update(self, keys: Tensor, values: Tensor, index: int) -> Sequence[Tensor]:
         self.tensors += _appended(keys, values, index)
+        self.indices.append(index)
         return self.tensors[-2:]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
+from flag_gems.fusion.unpadding.padded import Padded, as_padded, is_unread
 from flag_gems.ops.loss import cross_entropy_ops, linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.reductions import MEAN
@@ -56,14 +57,19 @@ class Source:
 
     def __init__(self, operands: Operands, on_read: Callable[[], None]) -> None:
         self.operands: Operands = [x if x is None else x.detach() for x in operands]
-        self.on_read = on_read
+        self.readers = [on_read]
+        """Each is called when the logits are computed."""
         self.is_watched = False
         """Whether the script has asked to see the logits' gradient."""
 
     def copy_operands(self, owns_weight: bool) -> None:
         """An optimizer may change them before the logits are read."""
         kept = self.operands[1] if owns_weight else None
-        self.operands = [x if x is None or x is kept else x.clone() for x in self.operands]
+        self.operands = [x if x is None or x is kept or is_unread(x) else x.clone() for x in self.operands]
+
+    def on_read(self) -> None:
+        for reader in self.readers:
+            reader()
 
     def compute(self, steps: Sequence[Step]) -> Tensor:
         self.on_read()
@@ -71,18 +77,18 @@ class Source:
 
 
 class LazyLogits(LazyTensor):
-    _source: weakref.ref[Source]
+    source: weakref.ref[Source]
 
     @classmethod
     def of(cls, source: Source, steps: Sequence[Step], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         self = cls(functools.partial(source.compute, steps), shape, dtype, source.operands[0].device)
-        self._source = weakref.ref(source)
+        self.source = weakref.ref(source)
         return self
 
     def register_hook(self, hook: Any) -> Any:
         # FSDP hooks every output, only to learn when backward arrives.
         home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if (source := self._source()) and not home.startswith("torch.distributed."):
+        if (source := self.source()) and not home.startswith("torch.distributed."):
             source.is_watched = True
         return super().register_hook(hook)
 
@@ -97,7 +103,7 @@ class _LazyGradient(LazyTensor):
         return self
 
 
-def _is_unread(grad: Tensor) -> bool:
+def _is_lazy(grad: Tensor) -> bool:
     return type(grad) is _LazyGradient and not grad.is_read
 
 
@@ -106,6 +112,7 @@ class Project(torch.autograd.Function):
     def forward(ctx: Any, source: Source, *operands: Any) -> Tensor:
         hidden, weight, _, up = operands
         ctx.save_for_backward(hidden, weight, up)
+        ctx.packing = hidden.rows.packing if type(hidden) is Padded else None
         ctx.set_materialize_grads(False)
         return LazyLogits.of(source, (), (*hidden.shape[:-1], weight.shape[0]), hidden.dtype)
 
@@ -114,8 +121,10 @@ class Project(torch.autograd.Function):
         if grad is None:
             return None, None, None, None, None
         (hidden, weight, up), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if _is_unread(grad):
+        if _is_lazy(grad):
             of_rows, *others = grad.of_operands()
+            if of_rows is not None and ctx.packing and len(of_rows) == ctx.packing.length:
+                return None, as_padded(of_rows[None], ctx.packing), *others
             return None, of_rows if of_rows is None else of_rows.view(hidden.shape), *others
         rows, inputs = (x.reshape(-1, x.shape[-1]) for x in (grad, hidden))
         width = weight.shape[1]
@@ -151,7 +160,7 @@ class Apply(torch.autograd.Function):
                 return torch.ops.aten.tanh_backward(grad, result)
             return step.apply(grad) if step.is_scaling else grad.to(dtype).reshape(shape)
 
-        if grad is not None and _is_unread(grad):
+        if grad is not None and _is_lazy(grad):
             compute = grad._memory.compute
             grad = _LazyGradient.of(lambda: through(compute()), ctx.like, grad.of_operands)
         elif grad is not None:
@@ -170,6 +179,15 @@ class LossCall:
     """`linear_ops.sweep`, or one that shares the rows among ranks."""
 
 
+def _rows_to_sweep(hidden: Any, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The packed ones, if they have every label."""
+    if is_unread(hidden):
+        packing = hidden.rows.packing
+        if not ((target != ignore_index) & ~packing.live.flatten()).any():
+            return hidden.rows.packed[0], packing.clear_fillers(packing.gather(target), ignore_index)
+    return hidden.flatten(0, -2), target
+
+
 class Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -178,7 +196,8 @@ class Loss(torch.autograd.Function):
         (hidden, weight, bias), width = as_one_layer(operands), operands[1].shape[1]
         of_hidden, of_weight, of_bias, of_up = ctx.needs_input_grad[4:]
         wanted, first = (of_hidden, of_weight or of_up, of_bias), 0 if of_weight else width
-        args = hidden.flatten(0, -2), weight, bias, target, None, None, call.reduction, wanted
+        rows, labels = _rows_to_sweep(hidden, target, ignore_index=call.options[0])
+        args = rows, weight, bias, labels, None, None, call.reduction, wanted
         loss, *sums = call.sweep(*args, *call.options, weighs_speed=call.weighs_speed, first_column=first)
         columns = sums[2]
         sums[2] = columns[:, :width].contiguous() if of_weight else None
@@ -219,8 +238,7 @@ class Loss(torch.autograd.Function):
             result = later()
         else:
             factor = linear_ops.forward_scale(operands[0], target, None, call.options)
-            of_operands = functools.partial(
-                linear_ops.scaled, sums, grad, call.reduction, operands[0], factor
-            )
+            like = operands[0].rows.packed if type(operands[0]) is Padded else operands[0]
+            of_operands = functools.partial(linear_ops.scaled, sums, grad, call.reduction, like, factor)
             result = _LazyGradient.of(later, ctx.like, of_operands)
         return result, None, None, None, None, None, None, None

@@ -20,6 +20,9 @@ from flag_gems.fusion.sites import Site
 from flag_gems.fusion.transformers import adapter, heads, lazy_tensor
 from flag_gems.fusion.transformers.logits import Logits, Postponed, Projection
 from flag_gems.fusion.transformers.logits_flow import flow_of
+from flag_gems.fusion.unpadding import models
+from flag_gems.fusion.unpadding import state as unpadding
+from flag_gems.fusion.unpadding.padded import Padded
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.runtime import calls, policy
 from flag_gems.runtime.torch_adapter import tree_map_only
@@ -99,7 +102,7 @@ def _refuse(model: nn.Module, reason: str, required: bool) -> None:
         if required:
             warnings.warn(
                 f"fused_loss=True, but the loss of {type(model).__name__} is not fused: {reason}",
-                stacklevel=4,
+                stacklevel=7,
             )
 
 
@@ -110,6 +113,8 @@ class _Call:
         self._model, self._head, self._required = model, model.get_output_embeddings(), required
         self._forward = None if heads.is_plain(self._head) else self._head.forward
         self._thread, self._is_training = _thread(), torch.is_grad_enabled()
+        self._outer = None if torch.compiler.is_compiling() else unpadding.thread.call
+        """The same call, as the skipping of padding knows it."""
         self.reads: _Reads | None = None
         self.has_loss = False
         self.why_unfused = "its logits are used before the loss"
@@ -152,7 +157,10 @@ class _Call:
         if _is_distributed(weight) and not torch.compiler.is_compiling():
             return self._sharded_linear(x, weight, bias)
         is_detached = self._is_training != torch.is_grad_enabled()
-        if reason := "a hook turns its gradient off" if is_detached else obstacle((x, weight)):
+        if type(x) is Padded and self._outer and (self.why_held or is_detached or x.is_read):
+            x = x.clone()
+        dense = (weight,) if type(x) is Padded and self._outer else (x, weight)
+        if reason := "a hook turns its gradient off" if is_detached else obstacle(dense):
             self.why_unfused = reason
             return F.linear(x, weight, bias)
         return self._postponed(x, weight, bias)
@@ -173,6 +181,8 @@ class _Call:
         is_alone = not (torch.compiler.is_compiling() or calls.settings.patched)
         weighs_speed = is_alone and active_backend().needs_evidence
         hidden, matrix, bias = autocast(x, weight, bias)
+        if type(hidden) is Padded and self._outer:
+            hidden = self._outer.for_the_loss(hidden)
         on_read = self.reads.record if self.reads else _ignore
         options = {"owns_weight": matrix is not weight} | options
         chunked = self.why_held is None
@@ -189,6 +199,12 @@ def _is_distributed(x: Tensor) -> bool:
 
 
 def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _with_fused_loss(original, model, *args, **kwargs)
+    return models.run(functools.partial(_with_fused_loss, original), model, *args, **kwargs)
+
+
+def _with_fused_loss(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = model.__dict__.get(choices.MARK, choices.fused_loss)
     compiling, has_labels = torch.compiler.is_compiling(), kwargs.get("labels") is not None
     is_training = not compiling and model.training and torch.is_grad_enabled()
@@ -214,6 +230,8 @@ def _run(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any)
         site = account.note(model, DESCRIPTION, call.why_held)
         if call.reads:
             call.reads.site = site
+        if outer := unpadding.thread.call:
+            outer.has_fused_loss = call.why_held is None
     return tree_map_only(Postponed, lambda logits: logits.returned(wanted=not mode), outputs)
 
 
@@ -227,6 +245,16 @@ def swaps_for(model: nn.Module) -> Iterator[swaps.Swap]:
             swap.rebind(module)
             yield swap
             yield from filter(None, [swaps.swap_of(comm, "gather", lambda: lazy_tensor.gather)])
+
+
+def swaps_for_padding(model: nn.Module) -> Iterator[swaps.Swap]:
+    """On every model of transformers' in it. A method has one swap, so this one serves the loss too."""
+    for module in model.modules():
+        if isinstance(module, adapter.model_class() or ()):
+            run = _run if takes_labels(type(module)) else models.run
+            if swap := swaps.swap_of(type(module), "forward", lambda run=run: run):  # type: ignore[misc]
+                swap.rebind(module)
+                yield swap
 
 
 def install(kind: type) -> swaps.Swap | None:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from flag_gems.fusion import bypass, choices
 from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
+from flag_gems.fusion.unpadding import state as unpadding
 from flag_gems.ops.attention.programmable_ops import programmable_op
 from flag_gems.runtime import calls
 from flag_gems.runtime.torch_adapter import (
@@ -28,7 +29,7 @@ from flag_gems.runtime.tracing import is_traced, obstacle
 
 @dataclass(frozen=True)
 class MaskRule:
-    """Query i sees no key outside `offset + i - left` to `offset + i`. A `left` of None has no limit."""
+    """Query i sees no key outside `offset + i - left` to `offset + i + right`. None is no limit."""
 
     left: int | None
     offset: int
@@ -38,12 +39,15 @@ class MaskRule:
     """No row of the mask is empty."""
     segments: tuple[Tensor, ...] = ()
     """Each query's document and each key's, with -1 for a key that is padding."""
+    right: int | None = 0
 
     def dense(self, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
         """The mask that a `whole` one stands for: boolean, or else additive."""
         lead = torch.arange(shape[3], device=device) - self.offset
         rows = torch.arange(shape[2], device=device)[:, None]
-        seen = lead <= rows if self.left is None else (lead <= rows) & (lead >= rows - self.left)
+        seen = lead <= rows + (shape[3] if self.right is None else self.right)
+        if self.left is not None:
+            seen = seen & (lead >= rows - self.left)
         if self.segments:
             of_queries, of_keys = self.segments
             seen = seen & (of_queries[:, None, :, None] == of_keys[:, None, None, :])
@@ -91,12 +95,15 @@ def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         return build(**kwargs)
     is_boolean = adapter.is_function(build, adapter.SDPA_MASK)
     queries, keys = kwargs.get("q_length"), kwargs.get("kv_length")
-    if (
-        type(queries) is not int
-        or type(keys) is not int
-        or (mask_rule := _requested_rule(kwargs, queries, keys)) is None
-    ):
+    if type(queries) is not int or type(keys) is not int:
         return build(**kwargs)
+    if (mask_rule := _requested_rule(kwargs, queries, keys)) is None:
+        return build(**kwargs)
+    if mask_rule.right != 0:  # Attention on an encoder's padded batch would skip too few tiles.
+        mask = build(**kwargs)
+        if unpadding.thread.call and not bypass.why_not((build, *adapter.MASK_RULES)):
+            _offer(mask, mask_rule, kwargs)
+        return mask
     if reason := bypass.why_not((build, *adapter.MASK_RULES)):
         calls.fall_back(programmable_op, reason, by_policy=True)
         return build(**kwargs)
@@ -118,7 +125,18 @@ def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
         _known_rules[mask] = mask_rule, version_of(mask)
         has_built_a_rule |= mask_rule.left is not None or queries > _FEW_QUERIES
+        _offer(mask, mask_rule, kwargs)
     return mask
+
+
+def _offer(mask: Any, mask_rule: MaskRule, request: dict[str, Any]) -> None:
+    """Tells the model's call of a mask that hides padding from whole rows of tokens."""
+    call, padding, width = unpadding.thread.call, request.get("attention_mask"), request["q_length"]
+    if call is None or padding is None or type(mask) not in (Tensor, LazyMask):
+        return
+    is_whole_row = (padding.shape[-1], request["kv_length"], request["q_offset"]) == (width, width, 0)
+    if is_whole_row and _is_described(request, width, width) and not is_traced(padding):
+        call.add_mask(mask, replace(mask_rule, whole=True, segments=()), padding)
 
 
 def _sees_all(batch: Tensor, *others: Tensor) -> Tensor:
@@ -203,7 +221,11 @@ def _requested_rule(request: dict[str, Any], queries: int, keys: int) -> MaskRul
     rules = _rules(request.get("mask_function"))
     names = {name for name, _ in rules}
     windows = [width for name, width in rules if name == "window"]
-    if "causal" not in names or not 0 <= offset <= keys - queries:
+    reaches = [reach for name, reach in rules if name == "two-sided window"]
+    if "bidirectional" in names and not windows and "causal" not in names:
+        reach = min(reaches, default=None)
+        return MaskRule(reach, offset, whole=False, sees_itself=False, right=reach)
+    if "causal" not in names or reaches or not 0 <= offset <= keys - queries:
         return None
     plain = request.get("attention_mask") is None and "unknown" not in names
     return MaskRule(min(windows) - 1 if windows else None, offset, plain and "packed" not in names, plain)
@@ -213,9 +235,11 @@ def _rules(function: Any) -> list[tuple[str, Any]]:
     """The rules that must all hold for a key to be seen, found by the identity of transformers' own code."""
     if adapter.is_causal(function):
         return [("causal", 0)]
-    width = adapter.argument_of(function, "window")
-    if type(width) is int and width > 0:
-        return [("window", width)]
+    if adapter.is_bidirectional(function):
+        return [("bidirectional", 0)]
+    for kind in ("window", "two-sided window"):
+        if type(width := adapter.argument_of(function, kind)) is int and width > 0:
+            return [(kind, width)]
     if (ids := adapter.argument_of(function, "packed")) is not None:
         return [("packed", ids)]
     parts = adapter.argument_of(function, "all")

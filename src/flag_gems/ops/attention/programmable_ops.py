@@ -120,7 +120,7 @@ def programmable_op(
     lse, rows = ctx.empty(q.shape[:3], torch.float32), ctx.empty((call.planes, *q.shape[:3]), torch.float32)
     # PyTorch has no fused kernel that changes scores, and under a mask it computes every tile.
     ctx.does_less = call.changes_scores or call.sinks is not None or launches.skips_many_tiles(call)
-    ctx.does_less |= q_segments is not None and right is not None
+    ctx.does_less |= q_segments is not None
     launches.forward(ctx, call, out, rows, lse=lse)
     return out, lse, rows
 

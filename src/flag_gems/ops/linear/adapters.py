@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.ops.linear.dropout import dropout_with_mask
 from flag_gems.ops.linear.formats import Format, as_rows
 from flag_gems.ops.linear.ops import adapter_gradients_op, attempt, cast_adapters_op, is_offered
 from flag_gems.runtime.tracing import is_autocasting, obstacle
@@ -76,7 +77,7 @@ def hidden_values(
     is_cast = rows.dtype != stored_as
     drawn_for = torch.empty_like(rows, dtype=stored_as) if is_cast else rows
     for adapter in adapters:
-        dropped, mask = _dropout(drawn_for, adapter.dropout)
+        dropped, mask = dropout_with_mask(drawn_for, adapter.dropout)
         if is_cast:
             dropped = _masked(rows, mask, out=_in_memory_of(dropped, rows))
         own, alpha = hidden[:, adapter.columns], factor if is_cast else factor * (1 - adapter.dropout)
@@ -84,14 +85,6 @@ def hidden_values(
         masks.append(mask)
         del dropped
     return hidden, masks
-
-
-def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    """`F.dropout`, with its mask. On the CPU it is made of other ops than `native_dropout`."""
-    if not x.is_cpu and x.numel():
-        return torch.native_dropout(x, p, True)
-    kept = torch.empty_like(x).bernoulli_(1 - p)
-    return x * kept / (1 - p), kept.bool()
 
 
 def _in_memory_of(spent: Tensor, like: Tensor) -> Tensor:

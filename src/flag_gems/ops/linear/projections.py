@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops.linear import adapters as lora
 from flag_gems.ops.linear.adapters import Adapter, add_adapter
 from flag_gems.ops.linear.dense import DENSE
+from flag_gems.ops.linear.dropout import dropout
 from flag_gems.ops.linear.formats import Format, as_rows, parameter_gradients
 from flag_gems.runtime.torch_adapter import (
     disable_autocast,
@@ -107,7 +107,7 @@ def one_by_one(
             read, scale = x * masks[place].view(x.shape), adapter.factor
         else:
             read, scale = (
-                F.dropout(x.to(down.dtype), adapter.dropout) if adapter.dropout else x,
+                dropout(x.to(down.dtype), adapter.dropout) if adapter.dropout else x,
                 adapter.scale,
             )
         results[adapter.layer] = add_adapter(results[adapter.layer], read, down, up, scale)

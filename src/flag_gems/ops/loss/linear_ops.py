@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.backends import active_backend, device_module
 from flag_gems.ops.gemm.ops import addmm_op, mm_op
 from flag_gems.ops.loss.cross_entropy_ops import (
     CUBLAS_ADDS_TO_FP32,
@@ -39,6 +38,7 @@ from flag_gems.runtime.tracing import (
     autocast,
     hidden_from_dynamo,
     is_autocasting,
+    is_capturing,
     is_traced,
     needs_grad,
     obstacle,
@@ -112,18 +112,13 @@ def labelled_rows(target: Tensor, ignore_index: int) -> Tensor | None:
 
     Ignored rows fill the last tile, so that few shapes occur.
     """
-    if target.shape[0] <= ROW_STEP or is_traced(target) or _is_capturing():
+    if target.shape[0] <= ROW_STEP or is_traced(target) or is_capturing():
         return None
     is_labelled = target != ignore_index
     count = max(ceil_div(int(is_labelled.sum()), ROW_STEP), 1) * ROW_STEP
     if count > target.shape[0] - ROW_STEP:
         return None
     return is_labelled.to(torch.uint8).argsort(descending=True, stable=True)[:count]
-
-
-def _is_capturing() -> bool:
-    is_capturing = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
-    return bool(is_capturing and is_capturing())
 
 
 def spread_rows(values: Tensor, rows: Tensor, count: int) -> Tensor:
