@@ -227,7 +227,7 @@ def test_a_script_that_never_touches_the_logits_makes_nothing_of_their_size(mode
         output.loss.backward()
     gc.disable()
     try:
-        copies, loss = output.logits._source, output.loss
+        copies, loss = output.logits.source, output.loss
         del output
         assert isinstance(copies, weakref.ref) and copies() is None and loss.grad_fn
     finally:

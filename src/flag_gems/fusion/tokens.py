@@ -95,7 +95,7 @@ class Proof:
             is_right = bool(tokens) and self._elements_before(tokens[0]) == self._elements_before(made[0])
         else:
             is_known = self._keeps_them_apart(node, name, read)
-            is_right = is_known and len({expression(x.shape[self.dim_of(x)]) for x in (*tokens, *made)}) == 1
+            is_right = is_known and len(set(map(self._size_in, (*tokens, *made)))) == 1
         if not is_right:
             raise TokensMeet(name)
 
@@ -120,9 +120,11 @@ class Proof:
 
     def _elements_before(self, x: Tensor) -> Any:
         """A reshape that keeps this number moves no token."""
-        dim = self.dim_of(x)
-        is_inner = self._symbol == self._length and expression(x.shape[dim]) != self._length
-        return math.prod(map(expression, x.shape[:dim])) * (self._batch if is_inner else 1)
+        is_inner = self._symbol == self._length and self._size_in(x) != self._length
+        return math.prod(map(expression, x.shape[: self.dim_of(x)])) * (self._batch if is_inner else 1)
+
+    def _size_in(self, x: Tensor) -> Any:
+        return next(expression(size) for size in x.shape if self.counts(size))
 
 
 @functools.cache

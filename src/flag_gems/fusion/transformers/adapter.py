@@ -199,11 +199,10 @@ def mask_of_router_loss(frame: types.FrameType) -> Any:
     return frame.f_locals.get("attention_mask") if is_loss and is_stock else None
 
 
-def runs_known_code(module: nn.Module) -> bool:
-    """Whether its `forward` is a library's, which does no more with a tensor than compute on it."""
-    forward = inspect.unwrap(type(module).forward)
-    is_known = _home(forward).startswith(("transformers.", "torch.nn.", "peft.", "bitsandbytes.", "kernels."))
-    return is_known and ("forward" not in vars(module) or has_only_placing_wrappers(module))
+def is_of_a_model_library(kind: Any) -> bool:
+    """Whether the class's `forward` is a library's, which does no more with a tensor than compute on it."""
+    libraries = ("transformers.", "torch.nn.", "peft.", "bitsandbytes.", "kernels.", "flag_gems.")
+    return _home(inspect.unwrap(kind.forward)).startswith(libraries)
 
 
 # Caches.

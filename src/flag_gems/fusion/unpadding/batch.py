@@ -31,7 +31,7 @@ class Batch:
     def rule_of(self, x: Any) -> MaskRule | None:
         return self.rules.get(x) if self.rules and isinstance(x, Tensor) and type(x) is not Padded else None
 
-    def packed(self, arguments: Any, hidden: Tensor) -> Any:
+    def packed(self, arguments: Any, hidden: Tensor | None) -> Any:
         def one(x: Tensor) -> Tensor:
             if x is hidden or type(x) is Padded or x.requires_grad:
                 return pack(x, self.packing) if self.packing.is_padded(x) else x

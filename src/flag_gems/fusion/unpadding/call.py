@@ -68,7 +68,7 @@ class ModelCall:
 
     @property
     def tape(self) -> Tape | None:
-        return self._outputs and self._outputs.tape
+        return self._outputs.tape if self._outputs else None
 
     def add_mask(self, mask: Tensor, mask_rule: MaskRule, kept: Tensor) -> None:
         if self.reason or self.batch:
@@ -163,8 +163,10 @@ class ModelCall:
             return args[0]
         if result.device != packing.kept.device:
             self._abandon("its hidden states move to another device")
-        step = self.tape and self.tape.add(functools.partial(_call, function), (args, kwargs))
-        return as_padded(result, packing, self, None if step is None else Slot(step, 0))
+        slot = (
+            Slot(self.tape.add(functools.partial(_call, function), (args, kwargs)), 0) if self.tape else None
+        )
+        return as_padded(result, packing, self, slot)
 
     def _is_in_router_loss(self) -> bool:
         frames = itertools.islice(traceback.walk_stack(sys._getframe()), _NEAREST_FRAMES)
@@ -191,7 +193,7 @@ class ModelCall:
         packing = x.rows.packing
         return self.for_the_script(x) if self._outputs else as_padded(pack(x, packing), packing)
 
-    def for_the_script(self, x: Padded) -> Tensor:
+    def for_the_script(self, x: Padded) -> Any:
         if x.rows.owner is not self:
             return x
         if outputs := self._outputs:
@@ -206,7 +208,7 @@ class ModelCall:
     def update_cache(self, real: Any, index: int, packed: Sequence[Tensor], slots: Sequence[Any]) -> None:
         """With a layer's keys and values, as (1, heads, length, dim)."""
         if not cache.is_empty(real, index):
-            self._abandon("its cache is not an empty one of keys and values")
+            self._abandon(cache.UNFIT)
         packing = self.batch.packing  # type: ignore[union-attr]
         if self._outputs:  # These only set its lengths, until `finish` replaces them.
             batch, width = packing.kept.shape

@@ -183,7 +183,7 @@ class PackedLayer(Layer):
         return self._through(choice, None, *call) if isinstance(choice, Fused) else super()._run(choice, call)
 
     def _through(self, fused: Fused, graph: Callable[..., Any] | None, *given: Any) -> Any:
-        run = functools.partial(self._run_with_children, fused) if fused.children else fused.run
+        run: Any = functools.partial(self._run_with_children, fused) if fused.children else fused.run
         return run(*given, graph and fused.captured.calling(graph))
 
     def _computed(
@@ -202,7 +202,7 @@ class PackedLayer(Layer):
         self, fused: Fused, batch: Batch, routers: Sequence[recorders.Router], may_replay: bool, *given: Any
     ) -> tuple[_Computed, dict[int, Tensor]]:
         """With the weights that the graph read, by their places among its inputs."""
-        packing, weights = batch.packing, {}
+        packing, weights = batch.packing, dict[int, Tensor]()
         arguments = batch.packed(given[2:], payoff.input_of(*given[2:]))
         own = set(map(id, tensors_in(arguments)))
 

@@ -33,9 +33,8 @@ def run(forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -
         return forward(model, *args, **kwargs)
     unpad, history = model.__dict__.get(choices.UNPAD_MARK, choices.unpad), history_of(model)
     mode, is_trained = (bool(unpad), torch.is_grad_enabled()), _is_trained(kwargs)
-    if unpad is False or not (unpad or is_trained):
-        reason = UNWANTED if unpad is False else UNLABELLED
-    else:
+    reason: str | None = UNWANTED if unpad is False else UNLABELLED
+    if unpad or (unpad is None and is_trained):
         reason = history.stays_padded.get(mode) or _why_not(model, history, bool(unpad), args, kwargs)
     call = ModelCall(history, bool(unpad), reason, kwargs, adapter.predicts_the_next_token(model))
     undo = None if reason else _snapshot(mask.device, args, kwargs)
@@ -97,28 +96,32 @@ def _why_not(model: nn.Module, history: History, is_asked: bool, args: Any, kwar
         return "a dispatch mode is active"
     if will_be_recomputed():
         return "it runs inside an autograd function"
+    if not (is_asked or adapter.is_of_a_model_library(type(model))):
+        return f"its forward is the script's own; {ASK}"
     return bypass.why_not_anywhere() or _why_seen(model, "", is_asked)
 
 
 def _why_seen(module: nn.Module, path: str, is_asked: bool) -> str | None:
     """Why code that we do not know would be handed hidden states. A layer's guards cover its inside."""
+    holds_layers = isinstance(module, nn.ModuleList)
     for name, child in module._modules.items():
         if child is None or isinstance(child, nn.Embedding):
             continue
-        own, is_layer = f"{path}{name}", isinstance(module, nn.ModuleList)
+        own = f"{path}{name}"
         if bypass.is_compiled(child) or type(child).__module__.startswith(("torch._", "torch.distributed.")):
             return f"its {own} is compiled or sharded"
-        if (is_layer or not is_asked) and not recorders.has_only_recorders(child):
+        if (holds_layers or not is_asked) and not recorders.has_only_recorders(child):
             return f"its {own} has hooks"
-        if is_layer:
-            continue
-        if not (is_asked or adapter.runs_known_code(child)):
+        if not (holds_layers or is_asked or _runs_a_librarys_code(child)):
             return f"its {own} has code of the script's; {ASK}"
-        if reason := _why_seen(child, f"{own}.", is_asked):
+        if reason := None if holds_layers else _why_seen(child, f"{own}.", is_asked):
             return reason
-    return (
-        None if path or is_asked or adapter.runs_known_code(module) else f"it has code of the script's; {ASK}"
-    )
+    return None
+
+
+def _runs_a_librarys_code(module: nn.Module) -> bool:
+    is_wrapped = "forward" in vars(module) and not adapter.has_only_placing_wrappers(module)
+    return adapter.is_of_a_model_library(type(module)) and not is_wrapped
 
 
 def _snapshot(device: torch.device, args: Any, kwargs: Any) -> Callable[[], None]:
