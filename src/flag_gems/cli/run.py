@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="skip padding: the script uses no masked position",
     )
+    parser.add_argument("--precision", choices=("fp8",), help="multiply the layers' weights in FP8")
     parser.add_argument("--tune", action="store_true", help="measure the script's calls between its steps")
     parser.add_argument("--budget", type=seconds, metavar="SECONDS", help="for --tune (default: 60)")
     parser.add_argument("script", type=Path)
@@ -61,7 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
         policy = arguments.policy or ("triton" if arguments.check else None)
         replay, tune = False if arguments.check else arguments.replay, arguments.budget or arguments.tune
         flag_gems.enable(
-            unused=arguments.exclude, policy=policy, replay=replay, unpad=arguments.unpad, tune=tune
+            unused=arguments.exclude,
+            policy=policy,
+            replay=replay,
+            unpad=arguments.unpad,
+            precision=arguments.precision,
+            tune=tune,
         )
         status = _execute(arguments.script, arguments.arguments)
         if arguments.tune and not status:

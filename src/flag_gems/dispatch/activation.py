@@ -51,12 +51,26 @@ def only_enable(
     fused_loss: bool | None = None,
     replay: bool | None = None,
     unpad: bool | None = None,
+    precision: str | None = None,
 ) -> None:
     """As `enable`, for the ops in `include` alone. They run on Triton at every size."""
     if include is None:
         warnings.warn("only_enable() was given no include=, so it enables nothing", stacklevel=2)
     replace_current(
-        request(None, include or (), record, once, path, policy, strict, models, fused_loss, replay, unpad),
+        request(
+            None,
+            include or (),
+            record,
+            once,
+            path,
+            policy,
+            strict,
+            models,
+            fused_loss,
+            replay,
+            unpad,
+            precision,
+        ),
         lib,
         registrar,
     )
@@ -79,9 +93,21 @@ class use_gems(contextlib.ContextDecorator):
         fused_loss: bool | None = None,
         replay: bool | None = None,
         unpad: bool | None = None,
+        precision: str | None = None,
     ) -> None:
         self._patches = request(
-            exclude, include or None, record, once, path, policy, strict, models, fused_loss, replay, unpad
+            exclude,
+            include or None,
+            record,
+            once,
+            path,
+            policy,
+            strict,
+            models,
+            fused_loss,
+            replay,
+            unpad,
+            precision,
         )
         self._open: list[_Scope] = []
 
@@ -128,7 +154,11 @@ def stock_aten() -> Iterator[None]:
         try:
             patch_set.apply(
                 PatchSet(
-                    layers, fused_loss=current.fused_loss, unpad=current.unpad, after_step=current.after_step
+                    layers,
+                    fused_loss=current.fused_loss,
+                    unpad=current.unpad,
+                    precision=current.precision,
+                    after_step=current.after_step,
                 )
             )
             yield
@@ -175,9 +205,13 @@ def request(
     fused_loss: bool | None,
     replay: bool | None,
     unpad: bool | None,
+    precision: str | None,
 ) -> PatchSet:
     """Checks everything, and changes nothing."""
     choices.check(fused_loss=fused_loss, replay=replay, unpad=unpad)
+    choices.check_precision(precision)
+    if precision and not models:
+        raise ValueError('precision="fp8" changes the layers of models, which models=False leaves alone')
     backend, names_ops = active_backend(), include is not None and not is_default(include)
     chosen = requested(policy, strict, names_ops, backend)
     named = select(exclude, "exclude") if include is None else select(include, "include")
@@ -200,6 +234,7 @@ def request(
         fused_loss=fused_loss,
         replay=chosen.auto and not replay_state.why_unsupported() if replay is None else replay,
         unpad=unpad,
+        precision=precision,
     )
 
 

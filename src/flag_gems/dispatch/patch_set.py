@@ -40,6 +40,7 @@ class PatchSet:
     fused_loss: bool | None = None
     replay: bool = False
     unpad: bool | None = None
+    precision: str | None = None
     after_step: Callable[[], None] | None = None
 
 
@@ -74,7 +75,9 @@ def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
         each.active = each in lent
     _lent.intersection_update(lent)
 
-    discovery.select(_model_ops(wanted.routes), wanted.fused_loss, wanted.replay, wanted.unpad)
+    discovery.select(
+        _model_ops(wanted.routes, wanted.precision), wanted.fused_loss, wanted.replay, wanted.unpad
+    )
     recomputation.watch(_as_it_is_now if wanted.routes else None)
     unregisters = own and policy.needs_evidence(wanted.settings, active_backend()) and not wanted.after_step
     watch = unregistering.start(wanted.settings.patched if unregisters else frozenset())
@@ -88,8 +91,8 @@ def apply(wanted: PatchSet, may_keep_idle: bool = False) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _model_ops(routes: frozenset[Route]) -> frozenset[str]:
-    return frozenset(route.op for route in routes if not route.overload)
+def _model_ops(routes: frozenset[Route], precision: str | None) -> frozenset[str]:
+    return frozenset([*(route.op for route in routes if not route.overload), *filter(None, [precision])])
 
 
 @functools.lru_cache(maxsize=64)

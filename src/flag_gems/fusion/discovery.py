@@ -15,6 +15,7 @@ from flag_gems.fusion.layers import Layer, Method
 from flag_gems.fusion.payoff import input_of
 from flag_gems.fusion.replay import state as replay
 from flag_gems.fusion.transformers import attention, loss_fusion
+from flag_gems.ops.fp8 import weights as fp8_weights
 from flag_gems.runtime import policy
 from flag_gems.runtime.torch_adapter import module_registration_hooks
 from flag_gems.runtime.tracing import hidden_from_dynamo
@@ -53,9 +54,11 @@ def select(ops: Collection[str], fused_loss: bool | None, replays: bool, unpad: 
     choices.fused_loss, choices.unpad = fused_loss, unpad
     rehook_layers()
     replay.turn(replays and not choices.OPS.isdisjoint(ops))
+    if choices.FP8 in choices.selected and choices.FP8 not in ops:
+        fp8_weights.release()
     if (chosen := frozenset([*ops, *[integrations.REPLAY] * replay.is_on])) == _applied:
         return
-    _applied, choices.selected = None, (wanted := choices.OPS & chosen)
+    _applied, choices.selected = None, (wanted := (choices.OPS | {choices.FP8}) & chosen)
     setattr(nn.Module, _FIRST_CALL, None)
     _registration_hooks.pop(__name__, None)
     for swap in swaps.unpinned():

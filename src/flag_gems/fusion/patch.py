@@ -51,16 +51,25 @@ class Patched:
             return _verdicts_of(replica, is_dry_run=True)
 
 
-def patch(model: nn.Module, *, fused_loss: bool | None = None, unpad: bool | None = None) -> Patched:
+def patch(
+    model: nn.Module,
+    *,
+    fused_loss: bool | None = None,
+    unpad: bool | None = None,
+    precision: str | None = None,
+) -> Patched:
     """Fuses the layers of `model` that compute something we know. Its parameters and hooks are untouched."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     choices.check(fused_loss=fused_loss, unpad=unpad)
+    choices.check_precision(precision)
     if cause := why_unavailable(FUSION):
         turn_off(FUSION, cause)
         return Patched(model)
     for layer in model.modules():
-        vars(layer).update({choices.MARK: fused_loss, choices.UNPAD_MARK: unpad})
+        vars(layer).update(
+            {choices.MARK: fused_loss, choices.UNPAD_MARK: unpad, choices.PRECISION_MARK: precision}
+        )
     discovery.prepare(model, pinned=True)
     return Patched(model)
 

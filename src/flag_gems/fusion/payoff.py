@@ -35,6 +35,19 @@ def why_not(x: Tensor, least_elements: int) -> str | None:
     return None
 
 
+def why_not_fp8(tokens: int, inputs: int, outputs: int, matrices: int = 1) -> str | None:
+    """Of layers on one input, or of as many experts as `matrices` that share the tokens."""
+    if replay.thread.fuses_decoding is not None:
+        return "a replayed step of decoding would quantise its weights each time"
+    if not (tokens and choices.current_policy().weighs_speed):
+        return None if tokens else "it has no tokens"
+    if inputs * outputs < policy.LEAST_FP8_WIDTH * (inputs + outputs):
+        return "too narrow to gain"
+    is_enough = tokens >= policy.LEAST_FP8_TOKENS * matrices
+    is_large = is_enough and tokens * inputs * outputs >= policy.LEAST_FP8_MULTIPLY_ADDS
+    return None if is_large else "too few tokens to gain"
+
+
 def why_not_projections(multiply_adds: int) -> str | None:
     """Of dense layers on one input, with no adapter."""
     is_small = multiply_adds < policy.LEAST_PROJECTION_MULTIPLY_ADDS and choices.current_policy().weighs_speed

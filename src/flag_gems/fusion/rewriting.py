@@ -113,6 +113,7 @@ class _Rewriter:
             if reason is None:
                 self._accepted.append((match, inside, sites))
                 self._note(sites, set(inside) - self._kept(match, inside))
+                self.sites += filter(None, [match.fp8_site])
                 return
             refused = (sites, inside) if match.description else refused
         if refused:

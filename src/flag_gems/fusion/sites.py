@@ -35,6 +35,10 @@ class Match:
     """Random calls that `run` makes again, in its order."""
     producer: Any = None
     """A linear layer's `Producer`, if its first output is cheaper to compute again than to save."""
+    fp8_producer: Callable[..., Any] | None = None
+    """Makes the `Producer` for a layer in FP8, if that is another."""
+    fp8_site: "Site | None" = None
+    """Says whether its matmuls ran in FP8. `run` keeps it up to date."""
 
 
 class Unfused(NamedTuple):

@@ -21,6 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from flag_gems.fusion.opaque import nodes
 from flag_gems.fusion.opaque.tape import Tape
+from flag_gems.fusion.sites import Unfused
 from flag_gems.fusion.transformers import cache
 from flag_gems.fusion.transformers.masks import LazyMask
 from flag_gems.fusion.vetting import is_within
@@ -38,6 +39,15 @@ _MOST_COMPARED = 2**14
 _ROUGH, _FINE = (2**-4, 1 / 8), (2**-9, 1 / 16)
 """How far an element may be off, and the share of them that may be further: a fused op rounds less often
 than the layer's own, and that sends a few tokens to other experts."""
+_FP8 = (2**-2, 1 / 16)
+"""E4M3 leaves a matmul's results about 4% off, and those of experts 7%."""
+
+
+class _Thread(threading.local):
+    is_comparing = False
+
+
+thread = _Thread()
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> 
     has_effects = fused.captured.changes_objects or bool(fused.traits.written)
     got, failure = [], None
     try:
-        with _apart(keeps_activations=False), _without_cudnn(() if has_effects else call[2:]):
+        with _apart(keeps_activations=False), _without_cudnn(() if has_effects else call[2:]), _comparing():
             got = _outputs(fused, call) if has_effects else tree_leaves(fused.run(*call))
     except (cache.Unfit, calls.FallbackError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -124,7 +134,7 @@ def compare_on_tape(
         return verdict(refusal=reason, may_pass=True)
     tape.rewind(strictly=True)
     try:
-        with _apart(keeps_activations=False), _without_cudnn(call[2:]):
+        with _apart(keeps_activations=False), _without_cudnn(call[2:]), _comparing():
             got = tree_leaves(fused.run_taped(tape, original, module, args, kwargs))
             with calls.suspended():
                 got, wanted = [got, [x for x, _ in tape.repeated]], [results, [x for _, x in tape.repeated]]
@@ -143,6 +153,34 @@ def compare_on_tape(
     finally:
         generators.rewind(after)
     return verdict(fault or ("it skips a call of a child" if tape.has_skipped_calls() else None))
+
+
+def compare_fp8(in_fp8: Callable[[], Any], as_it_is: Callable[[], Any], device: torch.device) -> Any:
+    """Within a graph's first call. FP8's rounding would hide a fault in the rest of the graph, and the
+    residual would hide one of FP8's. So each such site is compared by itself, and the graph goes on with
+    its unquantised results.
+    """
+    generators = Generators({device})
+    with generators.rewound_to(generators.states()):
+        got = in_fp8()
+    wanted = as_it_is()
+    if got is not None and wanted is not None:
+        pairs = zip(*(x.results if type(x) is Unfused else x for x in (got, wanted)), strict=False)
+        with calls.suspended():
+            if not all(x is None or _agree(x, y.to(x.dtype), _FP8) for x, y in pairs):
+                raise ArithmeticError(
+                    "an FP8 matmul is further from the unquantised one than rounding explains"
+                )
+    return wanted
+
+
+@contextlib.contextmanager
+def _comparing() -> Iterator[None]:
+    before, thread.is_comparing = thread.is_comparing, True
+    try:
+        yield
+    finally:
+        thread.is_comparing = before
 
 
 def _reads_the_same(fused: "Fused", arguments: Any, inputs: Sequence[Any], call: Sequence[Any]) -> bool:
@@ -257,29 +295,32 @@ class Generators:
         return getattr(torch.get_device_module(device), name)(*args, device)
 
 
-def difference(got: list[Any], wanted: list[Any], is_rough: bool, is_in_order: bool) -> str | None:
+def difference(
+    got: list[Any], wanted: list[Any], is_rough: bool, is_in_order: bool, is_fp8: bool = False
+) -> str | None:
     """Out of order, each tensor that is wanted must be among those that we got."""
     if is_in_order and len(got) != len(wanted):
         return f"it returns {len(got)} values, not {len(wanted)}"
+    tolerance = _FP8 if is_fp8 else _ROUGH if is_rough else _FINE
     for place, value in enumerate(wanted):
         candidates = got[place : place + 1] if is_in_order else got
         if (is_in_order or isinstance(value, Tensor)) and not any(
-            _agree(x, value, is_rough) for x in candidates
+            _agree(x, value, tolerance) for x in candidates
         ):
             return f"its result {place} differs"
     return None
 
 
-def _agree(got: Any, wanted: Any, is_rough: bool) -> bool:
+def _agree(got: Any, wanted: Any, tolerance: tuple[float, float]) -> bool:
     if not isinstance(wanted, Tensor) or not isinstance(got, Tensor):
         return got == wanted if isinstance(wanted, int | float | str) else type(got) is type(wanted)
     if any(getattr(got, x) != getattr(wanted, x) for x in ("shape", "dtype", "device", "requires_grad")):
         return False
     # Indices follow the order of values that a half type barely tells apart.
-    is_ranking = is_rough and not (wanted.is_floating_point() or wanted.is_complex())
+    is_ranking = tolerance != _FINE and not (wanted.is_floating_point() or wanted.is_complex())
     if got is wanted or is_ranking or wanted.is_meta or wanted.layout != torch.strided or not wanted.numel():
         return True
-    error, share = _ROUGH if is_rough else _FINE
+    error, share = tolerance
     step, wide = wanted.numel() // _MOST_COMPARED | 1, torch.promote_types(wanted.dtype, torch.float32)
     got, wanted = (x.detach().flatten()[::step].to(wide) for x in (got, wanted))
     sizes = wanted.abs().nan_to_num(0, 0)

@@ -45,6 +45,15 @@ LEAST_PROJECTION_MULTIPLY_ADDS = 2**35
 MOST_ROWS_FOR_4BIT_KERNELS = 1536
 """With more, bitsandbytes dequantises a weight and then multiplies it, so we may do the same."""
 
+# Where FP8 saves more in the matmuls than quantising and transposing cost. They are estimates from an H100's
+# rates: 723 TFLOP/s in bf16, about 1,300 in FP8, and 2.97 TB/s.
+LEAST_FP8_TOKENS = 1024
+"""For each expert too. They pay for the passes over the weight."""
+LEAST_FP8_WIDTH = 512
+"""Of inputs * outputs / (inputs + outputs), which pays for the passes over the tokens."""
+LEAST_FP8_MULTIPLY_ADDS = 2**33
+"""They pay for the launches."""
+
 LEAST_LOGITS = 2**22
 """With fewer, the output layer and its loss are not fused."""
 

@@ -208,6 +208,12 @@ set_grad_enabled = _needed("torch._C:_set_grad_enabled", FUSION)
 enter_autocast = _needed("torch.amp.autocast_mode:_enter_autocast", FUSION)
 exit_autocast = _needed("torch.amp.autocast_mode:_exit_autocast", FUSION)
 native_gelu = _needed("torch._C:_nn.gelu", FUSION)
+_storage_use_count = _optional("torch._C:_storage_Use_Count")
+
+
+def is_only_user_of_its_storage(x: torch.Tensor) -> bool:
+    """False too if this torch cannot say. The storage's Python object counts as one user."""
+    return _storage_use_count is not None and _storage_use_count(x.untyped_storage()._cdata) == 2
 
 
 def schemas_of(op: Any) -> list[Any]:

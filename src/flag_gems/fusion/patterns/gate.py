@@ -23,6 +23,7 @@ from flag_gems.fusion.terms import (
     same_shape,
     scaled,
 )
+from flag_gems.ops.fp8.gate_ops import gate_producer
 from flag_gems.ops.gate.ops import clamped_gated_op, gated_backward_and_product, gated_op
 from flag_gems.ops.gemm.epilogue_ops import gated_gemm
 from flag_gems.ops.linear.projections import Producer
@@ -121,14 +122,15 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
         free_gate, gate_max = (free_gate, gate_max) if low == -math.inf else (gate, math.inf)
         is_plain = free_gate is gate and free_up is shifted and activation.slope == 1
         if not is_plain and free_gate.dtype == free_up.dtype == term.dtype:
-            constants = (activation.name, *map(float, (activation.slope, gate_max, *up_range, shift)))
+            clamp = tuple(map(float, (activation.slope, gate_max, *up_range, shift)))
             yield Match(
                 _GATE,
                 "clamped_gated",
                 (free_gate, free_up),
                 (term,),
-                functools.partial(_run, clamped_gated_op, constants),
+                functools.partial(_run, clamped_gated_op, (activation.name, *clamp)),
                 saves=(free_gate, free_up),
+                fp8_producer=functools.partial(gate_producer, activation.name, clamp),
             )
         if activation.slope != 1:
             continue
@@ -139,7 +141,14 @@ def _find_gate(graph: Graph, term: Term) -> Iterator[Match]:
                     yield Match(_GATE, "gated", (x, of_gate[0], of_up[0], of_gate[1], of_up[1]), (term,), run)
         run = functools.partial(_run, gated_op, (activation.name,))
         yield Match(
-            _GATE, "gated", (gate, up), (term,), run, saves=(gate, up), producer=_producer(activation.name)
+            _GATE,
+            "gated",
+            (gate, up),
+            (term,),
+            run,
+            saves=(gate, up),
+            producer=_producer(activation.name),
+            fp8_producer=functools.partial(gate_producer, activation.name, ()),
         )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flag_gems.fusion.fp8 import norms as fp8
 from flag_gems.fusion.sites import Graph, Match, Pattern
 from flag_gems.fusion.terms import Term, either_way, factorings, is_number, narrowest, plus_number, same_shape
 from flag_gems.ops.linear.projections import Producer
@@ -90,6 +91,7 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
     if (norm := norm_in(term)) is None:
         return
     x, parameters = norm.x, (norm.weight, norm.bias)
+    run: Callable[..., Any]
     if norm.centred:
         name, op, fused_op = "LayerNorm", "native_layer_norm", "skip_layer_norm"
         run = functools.partial(_layer_norm, float(norm.eps), term.dtype != x.dtype)
@@ -104,13 +106,15 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         widened = term.dtype if term.dtype.itemsize > promoted.itemsize else None
         run = functools.partial(_rms_norm, float(norm.eps), rounds_first, widened)
         again = None if widened else functools.partial(_rms_norm_again, float(norm.eps), rounds_first)
+    if quantizing := fp8.norm_at(graph, term, x, float(norm.eps), norm.centred, norm.rounded_to == x.dtype):
+        run, again = quantizing.in_place_of(run, again)
     producer, saves = again and Producer(again), (x, *parameters)
     match x:
         case Term("add", (Term() as a, Term() as b)) if same_shape(a.shape, b.shape):
             if norm.centred or (a.dtype == b.dtype and not widened):
                 inputs, also = (a, b, *parameters), [(_RESIDUAL, x)]
                 yield Match(name, fused_op, inputs, (term, x), run, also=also, saves=saves, producer=producer)
-    if not norm.is_one_call:
+    if quantizing or not norm.is_one_call:
         yield Match(name, op, (x, None, *parameters), (term,), run, saves=saves, producer=producer)
 
 

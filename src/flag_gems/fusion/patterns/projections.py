@@ -1,16 +1,21 @@
 """Linear layers that share an input, their LoRA adapters, and the norm or the gate that makes that input."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from flag_gems.fusion import checkpoints, payoff
+from flag_gems.fusion import checkpoints, choices, payoff
+from flag_gems.fusion.fp8 import precision as fp8
+from flag_gems.fusion.fp8.rules import is_made_in_fp8
+from flag_gems.fusion.fp8.rules import why_not as why_not_fp8
 from flag_gems.fusion.patterns import gate, norm
 from flag_gems.fusion.sites import Graph, Match, Pattern, Unfused
 from flag_gems.fusion.terms import Term, either_way, fixed, is_number, same_shape, scaled
+from flag_gems.ops.fp8.linear import Fp8Layer
 from flag_gems.ops.linear.adapters import Adapter, add_adapter
 from flag_gems.ops.linear.dense import DENSE
 from flag_gems.ops.linear.formats import Format
@@ -108,13 +113,14 @@ def _can_join(members: Sequence[_Projection]) -> bool:
     return len(adapters) <= 1 and len(formats) == 1
 
 
-def _sources(graph: Graph, x: Term) -> Iterator[Match]:
-    """The fusions that give x and can give it again."""
-    if x.value.requires_grad:
-        for match in (*norm.NORM.find(graph, x), *gate.GATE.find(graph, x)):
-            # An adapter's sum is no residual.
-            if match.producer and match.op in graph.ops and not any(map(_projection, match.outputs[1:])):
-                yield match
+def _sources(graph: Graph, x: Term, saves_memory: bool = True, in_fp8: bool = False) -> Iterator[Match]:
+    """The fusions that give x and can give it again, or that can give it in FP8."""
+    saves_memory = saves_memory and x.value.requires_grad
+    for match in (*norm.NORM.find(graph, x), *gate.GATE.find(graph, x)) if saves_memory or in_fp8 else ():
+        is_of_use = (saves_memory and match.producer) or (in_fp8 and match.fp8_producer)
+        # An adapter's sum is no residual.
+        if is_of_use and match.op in graph.ops and not any(map(_projection, match.outputs[1:])):
+            yield match
 
 
 def _find(graph: Graph, term: Term) -> Iterator[Match]:
@@ -122,7 +128,8 @@ def _find(graph: Graph, term: Term) -> Iterator[Match]:
         yield from _with_residual(graph, term)
         return
     if own.x is not None:
-        siblings = _siblings(graph, own.x)
+        refusal = why_not_fp8(graph, own.base)
+        siblings = [x for x in _siblings(graph, own.x) if why_not_fp8(graph, x.base) == refusal]
         if len(siblings) > 1 and own in siblings and _can_join(siblings):
             yield from _matches(graph, own.x, siblings)
         if own in siblings:
@@ -165,41 +172,64 @@ def _matches(
         [each.adapter for each in members if each.adapter],
         [total or each.result for each in members],
     )
-    is_plain = not adapters and not members[0].format
-    if is_plain and not any(result.value.requires_grad for result in results):
+    trains = any(result.value.requires_grad for result in results)
+    precision = None if members[0].format else fp8.of_linear_layers(graph, [each.base for each in members])
+    if not (adapters or members[0].format or trains or precision):
         return
     group = _Group(members, residual)
     draws = [each.dropout.node for each in adapters if each.dropout]
     description = _SHARED if len(members) > 1 else ""
     credits = [(_LORA, each.result) for each in members if each.adapter]
-    keeps_x = adapters or any(y.base.args[1] and y.base.args[1].value.requires_grad for y in members)
-    for source in _sources(graph, x) if keeps_x else ():
-        is_inside = source.producer.backward is not None
+    learns = any(y.base.args[1] and y.base.args[1].value.requires_grad for y in members)
+    keeps_x, in_fp8 = bool(adapters) or learns, bool(precision and not precision.refusal)
+    op, site = (choices.FP8, precision.site) if precision else (OP, None)
+    for source in _sources(graph, x, keeps_x, in_fp8):
+        is_inside = source.fp8_producer is not None
         if not is_inside or all(each is None or each.dtype == x.dtype for each in source.inputs):
+            run = _After(source, source.producer, x.dtype, group.run).run
+            if precision and in_fp8:
+                producer = source.producer
+                if source.fp8_producer:
+                    producer = source.fp8_producer(
+                        saves=trains,
+                        has_adapters=bool(adapters),
+                        learns=learns,
+                        quantizes_grads=all(is_made_in_fp8(graph, each) for each in source.inputs),
+                    )
+                run = precision.choosing(_After(source, producer, x.dtype, group.run_in_fp8).run, run)
             yield Match(
                 description,
-                OP,
+                op,
                 (*source.inputs, *group.inputs),
                 (*results, *(() if is_inside else source.outputs)),
-                _After(source, x.dtype, group).run,
+                run,
                 also=credits,
                 follows=[(source.description, x), *source.also],
                 saves=(*source.saves, x),
                 draws=draws,
+                fp8_site=site,
             )
-    if len(members) > 1 or adapters:
+    if len(members) > 1 or adapters or precision:
+        run = functools.partial(_on_input, group.run)
+        if precision and in_fp8:
+            run = precision.choosing(functools.partial(_on_input, group.run_in_fp8), run)
         # Where the sum cannot be taken, the adapter still may be, and is reported then.
-        description = description or ("" if residual else _LORA)
+        description = description or ("" if residual or not adapters else _LORA)
         yield Match(
             description,
-            OP,
+            op,
             (x, *group.inputs),
             results,
-            lambda x, *tensors: group.run(x, tensors),
+            run,
             also=[] if description == _LORA else credits,
             saves=(x,) if keeps_x else (),
             draws=draws,
+            fp8_site=site,
         )
+
+
+def _on_input(run: Callable[..., Any], x: Tensor, *tensors: Any) -> Any:
+    return run(x, tensors)
 
 
 class _Group:
@@ -214,7 +244,7 @@ class _Group:
             *(x for each in members for x in each.format if isinstance(x, Term)),
             residual,
         ]
-        self._weights = len(weights)
+        self._weights, self._dtype = len(weights), members[0].base.dtype
         # Terms stay out of what runs: their fake tensors would keep the whole trace alive.
         self._formats: list[Any] = [
             [... if isinstance(x, Term) else x for x in each.format] for each in members
@@ -241,6 +271,14 @@ class _Group:
         results, reason = project(layers, x, weights, origins, residual)
         return Unfused(reason, results) if reason else results
 
+    def run_in_fp8(
+        self, x: Any, tensors: Sequence[Any], producer: Producer | None = None, origins: Sequence[Any] = ()
+    ) -> Sequence[Tensor] | Unfused:
+        formats = [Fp8Layer(self._dtype, checkpoints.saves_activations()) for _ in self._formats]
+        layers = Layers(formats, self._adapters, producer)
+        results, reason = project(layers, x, tensors[: self._weights], origins, tensors[-1])
+        return Unfused(reason, results) if reason else results
+
     def _made(self, tensors: Iterator[Tensor]) -> list[Format]:
         return [make(*(next(tensors) if x is ... else x for x in given)) for make, *given in self._formats]
 
@@ -248,15 +286,18 @@ class _Group:
 class _After:
     """The norm or the gate, and then the layers on its result."""
 
-    def __init__(self, source: Match, dtype: Any, group: _Group) -> None:
-        self._count, self._make, self._producer = len(source.inputs), source.run, source.producer
-        self._dtype, self._group = dtype, group
+    def __init__(
+        self, source: Match, producer: Producer | None, dtype: Any, layers: Callable[..., Any]
+    ) -> None:
+        self._count, self._make, self._producer = len(source.inputs), source.run, producer
+        self._dtype, self._layers = dtype, layers
 
     def run(self, *tensors: Any) -> Any:
         inputs, weights = tensors[: self._count], tensors[self._count :]
-        producer = self._producer if checkpoints.saves_activations() else None
+        producer = self._producer
+        producer = producer if producer and (producer.forward or checkpoints.saves_activations()) else None
         if producer and producer.backward:
-            return self._group.run(None, weights, producer, inputs)
+            return self._layers(None, weights, producer, inputs)
         if (made := self._make(*inputs)) is None:
             return None
         x = made[0] if made[0].dtype == self._dtype else made[0].to(self._dtype)
@@ -264,7 +305,7 @@ class _After:
         if producer:
             row, residual, *parameters = inputs
             origins = (row if residual is None else made[1], *parameters)
-        found = self._group.run(x, weights, producer, origins)
+        found = self._layers(x, weights, producer, origins)
         return Unfused(found.reason, [*found.results, *made]) if type(found) is Unfused else [*found, *made]
 
 

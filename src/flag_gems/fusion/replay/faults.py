@@ -15,10 +15,15 @@ class Differs(Exception):
     pass
 
 
-def require_same(got: Sequence[Tensor | None], wanted: Sequence[Tensor | None]) -> None:
+def require_same(
+    got: Sequence[Tensor | None], wanted: Sequence[Tensor | None], rounds_anew: bool = False
+) -> None:
+    """With `rounds_anew`, other kernels gave the two, and FP8 has rounded their results."""
     floats = [x for x in wanted if x is not None and x.is_floating_point()]
     is_rough = uses_tf32() or torch.is_autocast_enabled() or any(x.dtype.itemsize < 4 for x in floats)
-    if difference := trial.difference(list(got), list(wanted), is_rough, is_in_order=True):
+    if difference := trial.difference(
+        list(got), list(wanted), is_rough, is_in_order=True, is_fp8=rounds_anew
+    ):
         raise Differs(f"its first replay is not its eager call: {difference}")
 
 

@@ -1,6 +1,7 @@
 """One call of a layer's graph, apart from the tensors that change, so that it can be run on other ones."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from flag_gems.fusion.replay import buckets, state
 from flag_gems.fusion.replay.layout import Layout
 from flag_gems.fusion.replay.padding import Padding
 from flag_gems.fusion.transformers import cache, masks
+from flag_gems.ops.fp8 import weights as fp8_weights
 from flag_gems.runtime.tracing import are_ordinary
 
 Link = Callable[[int, Tensor], Tensor]
@@ -39,7 +41,12 @@ class _Mask:
 
 class LayerCall:
     def __init__(
-        self, graph: Callable[..., Any], layout: Layout, inputs: Sequence[Any], held: Sequence[Any] = ()
+        self,
+        graph: Callable[..., Any],
+        layout: Layout,
+        inputs: Sequence[Any],
+        held: Sequence[Any] = (),
+        has_fp8: bool = False,
     ) -> None:
         """`held` are the tensors and constants that the graph reads besides its inputs."""
         self._graph, self.layout, self._values = graph, layout, list(inputs)
@@ -56,7 +63,8 @@ class LayerCall:
             self.tensors += own
             places += [place] * len(own)
         self.residents = [inputs[place] for place in layout.resident]
-        self._held = [x for x in held if isinstance(x, Tensor)]
+        self._copies = fp8_weights.refreshed(self.residents)
+        self._held = [x for x in (*held, *itertools.chain(*self._copies.values())) if isinstance(x, Tensor)]
         self._constants = [x for x in held if not isinstance(x, Tensor)]
         self.needs_grad = [x.requires_grad for x in self.tensors]
         self.device, self.size = (
@@ -75,6 +83,7 @@ class LayerCall:
         lengths = layout.lengths if layout.draws is False else None
         if lengths and all(x in self._masks and self._masks[x].is_causal for x in lengths.masks):
             self._pad(lengths, places, inputs)
+        self.rounds_anew = has_fp8 and self.padding.length != self.padding.padded
 
     def _pad(self, lengths: buckets.Lengths, places: Sequence[int], inputs: Sequence[Any]) -> None:
         place, dim = next(iter(lengths.inputs.items()))
@@ -132,7 +141,7 @@ class LayerCall:
             leaves.append(link(len(leaves), x.detach()) if link else x.detach().requires_grad_())
             return leaves[-1]
 
-        with self._modes(), cache.using(deferred := cache.Deferred()):
+        with self._modes(), fp8_weights.using(self._copies), cache.using(deferred := cache.Deferred()):
             own = iter([linked(x) if needs else x for x, needs in zip(tensors, self.needs_grad, strict=True)])
             inputs = self._numbered(length)
             for place in self.layout.copied:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from flag_gems.fusion import checkpoints, trial
+from flag_gems.fusion import checkpoints, choices, trial
 from flag_gems.fusion.opaque import nodes as opaque
 from flag_gems.fusion.replay import buckets, faults, passes, state
 from flag_gems.fusion.replay.layer_call import LayerCall
@@ -65,7 +65,7 @@ class LayerReplay:
         if is_bound is False or (reason and not is_bound):
             return self._eagerly(reason, graph, *inputs)
         repeatable, held = opaque.for_replay(graph) if fused.children else (graph, ())
-        call = LayerCall(repeatable, layout, inputs, held)
+        call = LayerCall(repeatable, layout, inputs, held, choices.FP8 in fused.ops)
         updated, asked = call.cache_indices()
         cache.require_empty(updated, asked)
         is_differentiated = any(layout.have_gradients)

@@ -178,7 +178,7 @@ class Pass:
             recording.pool.hold(self, (recording.forward.graph.place, graph.place))
             got = self._replay(recording, buffered, upstream)
             if wanted is not None:
-                require_same(got, wanted)
+                require_same(got, wanted, call.rounds_anew)
         except Exception as error:
             if wanted is None:
                 raise
@@ -239,7 +239,7 @@ def record_forward(pool: Pool, call: LayerCall, waiting: Pass | None) -> tuple[R
     try:
         graph, (inputs, results, leaves, histories) = pool.record(forward)
         recording = Recording(pool, Buffered(graph, list(map(unowned, inputs)), list(map(unowned, results))))
-        require_same(got := replay_forward(recording, call), wanted)
+        require_same(got := replay_forward(recording, call), wanted, call.rounds_anew)
         if generators.states() != drawn:
             raise Differs("it draws other random numbers")
     except BaseException:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flag_gems.fusion import account, bypass, choices, swaps
+from flag_gems.fusion import account, bypass, checkpoints, choices, swaps
 from flag_gems.fusion.transformers import adapter
+from flag_gems.ops.fp8.experts import Options, fp8_experts
 from flag_gems.ops.moe.biased_ops import biased_experts_op, with_output_bias
 from flag_gems.ops.moe.expert_ops import fused_experts_op, trained_experts_op
 from flag_gems.runtime import calls
@@ -145,12 +146,25 @@ def stock_experts(
     return _forward(layer, x, ids, weights)
 
 
-def attempt(*call: Any) -> Tensor | None:
+def attempt(*call: Any, in_fp8: bool = False) -> Tensor | None:
     """`stock_experts` in a graph, which has no guard on the code that it stands for."""
     if reason := _why_patched(_gate_named(call[TENSORS])):
         calls.fall_back(fused_experts_op, reason, by_policy=True)
         return None
-    return _fused(*call)
+    return (_in_fp8 if in_fp8 else _fused)(*call)
+
+
+def _in_fp8(
+    x: Tensor, ids: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, b1: Any, b2: Any, *rest: Any
+) -> Tensor:
+    gate, slope, limit, transposed, _ = rest
+    known, trains = adapter.CLAMPED_GATES.get(gate), needs_grad((x, weights, w1, w2, b1))
+    options = Options(gate, (), False, transposed, trains, checkpoints.saves_activations())
+    if known:
+        clamp = slope, limit, -limit, limit, 1.0
+        options = options._replace(activation="silu", clamp=clamp, interleaved=known.is_interleaved)
+    out = fp8_experts(x, w1, w2, b1, weights, ids, options)
+    return out if b2 is None else with_output_bias(out, b2, weights, ids)
 
 
 def _fused(

@@ -20,6 +20,8 @@ class Format:
     Layers on one input share one `prepare`, so they must be of one format.
     """
 
+    has_second_derivative = True
+
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         """The layer by itself, under autograd."""
         raise NotImplementedError
@@ -28,8 +30,16 @@ class Format:
         """The input, as the layer casts it under autocast."""
         return autocast(x)[0]
 
+    def autocast_parameters(self, parameters: Sequence[Any]) -> Sequence[Any]:
+        """Likewise each layer's weight and bias."""
+        return parameters if parameters[0] is None else autocast(*parameters)
+
     def prepare(self, x: Tensor) -> Any:
         """The input as `forward` takes it."""
+        return x
+
+    def to_save(self, x: Tensor, prepared: Any) -> Tensor:
+        """What `prepare_for_grad_weight` will be given, if nothing else needs the input."""
         return x
 
     def forward(self, prepared: Any, weight: Any, bias: Tensor | None) -> Tensor:
@@ -64,34 +74,42 @@ class Format:
     def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
-    def grad_input(self, grad: Tensor, weight: Any, total: Tensor | None) -> Tensor:
+    def prepare_grad(self, grad: Tensor) -> Any:
+        """The result's gradient, as `grad_input` and `grad_weight` take it. It has a `dtype`."""
+        return grad
+
+    def grad_input(self, grad: Any, weight: Any, total: Tensor | None) -> Tensor:
         """It is added to `total`, if there is one, in place."""
         matrix = self.dequantize(weight, grad.dtype)
         return torch.mm(grad, matrix) if total is None else torch.addmm(total, grad, matrix, out=total)
 
-    def grad_input_with_adapter(
-        self, grad: Tensor, weight: Any, grad_hidden: Tensor, downs: Tensor
-    ) -> Tensor:
+    def grad_input_with_adapter(self, grad: Any, weight: Any, grad_hidden: Tensor, downs: Tensor) -> Tensor:
         """`grad_input`, plus grad_hidden @ downs."""
         return self.grad_input(grad, weight, (grad_hidden @ downs).to(grad.dtype))
 
     def prepare_for_grad_weight(self, x: Tensor) -> Any:
         return x
 
-    def grad_weight(self, grad: Tensor, prepared: Any, weight: Tensor) -> Tensor:
+    def grad_weight(self, grad: Any, prepared: Any, weight: Tensor) -> Tensor:
         return torch.mm(grad.t(), prepared)
 
 
 def parameter_gradients(
-    formats: Sequence[Format], grads: Sequence[Any], x: Any, parameters: Sequence[Any], needs: Sequence[bool]
+    formats: Sequence[Format],
+    grads: Sequence[Any],
+    x: Any,
+    parameters: Sequence[Any],
+    needs: Sequence[bool],
+    prepared_grads: Sequence[Any] = (),
 ) -> list[Tensor | None]:
     """Of each layer's weight and bias in turn. A layer whose result was not used has no `grad`."""
     found: list[Tensor | None] = [None] * len(parameters)
     prepared = None
     for layer, grad in enumerate(grads):
         if grad is not None and needs[2 * layer]:
-            prepared = formats[layer].prepare_for_grad_weight(as_rows(x)) if prepared is None else prepared
-            found[2 * layer] = formats[layer].grad_weight(grad, prepared, parameters[2 * layer])
+            prepared = formats[0].prepare_for_grad_weight(as_rows(x)) if prepared is None else prepared
+            operand = prepared_grads[layer] if prepared_grads else formats[layer].prepare_grad(grad)
+            found[2 * layer] = formats[layer].grad_weight(operand, prepared, parameters[2 * layer])
         if grad is not None and needs[2 * layer + 1]:
             found[2 * layer + 1] = grad.sum(0)
     return found

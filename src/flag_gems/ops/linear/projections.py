@@ -25,12 +25,13 @@ from flag_gems.runtime.torch_adapter import (
 )
 from flag_gems.runtime.tracing import (
     are_ordinary,
-    autocast,
     hidden_from_dynamo,
     is_autocasting,
     is_batched,
     obstacle,
 )
+
+NO_SECOND_DERIVATIVE = 'create_graph=True and batched gradients do not work under precision="fp8"'
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Producer:
     backward: Callable[..., Sequence[Tensor]] | None = None
     """From the input's gradient and the origins, to their gradients and then the input, in one pass.
     It may overwrite that gradient."""
+    forward: Callable[..., tuple[Tensor, Sequence[Any]]] | None = None
+    """In place of `compute`, gives the input and as many tensors to save as there are origins. `backward`
+    then gets those."""
 
 
 class Layers(NamedTuple):
@@ -75,8 +79,7 @@ def project(
         adapter_dtype = dtype if adapter_dtype not in (None, torch.float64) else adapter_dtype
         x = x if x is None else layers.formats[0].autocast(x)
         first = origins[0] if x is None else x
-        if weights[0] is not None:
-            weights = (*autocast(*weights[:count]), *weights[count:])
+        weights = (*layers.formats[0].autocast_parameters(weights[:count]), *weights[count:])
     if not reason and layers.formats[0] is DENSE and any(w.dtype != first.dtype for w in weights[:count:2]):
         reason = "its input is not of its weights' dtype"
     if reason:
@@ -124,8 +127,11 @@ class GemsProjections(torch.autograd.Function):
         formats, adapters, producer = layers
         count = 2 * len(formats)
         end = count + 2 * len(adapters)
+        origins: Sequence[Any] = tensors[end:]
         if producer and x is None:
-            x = producer.compute(*tensors[end:])
+            x, origins = (
+                producer.forward(*origins) if producer.forward else (producer.compute(*origins), origins)
+            )
         saved: list[Tensor] = []
         addends = {}
         if adapters:
@@ -150,9 +156,10 @@ class GemsProjections(torch.autograd.Function):
             # A view that a function returns cannot be changed in place.
             results.append(y.detach())
         is_read = not producer and (adapters or any(ctx.needs_input_grad[3 : 3 + count : 2]))
+        kept = (x if adapters else formats[0].to_save(x, prepared)) if is_read else None
         # `saved` has the adapters' values. Where those are casts, the weights may change, as under autocast.
         ctx.adapter_weights = tensors[count:end]
-        ctx.save_for_backward(x if is_read else None, *tensors[:count], *tensors[end:], *saved)
+        ctx.save_for_backward(kept, *tensors[:count], *origins, *saved)
         ctx.layers, ctx.shape, ctx.dtype = layers, x.shape, x.dtype
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -186,8 +193,13 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
 
     grad_x: Any = None
     of_origins: Sequence[Any] = [None] * len(origins)
-    if needs_x or (producer and producer.backward):
-        for layer, grad in enumerate(rows):
+    passes_on = needs_x or (producer and producer.backward)
+    operands = [
+        formats[layer].prepare_grad(grad) if grad is not None and (passes_on or needs[2 * layer]) else None
+        for layer, grad in enumerate(rows)
+    ]
+    if passes_on:
+        for layer, grad in enumerate(operands):
             if grad is not None and adapted and grad_x is None:
                 grad_x = adapted.grad_input(formats[layer], grad, weights[2 * layer])
             elif grad is not None:
@@ -198,7 +210,7 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
     elif producer:
         x = producer.compute(*origins).to(ctx.dtype)
 
-    found = parameter_gradients(formats, rows, x, weights[:count], needs)
+    found = parameter_gradients(formats, rows, x, weights[:count], needs, operands)
     if adapted:
         adapted.through_downs(x, may_overwrite=producer is not None)
         found += adapted.found
@@ -207,6 +219,8 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
 
 def _by_autograd(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
     """Runs the layers again, one by one. Views keep apart the inputs that were computed from one another."""
+    if not ctx.layers.formats[0].has_second_derivative:
+        raise RuntimeError(NO_SECOND_DERIVATIVE)
     layers, (x, weights, origins, of_adapters) = ctx.layers, _saved(ctx)
     producer, count, creates_graph = layers.producer, 2 * len(layers.formats), torch.is_grad_enabled()
     is_inside, needs = producer and producer.backward, list(ctx.needs_input_grad[2:])

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
+from flag_gems.templates.fp8_kernels import store_fp8_rows
 from flag_gems.templates.tile_kernels import load_tile, number, store_tile, tile_mask
 
 
@@ -47,12 +48,13 @@ def _affine(unit, weight: Matrix, bias: Matrix, col, width, ROUND_TO: tl.constex
 @jit_with_groups(do_not_specialize=["rows", "eps", "first_program"])
 def norm(
     x: Matrix, residual: Matrix, weight: Matrix, bias: Matrix, y: Matrix, total: Matrix, mean, rstd,
-    eps, rows, width, first_program, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOPED: tl.constexpr,
-    ROUND_TO: tl.constexpr, SUM: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
+    fp8, fp8_scales, eps, rows, width, first_program, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    LOOPED: tl.constexpr, ROUND_TO: tl.constexpr, SUM: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows. With a residual, it normalises x + residual, which it may keep in `total`.
 
     A row wider than BLOCK is LOOPED over twice, and cannot have both a residual and a mean.
+    One that fits may also be written to `fp8`.
     """
     row = (first_program + tl.program_id(0)).to(INDEX) * ROWS
     if LOOPED:
@@ -89,6 +91,8 @@ def norm(
         scale = tl.rsqrt(tl.sum(apart * apart, 1) / width + number(eps, REAL))
         result = _affine(apart * scale[:, None], weight, bias, 0, width, ROUND_TO, INDEX)
         store_tile(y.base, result, row, 0, rows, width, y.row, y.col, INDEX)
+        if fp8 is not None:
+            store_fp8_rows(fp8, fp8_scales, result.to(y.base.dtype.element_ty), row, rows, width, INDEX)
     own = row + tl.arange(0, ROWS)
     if mean is not None:
         tl.store(mean + own, centre.to(mean.dtype.element_ty), own < rows)
@@ -103,14 +107,14 @@ def _per_row(values, own, rows, REAL: tl.constexpr):
 @jit_with_groups(do_not_specialize=["rows", "shares"])
 def norm_backward(
     grad: Matrix, grad_total: Matrix, x: Matrix, weight: Matrix, mean, rstd, shifts, slopes,
-    grad_x, weight_partials, bias_partials, rows, width, shares,
+    grad_x, fp8, fp8_scales, weight_partials, bias_partials, rows, width, shares,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, REAL: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """grad_x = rstd * (g - mean(g) - unit * mean(g * unit)) + grad_total, where g = grad * weight.
 
     A program owns one block of columns in every `shares`th tile of rows, and leaves its share of each
     parameter's gradient in a row of the partials. For wider rows, the two means are `shifts` and `slopes`.
-    RMSNorm has no mean(g).
+    RMSNorm has no mean(g). Whole rows of grad_x may also be written to `fp8`.
     """
     share = tl.program_id(0) % shares
     col = tl.program_id(0) // shares * BLOCK
@@ -144,6 +148,10 @@ def norm_backward(
             if grad_total.base is not None:
                 result += _load(grad_total, row, col, rows, width, ROWS, BLOCK, INDEX).to(REAL)
             store_tile(grad_x, result, row, col, rows, width, width, 1, INDEX)
+            if fp8 is not None:
+                # LayerNorm's mean leaves values past the end of a row.
+                result = tl.where(tile_mask(row, 0, None, width, ROWS, BLOCK), result, 0.0)
+                store_fp8_rows(fp8, fp8_scales, result.to(grad_x.dtype.element_ty), row, rows, width, INDEX)
     if weight_partials is not None:
         store_tile(weight_partials, tl.sum(grad_weight, 0)[None, :], share, col, None, width, width, 1, INDEX)
     if bias_partials is not None:

@@ -10,6 +10,7 @@ import torch
 from flag_gems.ops.norm import kernels
 from flag_gems.ops.norm.channels import Channels
 from flag_gems.runtime.context import Context, strided
+from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import Scalar, TensorSpec
 from flag_gems.templates.mapping import As, as_matrix, contiguous, fill, map_elements
 from flag_gems.templates.rows import RowProblem, RowVariant, choose_variant
@@ -26,6 +27,9 @@ class Norm:
     rstd: TensorSpec
     mean: TensorSpec | None = None
     bias: TensorSpec | None = None
+    fp8: TensorSpec | None = None
+    fp8_scales: TensorSpec | None = None
+    """If given, they receive the rows of the result, or of x's gradient, in FP8."""
 
 
 def extent(x: TensorSpec, dims: int) -> tuple[int, int]:
@@ -52,6 +56,7 @@ def forward(
         ctx, dims, x=x, residual=residual, weight=norm.weight, bias=norm.bias, y=y, total=total
     )
     variant = _choose(ctx, matrices, real, backward=False, centred=mean is not None)
+    variant = _with_whole_rows(ctx, variant, width) if norm.fp8 else variant
     looped = width > variant.block
     if mean and looped and residual:
         total = total or ctx.empty(x.shape, dtype)
@@ -70,6 +75,8 @@ def forward(
         **matrices,
         mean=mean,
         rstd=norm.rstd,
+        fp8=norm.fp8,
+        fp8_scales=norm.fp8_scales,
         eps=ctx.number(eps, real),
         rows=rows,
         width=width,
@@ -99,6 +106,7 @@ def backward(
     mean, rstd = norm.mean and contiguous(ctx, norm.mean), contiguous(ctx, norm.rstd)
     matrices = _matrices(ctx, norm.dims, grad=grad, grad_total=grad_total, x=x, weight=weight)
     variant = _choose(ctx, matrices, real, backward=True, centred=mean is not None)
+    variant = _with_whole_rows(ctx, variant, width) if norm.fp8 else variant
     blocks = ceil_div(width, variant.block)
     shares = ceil_div(ctx.target.processors * variant.programs_per_processor, blocks)
     shares = min(shares, ceil_div(rows, variant.rows))
@@ -117,13 +125,15 @@ def backward(
     )
     is_lean = grad_x and not mean and variant in _whole_rows(ctx, matrices, backward=True)
     ctx.launch(
-        kernels.rms_norm_backward_lean if is_lean else kernels.norm_backward,
+        kernels.rms_norm_backward_lean if is_lean and not norm.fp8 else kernels.norm_backward,
         shares * blocks,
         **shared,
         mean=mean,
         shifts=shifts,
         slopes=slopes,
         grad_x=grad_x,
+        fp8=norm.fp8,
+        fp8_scales=norm.fp8_scales,
         weight_partials=weight_partials,
         bias_partials=bias_partials,
         shares=shares,
@@ -183,6 +193,14 @@ def _whole_rows(ctx: Context, arguments: dict[str, Any], backward: bool) -> list
     stage_bytes = block * sum(x.dtype.itemsize for x in _tensors(arguments))
     stages = min(3, 1 + target.shared_memory * 7 // 8 // stage_bytes) if backward else 1
     return [RowVariant(1, block, 1024 // target.warp_size, stages=stages)]
+
+
+def _with_whole_rows(ctx: Context, variant: RowVariant, width: int) -> RowVariant:
+    """A row's scale must be known before any of it is written in FP8."""
+    if variant.block >= width:
+        return variant
+    require(width <= ctx.target.max_block, "a row is too wide to quantise in one pass")
+    return RowVariant(1, power_of_two(width), 1024 // ctx.target.warp_size)
 
 
 def _sum_columns(ctx: Context, partials: TensorSpec, out: TensorSpec) -> None:

@@ -5,15 +5,8 @@ import triton
 import triton.language as tl
 
 from flag_gems.runtime.math_library import libdevice
+from flag_gems.templates.fp8_kernels import scale_and_inverse
 from flag_gems.templates.tile_kernels import load_tile, store_tile
-
-
-@triton.jit
-def scale_and_inverse(magnitude, LARGEST: tl.constexpr):
-    """NaN for an infinity or a NaN, which INT8 could not otherwise pass on. Never 0."""
-    scale = tl.maximum(magnitude * (1 / LARGEST), 2.0**-126)
-    scale = tl.where(magnitude < float("inf"), scale, float("nan"))
-    return scale, tl.math.div_rn(tl.zeros_like(scale) + 1, scale)
 
 
 @triton.jit

@@ -31,6 +31,7 @@ def enable(
     fused_loss: bool | None = None,
     replay: bool | None = None,
     unpad: bool | None = None,
+    precision: str | None = None,
     tune: bool | float = False,
 ) -> None:
     """Sends every op that we have, except those in `unused`, to Triton. A second call replaces the first.
@@ -40,10 +41,11 @@ def enable(
     With `fused_loss=True` a model in training returns no logits, and with False its loss is not fused.
     `replay` runs layers and `generate()` from CUDA graphs where the host bounds them; "auto" does on NVIDIA.
     `unpad=True` says that the script uses no masked position, so padding is skipped without `labels=` too.
+    `precision="fp8"` multiplies the layers' weights in FP8, which changes the numbers.
     `tune` measures the script's calls after its optimizer's steps, for 60 seconds in all or as many as given.
     """
     patches = activation.request(
-        unused, None, record, once, path, policy, strict, models, fused_loss, replay, unpad
+        unused, None, record, once, path, policy, strict, models, fused_loss, replay, unpad, precision
     )
     if tune is not False:
         budget = DEFAULT_BUDGET if tune is True else _seconds("tune", tune)

@@ -1,0 +1,143 @@
+"""Frozen weights are quantised once, and again after anything may have changed them.
+
+A write shows in a tensor's version, unless it goes through `.data`, as PEFT's merging does, or through
+another tensor on the same memory, as FSDP's gathering does. So while there are copies, any use of a
+parameter's `.data` makes its copy stale, and a weight that shares its memory gets none.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flag_gems.ops.fp8.rows import Fp8Rows, quantize_rows
+from flag_gems.runtime.torch_adapter import dispatch_mode_count, is_only_user_of_its_storage, version_of
+from flag_gems.runtime.tracing import is_capturing
+
+_KEPT = "flag_gems_fp8_weight"
+_DATA: Any = Tensor.data
+
+
+@dataclass(eq=False)
+class _Copy:
+    """It is an attribute of the weight's storage, and so is freed with that."""
+
+    rows: Fp8Rows | None = None
+    state: tuple[Any, ...] | None = None
+    """Of the weight when it was quantised. None if it may have changed."""
+
+
+class _Thread(threading.local):
+    recorded: Mapping[int, Fp8Rows] | None = None
+
+
+_thread = _Thread()
+_copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+"""By their weights' ids."""
+
+
+class Kept:
+    """One weight's rows, from a forward pass to its backward pass.
+
+    Those that are no frozen weight's copy wait only if `may_wait`, and never where the weight itself may be
+    given back in between, as under FSDP.
+    """
+
+    def __init__(self, may_wait: bool) -> None:
+        self._may_wait = may_wait
+        self._rows: Fp8Rows | None = None
+
+    def forward(self, weight: Tensor) -> Fp8Rows:
+        if _thread.recorded is not None:
+            self._rows = _thread.recorded.get(id(weight))
+        elif not (dispatch_mode_count() or is_capturing()):  # The script's own graph would read a stale copy.
+            self._rows = _copy_of(weight)
+        if self._rows:
+            return self._rows
+        is_whole = _thread.recorded is not None or is_only_user_of_its_storage(weight)
+        rows = _quantize(weight)
+        self._rows = rows if self._may_wait and is_whole else None
+        return rows
+
+    def backward(self, weight: Tensor) -> Fp8Rows:
+        rows, self._rows = self._rows, None
+        return rows or _quantize(weight)
+
+    def release(self) -> None:
+        """Autograd's graph outlives its backward pass."""
+        self._rows = None
+
+
+def refreshed(weights: Sequence[Tensor]) -> dict[int, Fp8Rows]:
+    """The copies that these already have, by their ids, brought up to date at the same addresses."""
+    found = ((id(x), _copy_of(x)) for x in weights if id(x) in _copies) if _copies else ()
+    return {key: rows for key, rows in found if rows}
+
+
+@contextlib.contextmanager
+def using(copies: Mapping[int, Fp8Rows]) -> Iterator[None]:
+    """For a graph whose every replay follows `refreshed`. Other weights are quantised inside it."""
+    before, _thread.recorded = _thread.recorded, copies
+    try:
+        yield
+    finally:
+        _thread.recorded = before
+
+
+def release() -> None:
+    for copy in list(_copies.values()):
+        copy.rows = copy.state = None
+    _copies.clear()
+    if vars(nn.Parameter).get("data") is _WATCHED_DATA:
+        del nn.Parameter.data
+
+
+def _quantize(weight: Tensor) -> Fp8Rows:
+    values, scales = quantize_rows(weight)
+    if weight.ndim == 2:
+        return Fp8Rows(values, scales)
+    return Fp8Rows(values.view(weight.shape), scales.view(*weight.shape[:-1], 1))
+
+
+def _copy_of(weight: Tensor) -> Fp8Rows | None:
+    if type(weight) is not nn.Parameter or weight.is_inference():
+        return None
+    attributes = vars(weight.untyped_storage())
+    copy: _Copy | None = attributes.get(_KEPT)
+    state = id(weight), weight.data_ptr(), version_of(weight), weight.shape, weight.stride(), weight.dtype
+    if copy and copy.state == state and not weight.requires_grad:
+        return copy.rows
+    if weight.requires_grad or not is_only_user_of_its_storage(weight):
+        attributes.pop(_KEPT, None)
+        return None
+    copy = _copies[id(weight)] = attributes.setdefault(_KEPT, _Copy())
+    nn.Parameter.data = _WATCHED_DATA  # type: ignore[assignment]
+    with torch.inference_mode(False), torch.no_grad():
+        rows = _quantize(weight)
+        if copy.rows and copy.rows.values.shape == weight.shape:
+            rows = Fp8Rows(*(old.copy_(new) for old, new in zip(copy.rows, rows, strict=True)))
+    copy.rows, copy.state = rows, state
+    return rows
+
+
+def _expire(parameter: nn.Parameter) -> None:
+    if copy := _copies.get(id(parameter)):
+        copy.state = None
+
+
+def _get_data(parameter: nn.Parameter) -> Tensor:
+    _expire(parameter)
+    return _DATA.__get__(parameter)
+
+
+def _set_data(parameter: nn.Parameter, data: Tensor) -> None:
+    _expire(parameter)
+    _DATA.__set__(parameter, data)
+
+
+_WATCHED_DATA = property(_get_data, _set_data)
