@@ -328,4 +328,11 @@ def test_a_program_takes_many_tiny_matmuls(dtype, m, k, n):
     r = Tensors(dtype)
     inputs = r(m, n), matrix(r, m, k, "t", 1100, grad=True), r(1100, k, n, grad=True)
     ran = check(lambda *operands: torch.baddbmm(*operands, alpha=0.5, beta=2), *inputs, form="sm_90")
-    assert ran.kernels == ["tiny_products"] * 3 and ran.launches[0].programs <= 9
+    assert ran.kernels == ["tiny_matmuls"] * 3 and ran.launches[0].programs <= 9
+
+
+@pytest.mark.parametrize(("form", "splits", "at_once"), [("sm_90", 8, 8), ("sm_80", 11, 16), ("sm_80", 6, 1)])
+def test_many_parts_of_k_are_loaded_at_once(form, splits, at_once):
+    r = Tensors(torch.bfloat16)
+    witness = check(torch.baddbmm, r(2, 1, 20), r(2, 18, 1400), r(2, 1400, 20), form=form, splits=splits)
+    assert witness.launches[-1].arguments["AT_ONCE"] == at_once

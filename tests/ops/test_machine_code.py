@@ -73,10 +73,29 @@ def test_an_adapter_leaves_an_fp8_matmuls_instructions_overlapped():
     assert inspection.findings == () and inspection.code.matrix == {"QGMMA": 4, "HGMMA": 1}
 
 
+@pytest.mark.parametrize(
+    ("op", "label", "fields"),
+    [
+        ("mm", "q 64 rows", {"block_n": 32, "splits": 1, "stages": 8}),
+        ("gated_gemm", "SwiGLU 4096 rows", {"block_n": 256, "persistent": True}),
+        ("gemm", "gelu training", {"block_n": 128, "stages": 3, "warps": 4}),
+    ],
+)
+def test_the_tuner_is_offered_forms_of_one_launch_that_pass_the_audit(op, label, fields):
+    offered = map(asdict, plan_of(op, label).choice.candidates())
+    (launch,) = plan_of(op, label, **next(x for x in offered if fields.items() <= x.items())).launches
+    assert inspect_launch(launch, SM_90).findings == ()
+
+
 def test_a_long_matmul_is_split_and_summed_with_wide_accesses():
-    product, total = sound_code("mm", "long k")
-    assert_asynchronous(product)
+    matmul, total = sound_code("mm", "long k", splits=4)
+    assert_asynchronous(matmul)
     assert list(total.loads) == list(total.stores) == [128]
+
+
+def test_a_thread_loads_only_eight_vectors_of_many_parts():
+    inspection = inspect_launch(plan_of("mm", "long k").launches[1], SM_90)
+    assert inspection.findings == () and inspection.code.loads == {128: 8}
 
 
 @pytest.mark.parametrize(("label", "mnemonic"), [("up 16 rows", "HMMA"), ("up 64 rows", "HGMMA")])

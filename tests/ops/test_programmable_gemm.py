@@ -17,6 +17,7 @@ from flag_gems.runtime.interpreter_executor import InterpreterExecutor
 from flag_gems.runtime.program import KernelFailure
 from flag_gems.runtime.triton_adapter.compiler import compile_offline
 from tests.harness import (
+    DEVICE,
     DTYPES,
     Tensors,
     assert_accurate,
@@ -226,3 +227,19 @@ def test_the_example_runs_on_triton_and_is_short():
     runpy.run_path(str(path), run_name="__main__")
     assert flag_gems.stats()["gemm"].triton == 1
     assert len(path.read_text().splitlines()) < 60
+
+
+def test_a_persistent_gate_takes_its_two_weights_in_turns():
+    r, config = Tensors(torch.bfloat16), {"persistent": True, "block_m": 64, "block_n": 64}
+    inputs = r(150, 72, scale=0.2, grad=True), r(272, 72).T, r(272)
+    witness = check_named("swiglu", *inputs, config, form="sm_90", limits={"processors": 4})
+    assert witness.kernels[0] == "gated_gemm_in_turns" and witness.launches[0].programs == 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_gelu_of_every_half_is_within_one_rounding(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(DEVICE).view(256, 256)
+    got = flag_gems.gemm(values.new_zeros(256, 16), values.new_zeros(16, 256), values, "gelu").cpu().double()
+    (x,), info = exact(values), torch.finfo(dtype)
+    wanted = x * torch.special.erfc(-x * 0.5**0.5) / 2
+    torch.testing.assert_close(got, wanted, rtol=0.51 * info.eps, atol=2.0**-24, equal_nan=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import flag_gems
 from flag_gems.backends import named_target
 from flag_gems.ops.catalog import OPS
-from flag_gems.ops.quantized import ops
+from flag_gems.ops.quantized import matmul_ops, ops
 from flag_gems.ops.quantized.cublas import is_faster_in_cublas
 from flag_gems.ops.quantized.matmuls import ALL_SCALINGS, ATEN_SCALINGS
 from flag_gems.ops.quantized.scalings import FP8, LARGEST, SCALINGS, dequantize
@@ -377,3 +377,17 @@ def test_hopper_multiplies_bytes_on_its_matrix_units(name, instruction):
             make_plan(OPS[name], case.args, {}, Conditions(target)).launches[0], target
         )
         assert not inspection.findings and list(inspection.code.matrix) == [instruction]
+
+
+def test_many_rows_widen_an_int8_weight_once_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(matmul_ops, "_MOST_WIDENED_BYTES", 256 * 32 * 2)
+    r = Tensors(torch.bfloat16)
+    x, bias, (weight, scale) = (
+        r(512, 32),
+        r(264),
+        ops.quantize_reference(uneven(r, 264, 32), torch.int8, "row"),
+    )
+    with running_as("sm_90", block_m=256, block_n=128, stages=2) as witness:
+        got = flag_gems.int8_linear(x, weight, scale, bias)
+    assert_accurate(got, F.linear(*exact(x, dequantize(weight, scale), bias)))
+    assert witness.kernels == ["map_same", "gemm"] * 2

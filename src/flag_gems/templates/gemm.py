@@ -16,7 +16,8 @@ from flag_gems.templates.sizes import ceil_div, math_dtype, power_of_two
 _DIMS = ("batch", "row", "col")
 PLAIN_PRECISIONS = {torch.float64: "fp64", torch.int64: "int64"}
 _VECTOR, _PADDED_TILE = 16, 2048
-_LEAST_REPACKED_PRODUCTS, _MOST_REPACKED_BYTES = 2**28, 2**30
+_SUMMED_AT_ONCE, _PARTS_A_PROGRAM = range(8, 65), 4096
+_LEAST_REPACKED_MULTIPLY_ADDS, _MOST_REPACKED_BYTES = 2**28, 2**30
 HOOK_ARGUMENTS = tuple(f"arg{place}" for place in range(8))
 
 
@@ -55,7 +56,7 @@ class Variation:
     precision: str | None = None
     """Of `gemm_kernels`, for 8-bit operands."""
     two_sums: bool = False
-    """Whether a step's product is held apart before it is added."""
+    """Whether a step's sum is held apart before it is added."""
     moves_tile: bool = False
     """Whether `finish` loads or stores a whole tile."""
     unsplit: bool = False
@@ -170,7 +171,7 @@ def _is_narrow(ctx: Context, problem: gemm_tiles.Problem, x: TensorSpec) -> bool
 
 def _repacked_reads(ctx: Context, problem: gemm_tiles.Problem, a: TensorSpec, b: TensorSpec) -> int:
     narrow = {x: readers for x, readers in ((a, problem.n), (b, problem.m)) if _is_narrow(ctx, problem, x)}
-    is_large = problem.batch * problem.m * problem.n * problem.k >= _LEAST_REPACKED_PRODUCTS
+    is_large = problem.batch * problem.m * problem.n * problem.k >= _LEAST_REPACKED_MULTIPLY_ADDS
     can_repack = (
         problem.itemsize == 2 and problem.matrix_units and not problem.gated and ctx.target.has_threads
     )
@@ -327,7 +328,10 @@ def _launch_tiles(
     variant: gemm_tiles.GemmVariant,
     variation: Variation,
 ) -> None:
-    kernel = epilogue.bind(gemm_kernels.gemm, **variation.hooks)
+    in_turns = gemm_tiles.takes_turns(variant, problem)
+    kernel = epilogue.bind(
+        gemm_kernels.gated_gemm_in_turns if in_turns else gemm_kernels.gemm, **variation.hooks
+    )
     ctx.launch(kernel, **_tile_arguments(ctx, a, b, c, epilogue, problem, variant, variation))
 
 
@@ -381,7 +385,9 @@ def _launch_sum(
     ctx: Context, parts: TensorSpec, c: TensorSpec, epilogue: Epilogue, variation: Variation
 ) -> None:
     batch, m, n = c.shape
-    elements = power_of_two(ctx.target.max_block // 16)
+    splits = parts.shape[0] // batch
+    at_once = power_of_two(splits) if splits in _SUMMED_AT_ONCE and ctx.target.has_threads else 1
+    elements = _PARTS_A_PROGRAM // at_once if at_once > 1 else power_of_two(ctx.target.max_block // 16)
     block_n = power_of_two(n, 16, elements)
     block_m = elements // block_n
     ctx.launch(
@@ -393,7 +399,8 @@ def _launch_sum(
         **variation.arguments,
         m=m,
         n=n,
-        splits=parts.shape[0] // batch,
+        splits=splits,
+        AT_ONCE=at_once,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=ctx.index_type(parts, c, epilogue.extra, *variation.tensors),

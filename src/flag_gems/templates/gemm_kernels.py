@@ -41,7 +41,7 @@ def _nearest_tf32(x):
 
 @triton.jit
 def dot(x, y, acc, PRECISION: tl.constexpr):
-    """`tl.dot`, with TF32 operands rounded as cuBLAS rounds them. Truncated, every product would shrink."""
+    """`tl.dot`, with TF32 operands rounded as cuBLAS rounds them. Truncated, every term would shrink."""
     if PRECISION == "tf32":
         x = _nearest_tf32(x)
         y = _nearest_tf32(y)
@@ -54,7 +54,7 @@ def dot(x, y, acc, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def add_product(acc, x, y, PRECISION: tl.constexpr):
+def add_dot(acc, x, y, PRECISION: tl.constexpr):
     if PRECISION == "fp8":
         # Hopper's matrix units keep fewer bits than fp32 has, so each step's sum is added outside them.
         acc = tl.dot(x, y, acc, max_num_imprecise_acc=x.shape[1])
@@ -72,7 +72,7 @@ def add_product(acc, x, y, PRECISION: tl.constexpr):
 # c = epilogue(a @ b), for a of (batch, m, k) and b of (batch, k, n).
 #
 # A unit of work is one BLOCK_M by BLOCK_N tile of one batch, over one of `splits` parts of k. With several
-# parts, c holds their unrounded products and `add_splits` finishes.
+# parts, c holds their unrounded sums and `add_splits` finishes.
 #
 # A variation replaces `add_step` or `finish`, and passes what they need in `arg0` to `arg7`, since the
 # portable tier has no tuples. An argument that is None costs nothing.
@@ -90,8 +90,8 @@ def epilogue(
 def add_step(
     acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION: tl.constexpr
 ):  # fmt: skip
-    """Replaced through `bind_hooks`. Adds the product of the tiles at (row, depth) and (depth, col)."""
-    return add_product(acc, x, y, PRECISION)
+    """Replaced through `bind_hooks`. Adds the matmul of the tiles at (row, depth) and (depth, col)."""
+    return add_dot(acc, x, y, PRECISION)
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def picked_rows(x, picks, row, rows, x_row, ROWS: tl.constexpr, INDEX: tl.conste
 
 
 @triton.jit
-def _operand(
+def load_operand(
     x, batch, row, col, rows, cols, x_batch, x_row, x_col,
     ROWS: tl.constexpr, COLS: tl.constexpr, ACCESS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
@@ -214,13 +214,13 @@ def sum_steps(
     up_acc = empty_sum(BLOCK_M, BLOCK_N, PRECISION)
     for step in range(steps):
         depth = (first_step + step) * BLOCK_K
-        x = _operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
-        y = _operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
+        x = load_operand(a, batch, row, depth, m, k, a_batch, a_row, a_col, BLOCK_M, BLOCK_K, A_ACCESS, INDEX)
+        y = load_operand(b, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX)
         if up is not None:
-            z = _operand(
+            z = load_operand(
                 up, batch, depth, col, k, n, b_batch, b_row, b_col, BLOCK_K, BLOCK_N, B_ACCESS, INDEX
             )
-            up_acc = add_product(up_acc, x, z, PRECISION)
+            up_acc = add_dot(up_acc, x, z, PRECISION)
         acc = add_step(
             acc, x, y, row, col, depth, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, PRECISION
         )
@@ -297,19 +297,76 @@ def gemm(
             )  # fmt: skip
 
 
+@triton.jit(do_not_specialize=["units", "steps"])
+def gated_gemm_in_turns(
+    a, b, up, c, extra, alpha, beta, m, n, units, steps,
+    c_batch, c_row, c_col, extra_batch, extra_row, extra_col, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
+    PRECISION: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """`gemm` with an `up`, persistent: a tile of a @ b, and then the same tile of a @ up.
+
+    The first waits in 16 bits, as it would between separate ops. That leaves registers for a full tile, and
+    the flattened loop has one matmul, which ptxas needs to overlap them.
+    """
+    first, stride = tl.program_id(0), tl.num_programs(0)
+    gate = tl.zeros((BLOCK_M, BLOCK_N), a.dtype)
+    getattr(tl, "assume")(steps > 0)  # noqa: B009
+    for turn in tl.range(0, 2 * tl.cdiv(units - first, stride), flatten=True):
+        _matrix, row, col = locate_tile(first + turn // 2 * stride, m, n, GROUP, BLOCK_M, BLOCK_N)
+        weight = b
+        if turn % 2 == 1:
+            weight = up
+        acc = main_loop(
+            a, weight, 0, row, col, 0, steps, m, n, None, 0, None, None, 0, None, None,
+            BLOCK_M, BLOCK_N, BLOCK_K, A_ACCESS, B_ACCESS, PRECISION, INDEX,
+        )  # fmt: skip
+        if turn % 2 == 0:
+            acc = epilogue(
+                acc, 0, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX
+            )
+            gate = acc.to(a.dtype)
+        else:
+            acc = finish(
+                gate.to(tl.float32),
+                acc,
+                row,
+                col,
+                m,
+                n,
+                arg0,
+                arg1,
+                arg2,
+                arg3,
+                arg4,
+                arg5,
+                arg6,
+                arg7,
+                INDEX,
+            )
+            store_result(c, acc, 0, row, col, m, n, c_batch, c_row, c_col, C_ACCESS, INDEX)
+
+
 @triton.jit(do_not_specialize=["splits", "first_program"])
 def add_splits(
     parts, c, extra, alpha, beta, m, n, splits, first_program,
     parts_batch, parts_row, c_batch, c_row, c_col, extra_batch, extra_row, extra_col,
     arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, AT_ONCE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Sums one tile's parts in a fixed order, so the result is the same on every run, and finishes it."""
     batch, row, col = locate_tile(first_program + tl.program_id(0), m, n, 1, BLOCK_M, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), parts.dtype.element_ty)
-    for split in range(splits):
-        part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
-        acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
+    if AT_ONCE == 1:
+        for split in range(splits):
+            part = parts + tl.cast(batch * splits + split, INDEX) * parts_batch
+            acc += load_tile(part, row, col, m, n, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)
+    else:  # One wait for memory, where a loop over many parts would make one after another.
+        split = tl.arange(0, AT_ONCE)[:, None, None]
+        first = tile_pointers(parts, row, col, parts_row, 1, BLOCK_M, BLOCK_N, INDEX)[None, :, :]
+        inside = tile_mask(row, col, m, n, BLOCK_M, BLOCK_N)[None, :, :] & (split < splits)
+        acc += tl.sum(tl.load(first + (batch * splits + split).to(INDEX) * parts_batch, inside, other=0), 0)
     tile = epilogue(acc, batch, row, col, m, n, extra, extra_batch, extra_row, extra_col, alpha, beta, INDEX)
     tile = finish(tile, None, row, col, m, n, arg0, arg1, arg2, arg3, arg4, arg5, arg6, arg7, INDEX)
     store_result(c, tile, batch, row, col, m, n, c_batch, c_row, c_col, "pointers", INDEX)

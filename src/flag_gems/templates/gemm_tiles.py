@@ -113,7 +113,7 @@ _EPILOGUE_DEPTH = 128
 _PARTIAL_DEPTH = 900  # Writing and reading back an fp32 element.
 _SECOND_LAUNCH = 128 * 256 * 256
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
-_LEAST_STEPS = 4
+_LEAST_STEPS, _MOST_STAGES = 4, 8
 _READS_THAT_REPAY_A_COPY = 4
 """The copy reads an operand by single elements once, writes it, and leaves a wide read to make."""
 _SHORT_K = 4096
@@ -167,6 +167,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
     elif problem.m <= FEW_ROWS:
         for block_n in (32, 64, 128):
             yield from _splits(_few_rows(problem, target, block_n), problem, target)
+        yield from _deep_and_unsplit(default, problem, target)
     else:
         for tile in _tiles(problem, target):
             variant = _fitted(tile, problem, target)
@@ -176,6 +177,33 @@ def candidates(problem: Problem, target: Target) -> Iterator[GemmVariant]:
             if variant.tma and variant.block_n == 256:
                 yield replace(variant, block_m=256, block_n=128)
                 yield replace(variant, stages=4, halve_store=True)
+        yield from _for_epilogues(default, problem, target)
+
+
+def _deep_and_unsplit(default: GemmVariant, problem: Problem, target: Target) -> Iterator[GemmVariant]:
+    """In place of a split and its second launch: narrow tiles, with as many loads in flight as fit."""
+    if default.splits > 1 and problem.itemsize == 2 and problem.vectorised and target.has_async_copy:
+        for block_n in (16, 32):
+            tile = replace(_few_rows(problem, target, block_n), splits=1, stages=_MOST_STAGES)
+            yield _fitted(tile, problem, target)
+
+
+def _for_epilogues(default: GemmVariant, problem: Problem, target: Target) -> Iterator[GemmVariant]:
+    if not (target.is_hopper and default.tma and problem.variation and problem.itemsize == 2):
+        return
+    if problem.gated:
+        yield _fitted(replace(default, stages=default.stages + 1), problem, target)
+        if not (problem.widens or problem.loads_tile):
+            yield GemmVariant(128, 256, 64, 4, 8, tma=True, persistent=True, halve_store=True)
+    elif problem.loads_tile and problem.longest_side >= 128:
+        # Two programs share a multiprocessor, so that one multiplies while the other finishes its tile.
+        yield GemmVariant(128, 128, 64, 3, 4, tma=True, halve_store=True)
+
+
+def takes_turns(variant: GemmVariant, problem: Problem) -> bool:
+    """Whether a gated matmul makes its two tiles one after the other."""
+    is_persistent = variant.persistent and variant.tma
+    return problem.gated and is_persistent and problem.itemsize == 2 and not problem.widens
 
 
 def repacked(problem: Problem, target: Target) -> Problem:
@@ -201,7 +229,7 @@ def _transposes_tf32(problem: Problem, target: Target) -> bool:
 
 
 def plain_tile(m: int, n: int, k: int, target: Target) -> tuple[int, int, int]:
-    """Without `tl.dot`, all the products of a step are held at once."""
+    """Without `tl.dot`, all the terms of a step are held at once."""
     side, depth = (64, 64) if target.sizes_tiles_per_call else (32, 4)
     return power_of_two(m, 2, side), power_of_two(n, 2, side), power_of_two(k, 2, depth)
 
@@ -237,7 +265,8 @@ def _cramped(problem: Problem, target: Target) -> bool:
 
 
 def stage_bytes(tile: GemmVariant, problem: Problem) -> int:
-    return (tile.block_m + tile.block_n * (1 + problem.gated)) * tile.block_k * problem.itemsize
+    weights = 1 + (problem.gated and not takes_turns(tile, problem))
+    return (tile.block_m + tile.block_n * weights) * tile.block_k * problem.itemsize
 
 
 def _fitted(tile: GemmVariant, problem: Problem, target: Target) -> GemmVariant:

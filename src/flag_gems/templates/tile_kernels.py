@@ -11,15 +11,15 @@ RAGGED = tl.constexpr(RAGGED_ROWS)
 
 @triton.jit
 def grouped_tile(index, rows, cols, group):
-    """The (row, col) of the `index`th tile, when bands of `group` rows are walked column by column.
+    """The (row, col) of the `index`th tile, when each `group` rows of tiles are walked column by column.
 
     Programs that run together then share both their rows and their columns in the L2 cache.
     """
-    band = index // (group * cols)
-    within = index - band * group * cols
-    height = tl.minimum(rows - band * group, group)
+    group_id = index // (group * cols)
+    within = index - group_id * group * cols
+    height = tl.minimum(rows - group_id * group, group)
     col = within // height
-    return band * group + within - col * height, col
+    return group_id * group + within - col * height, col
 
 
 @triton.jit

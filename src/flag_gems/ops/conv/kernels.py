@@ -8,7 +8,7 @@ the source x. A block of columns holds CHANNELS channels of as many taps as fill
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import add_product, empty_sum
+from flag_gems.templates.gemm_kernels import add_dot, empty_sum
 
 _UNSPECIALISED = ["first_program", "positions", "start_d", "start_h", "start_w"]
 
@@ -99,7 +99,7 @@ def correlate(
         place = channel * weight_c + tap_d * weight_d + tap_h * weight_h + tap_w * weight_w
         wanted = exists[:, None] & (output < outputs)[None, :]
         filters = tl.load(weight + (place[:, None] + output[None, :] * weight_o), wanted, other=0)
-        acc = add_product(acc, patches, filters, PRECISION)
+        acc = add_dot(acc, patches, filters, PRECISION)
 
     if bias is not None:
         acc += tl.load(bias + group * bias_g + output * bias_c, output < outputs).to(acc.dtype)[None, :]
@@ -154,7 +154,7 @@ def weight_gradient(
             (start_w + w * stride_w)[:, None] + tap_w[None, :] * dilation_w,
             (row < positions)[:, None] & exists[None, :], size_d, size_h, size_w, x_d, x_h, x_w,
         )  # fmt: skip
-        acc = add_product(acc, grads, patches, PRECISION)
+        acc = add_dot(acc, grads, patches, PRECISION)
 
     place = ((matrix * outputs + output[:, None]) * TAPS + tap[None, :]) * inputs + channel[None, :]
     tl.store(parts + place, acc, (output < outputs)[:, None] & exists[None, :])

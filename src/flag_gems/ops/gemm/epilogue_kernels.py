@@ -18,6 +18,20 @@ def activation(x):
 
 
 @triton.jit
+def gelu_for_halves(x):
+    """GELU in half of `erf`'s instructions, which no matmul overlaps.
+
+    The polynomial is a minimax fit of log2 of the normal's tail, within 4e-6 of the tail up to 5.5, and
+    falls on from there. That is far inside a half type's rounding.
+    """
+    t = tl.abs(x)
+    fit = -0.00091687243 + t * (5.9744741e-05 - t * 1.7351561e-06)
+    fit = -1.1512099 + t * (-0.4585619 + t * (-0.053861063 + t * (0.0084572838 + t * fit)))
+    tail = tl.exp2(t * fit - 1)
+    return x * tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def activate(
     tile, _up, row, col, m, n, kept, kept_row, residual, residual_row, residual_col, _5, _6, _7,
     INDEX: tl.constexpr,

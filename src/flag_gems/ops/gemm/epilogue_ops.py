@@ -176,13 +176,12 @@ def gemm_op(
     _require_addend("the residual", residual, (m, n))
     out = ctx.empty((m, n), out_dtype)
     addend = strided("residual", residual and residual.expand((m, n)), "row", "col")
+    function = _ACTIVATIONS[activation] if activation else kernels.activation
+    if activation == "gelu" and out_dtype.itemsize == 2:
+        function = kernels.gelu_for_halves
     variation = Variation(
         name=(activation or "linear") + " kept" * keep,
-        hooks={
-            "finish": bind_hooks(
-                kernels.activate, activation=_ACTIVATIONS[activation] if activation else kernels.activation
-            )
-        },
+        hooks={"finish": bind_hooks(kernels.activate, activation=function)},
         values=(kept, kept and n, *addend.values()),
         moves_tile=keep or residual is not None,
         config=from_text(config),

@@ -23,7 +23,7 @@ def multiply_tiny(ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, epi
     batches = _PRODUCTS_A_PROGRAM // max(m * k * n, 8)
     ctx.flops += 2 * c.numel * a.shape[2]
     ctx.launch(
-        tiny_kernels.tiny_products,
+        tiny_kernels.tiny_matmuls,
         ceil_div(a.shape[0], batches),
         a=_matrices(a),
         b=_matrices(b),

@@ -35,7 +35,7 @@ def _load(x: Matrices, batch, live, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @jit_with_groups(do_not_specialize=["batches", "first_program"])
-def tiny_products(
+def tiny_matmuls(
     a: Matrices, b: Matrices, c: Matrices, bias: Matrices, alpha, beta, batches, first_program,
     BATCHES: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip

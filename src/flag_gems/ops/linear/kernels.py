@@ -4,8 +4,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import _operand as load_operand
-from flag_gems.templates.gemm_kernels import locate_tile, scale_and_add, store_result
+from flag_gems.templates.gemm_kernels import load_operand, locate_tile, scale_and_add, store_result
 from flag_gems.templates.tile_kernels import store_tile
 
 
@@ -67,12 +66,12 @@ def _sum_parts(
     parts, out, block, count, lines, rank, out_row, factor,
     BLOCK: tl.constexpr, RANK: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Eight parts at a time, so that their loads wait together."""
+    """Sixteen parts at a time, so that their loads wait together."""
     places = block.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     size = lines.to(INDEX) * RANK
-    sums = tl.zeros((8, BLOCK), tl.float32)
-    for first in range(0, count, 8):
-        part = first + tl.arange(0, 8)[:, None]
+    sums = tl.zeros((16, BLOCK), tl.float32)
+    for first in range(0, count, 16):
+        part = first + tl.arange(0, 16)[:, None]
         sums += tl.load(
             parts + part * size + places[None, :], (part < count) & (places[None, :] < size), other=0
         )

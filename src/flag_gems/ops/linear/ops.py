@@ -93,7 +93,7 @@ class GradientsVariant:
 
 
 _GRADIENT_TILES = (GradientsVariant(64, 512, 3), GradientsVariant(64, 256, 4), GradientsVariant(128, 128, 4))
-_HIGHEST_RANK, _SUMMED_BLOCK = 32, 512
+_HIGHEST_RANK, _SUMMED_BLOCK = 32, 256
 
 
 def adapter_gradients_reference(
@@ -180,6 +180,7 @@ def adapter_gradients_op(
     ctx.launch(
         kernels.sum_adapter_parts,
         sum(ceil_div(lines * width, _SUMMED_BLOCK) for lines in (m, n)),
+        warps=8,
         **shared,
         grad_hidden=grad_hidden,
         grad_up=grad_up,

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import add_product, scale_and_add
+from flag_gems.templates.gemm_kernels import add_dot, scale_and_add
 from flag_gems.templates.tile_kernels import cast
 
 
@@ -61,7 +61,7 @@ def add_scaled_step(
     group = depth // 128
     left = row_scales(scale_a + group * a_depth, row, m, a_row, depth < k, x.shape[0])
     right = column_scales(scale_b + group * b_depth, col, n, b_col, depth < k, y.shape[1])
-    return acc + add_product(tl.zeros_like(acc), x, y, PRECISION) * (left * right)
+    return acc + add_dot(tl.zeros_like(acc), x, y, PRECISION) * (left * right)
 
 
 @triton.jit
@@ -69,4 +69,4 @@ def add_widened_step(
     acc, x, y, _row, _col, _depth, _m, _n, _0, _1, _2, _3, _4, _5, _6, _7, PRECISION: tl.constexpr
 ):
     """For INT8 weights, which every float dtype holds exactly."""
-    return add_product(acc, x, cast(y, x.dtype), PRECISION)
+    return add_dot(acc, x, cast(y, x.dtype), PRECISION)

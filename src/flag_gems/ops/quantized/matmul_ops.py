@@ -24,10 +24,16 @@ from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.runtime.tracing import needs_grad
 from flag_gems.templates.gemm import Epilogue, Variation, multiply
+from flag_gems.templates.mapping import copy
 from flag_gems.templates.sizes import FLOATS, ceil_div
 
 _RECIPES = {0: "tensor", 1: "row", 4: "group", 5: "block"}
 """By the value of `torch.nn.functional.ScalingType`."""
+
+
+_ROWS_THAT_REPAY_WIDENING, _MOST_WIDENED_BYTES = 512, 2**27
+"""On an H100 an INT8 weight that is widened in the main loop doubles a matmul's time, and a copy costs what
+some 350 rows do."""
 
 
 def quantized_mm_reference(
@@ -176,13 +182,35 @@ def multiply_int8_weight(
     require(scale.shape in ((n,), (n, 1)), "there must be a scale for each row of the weight")
     require(bias is None or bias.shape == (n,), "there must be a bias for each row of the weight")
     out = ctx.empty((m, n), x.dtype)
-    epilogue = Epilogue(
-        kernels.scale_by_lines, bias and bias.expand((1, m, n)), None, as_vector(ctx, scale, n)
+    a, c, bias, scale = (
+        x.unsqueeze(0),
+        out.unsqueeze(0),
+        bias and bias.expand((1, m, n)),
+        as_vector(ctx, scale, n),
     )
+    if m >= _ROWS_THAT_REPAY_WIDENING and weight.numel and ctx.target.is_hopper and x.dtype.itemsize == 2:
+        _multiply_widened(ctx, a, weight, scale.view((n,), (1,)), bias, c)
+        return out
     # The widened weights take registers, as a second tile of sums would.
     variation = Variation("int8 weights", {"add_step": kernels.add_widened_step}, two_sums=True)
-    multiply(ctx, x.unsqueeze(0), b.unsqueeze(0), out.unsqueeze(0), epilogue, variation)
+    multiply(ctx, a, b.unsqueeze(0), c, Epilogue(kernels.scale_by_lines, bias, None, scale), variation)
     return out
+
+
+def _multiply_widened(
+    ctx: Context, a: TensorSpec, weight: TensorSpec, scale: TensorSpec, bias: TensorSpec | None, c: TensorSpec
+) -> None:
+    """Widens the weight once, some rows at a time, where the main loop would do so for each tile of a."""
+    n, k = weight.shape
+    height = ceil_div(n, ceil_div(2 * weight.numel, _MOST_WIDENED_BYTES) * 256) * 256
+    scratch = ctx.empty((min(height, n), k), a.dtype)
+    for first in range(0, n, height):
+        rows = first, min(height, n - first)
+        wide = copy(ctx, weight.narrow(0, *rows), scratch.narrow(0, 0, rows[1]))
+        epilogue = Epilogue(
+            kernels.scale_by_lines, bias and bias.narrow(2, *rows), None, scale.narrow(0, *rows)
+        )
+        multiply(ctx, a, wide.transpose(0, 1).unsqueeze(0), c.narrow(2, *rows), epilogue)
 
 
 @quantized_mm_op.public

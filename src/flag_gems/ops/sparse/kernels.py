@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from flag_gems.templates.gemm_kernels import add_product
+from flag_gems.templates.gemm_kernels import add_dot
 from flag_gems.templates.tile_kernels import load_tile, store_tile
 
 
@@ -108,4 +108,4 @@ def add_unpacked_step(
         SHIFTS,
         tl.int64,
     )
-    return add_product(acc, x, tl.trans(weight), PRECISION)
+    return add_dot(acc, x, tl.trans(weight), PRECISION)

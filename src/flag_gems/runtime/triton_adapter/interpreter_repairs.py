@@ -172,8 +172,8 @@ class RepairedBuilder(InterpreterBuilder):
         if acc.dtype.scalar != tl.float32:
             return super().create_dot(a, b, acc, precision, imprecise_acc)
         # BLAS orders each sum by its place in the tile, which no chip does. In fp64 the order does not show.
-        product = np.matmul(a.data, b.data, dtype=np.float64)
-        return TensorHandle(product.astype(np.float32) + acc.data, tl.float32)
+        sums = np.matmul(a.data, b.data, dtype=np.float64)
+        return TensorHandle(sums.astype(np.float32) + acc.data, tl.float32)
 
     def create_assert(self, condition: TensorHandle, message: str) -> None:
         if not condition:
