@@ -1,7 +1,6 @@
 """Matmuls with an epilogue: one of ours by name, a gate, or the caller's own."""
 
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,8 @@ from flag_gems.ops.gate import ops
 from flag_gems.ops.gemm import epilogue_kernels as kernels
 from flag_gems.ops.gemm import workloads
 from flag_gems.ops.gemm.ops import mm
+from flag_gems.ops.linear.dense import Dense
+from flag_gems.ops.linear.formats import as_rows, layer_gradients
 from flag_gems.ops.pointwise.kernels import gelu, gelu_backward, gelu_tanh, relu, silu, silu_backward
 from flag_gems.runtime import calls
 from flag_gems.runtime.context import Context, strided
@@ -124,6 +125,22 @@ _GATES = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
 _GRADIENTS = {"gelu": gelu_backward, "silu": silu_backward}
 
 
+class _OwnMatmuls(Dense):
+    """b, as a layer's transposed weight, whose gradients run on our kernels whatever is enabled."""
+
+    def matmul(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+        return mm(a, b) if total is None else total.add_(mm(a, b))
+
+    def grad_weight(self, grad: Tensor, prepared: Tensor, weight: Tensor) -> Tensor:
+        """In the weight's layout, which spares autograd a copy."""
+        if weight.stride(1) == 1:
+            return super().grad_weight(grad, prepared, weight)
+        return super().grad_weight(prepared, grad, weight).mT
+
+
+_OWN_MATMULS = _OwnMatmuls()
+
+
 def _save(call: Any, out: Tensor, kept: Tensor | None) -> Named:
     return {"a": call.a, "b": call.b, "kept": out if call.activation == "relu" else kept}
 
@@ -136,10 +153,9 @@ def _gradients(saved: Any, needs: Any, grad: Tensor | None, grad_kept: Tensor | 
         activation = saved.activation
         own = epilogue_backward_op(grad, saved.kept, activation, a.dtype) if activation else grad.to(a.dtype)
         sums = own if sums is None else sums + own
+    of_a, of_weight, _ = layer_gradients(_OWN_MATMULS, sums, a, b.mT, (needs.a, needs.b, False))
     grads = {"bias": sums if needs.bias else None, "residual": grad if needs.residual else None}
-    if needs.b:  # In b's layout, which spares autograd a copy into a transposed weight's gradient.
-        grads["b"] = mm(sums.mT, a).mT if b.stride(0) == 1 else mm(a.mT, sums)
-    return grads | {"a": mm(sums, b.mT) if needs.a else None}
+    return grads | {"a": of_a, "b": None if of_weight is None else of_weight.mT}
 
 
 @declare(
@@ -385,10 +401,6 @@ def gemm(
     else:
         out = _custom(epilogue, (*operands, out_dtype or a.dtype, as_text(config)), tuple(epilogue_args))
     return out if a.ndim == 2 else out.view(*a.shape[:-1], out.shape[1])
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _as_addend(name: str, x: Tensor | None, shape: Sequence[int]) -> Tensor | None:

@@ -1,5 +1,6 @@
 """How a linear layer's weight is stored and multiplied, and the gradients that follow from that."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from flag_gems.runtime.tracing import autocast
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """Batched gradients have no rule for `flatten`."""
-    return x.reshape(-1, x.shape[-1]) if x.shape[-1] else x.flatten(0, -2)
+    """Batched gradients have no rule for `flatten`, and -1 is ambiguous for an empty tensor."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 class Format:
@@ -74,14 +75,17 @@ class Format:
     def dequantize(self, weight: Any, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
+    def matmul(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+        """How the backward pass multiplies floats. It adds to `total` in place."""
+        return torch.mm(a, b) if total is None else torch.addmm(total, a, b, out=total)
+
     def prepare_grad(self, grad: Tensor) -> Any:
         """The result's gradient, as `grad_input` and `grad_weight` take it. It has a `dtype`."""
         return grad
 
     def grad_input(self, grad: Any, weight: Any, total: Tensor | None) -> Tensor:
         """It is added to `total`, if there is one, in place."""
-        matrix = self.dequantize(weight, grad.dtype)
-        return torch.mm(grad, matrix) if total is None else torch.addmm(total, grad, matrix, out=total)
+        return self.matmul(grad, self.dequantize(weight, grad.dtype), total)
 
     def grad_input_with_adapter(self, grad: Any, weight: Any, grad_hidden: Tensor, downs: Tensor) -> Tensor:
         """`grad_input`, plus grad_hidden @ downs."""
@@ -91,7 +95,7 @@ class Format:
         return x
 
     def grad_weight(self, grad: Any, prepared: Any, weight: Tensor) -> Tensor:
-        return torch.mm(grad.t(), prepared)
+        return self.matmul(grad.t(), prepared)
 
 
 def parameter_gradients(
@@ -113,3 +117,12 @@ def parameter_gradients(
         if grad is not None and needs[2 * layer + 1]:
             found[2 * layer + 1] = grad.sum(0)
     return found
+
+
+def layer_gradients(
+    format: Format, grad: Tensor, x: Tensor | None, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Of the input, the weight and the bias of a layer by itself. `needs` are in that order too."""
+    prepared = format.prepare_grad(grad)
+    of_parameters = parameter_gradients([format], [grad], x, (weight, None), needs[1:], [prepared])
+    return format.grad_input(prepared, weight, None) if needs[0] else None, *of_parameters

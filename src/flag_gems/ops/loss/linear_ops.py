@@ -11,6 +11,7 @@ It is host code over planned ops rather than one plan, so that each matmul follo
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.ops.gemm.ops import addmm_op, mm_op
+from flag_gems.ops.linear.dense import Dense
 from flag_gems.ops.loss.cross_entropy_ops import (
     CUBLAS_ADDS_TO_FP32,
     accumulate_product_op,
@@ -64,20 +66,29 @@ def chunk_rows(rows: int, classes: int) -> int:
 
 def multiply(weighs_speed: bool, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     op, operands = (mm_op, (a, b)) if bias is None else (addmm_op, (bias, a, b))
-    if (
-        weighs_speed or calls.settings.weighs_speed or is_traced(out)
-    ):  # Through ATen, where the selection and the policy decide.
-        op.reference(*operands, out=out)
+    if weighs_speed or calls.settings.weighs_speed or is_traced(out):
+        op.reference(*operands, out=out)  # Through ATen, where the selection and the policy decide.
     else:
         calls.run(op, *operands, out=out)
 
 
-def _accumulate(weighs_speed: bool, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    # Without cuBLAS's kernel for it, PyTorch could only multiply fp16 in fp32, several times slower.
-    has_rival = a.dtype != torch.float16 or CUBLAS_ADDS_TO_FP32
-    accumulate_product_op(
-        total, a, b, first, weighs_speed=has_rival and (weighs_speed or calls.settings.weighs_speed)
-    )
+@dataclass(frozen=True)
+class _Into(Dense):
+    """The output layer's weight, for one gradient of one chunk, which is written or added to `out`."""
+
+    out: Tensor
+    adds: bool
+    weighs_speed: bool
+
+    def matmul(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+        if self.out.dtype == a.dtype and not self.adds:
+            multiply(self.weighs_speed, self.out, a, b)
+            return self.out
+        # Without cuBLAS's kernel for it, PyTorch could only multiply fp16 in fp32, several times slower.
+        has_rival = a.dtype != torch.float16 or CUBLAS_ADDS_TO_FP32
+        weighs_speed = has_rival and (self.weighs_speed or calls.settings.weighs_speed)
+        accumulate_product_op(self.out, a, b, not self.adds, weighs_speed=weighs_speed)
+        return self.out
 
 
 def forward_scale(
@@ -143,8 +154,7 @@ def sweep(
     with no `grad` times the `forward_scale`.
 
     `weighs_speed` puts its matmuls under `policy="auto"` though nothing is enabled. The linear weight's
-    gradient
-    begins at `first_column`.
+    gradient begins at `first_column`.
     """
     ignore_index, *_ = options
     if grad is None and any(wanted) and (factor := forward_scale(x, target, weight, options)) is not None:
@@ -193,12 +203,11 @@ def chunks_of_logits(
         if log_sums is None:
             multiply(weighs_speed, logits, inputs, linear_weight.T, bias)
         yield chunk, logits, log_sums
-        if grad_x is not None and grad_x.dtype == x.dtype:
-            multiply(weighs_speed, grad_x[chunk], logits, linear_weight)
-        elif grad_x is not None and rows:
-            _accumulate(weighs_speed, grad_x[chunk], logits, linear_weight, first=True)
+        if grad_x is not None and rows:
+            _Into(grad_x[chunk], False, weighs_speed).grad_input(logits, linear_weight, None)
         if grad_weight is not None and rows:
-            _accumulate(weighs_speed, grad_weight, logits.T, inputs[:, -grad_weight.shape[1] :], not first)
+            learned = inputs[:, -grad_weight.shape[1] :]
+            _Into(grad_weight, first > 0, weighs_speed).grad_weight(logits, learned, linear_weight)
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
 

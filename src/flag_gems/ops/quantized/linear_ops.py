@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flag_gems.ops.gemm.epilogue_ops import as_rows
 from flag_gems.ops.linear.dense import Dequantized
-from flag_gems.ops.linear.formats import Format, parameter_gradients
+from flag_gems.ops.linear.formats import Format, as_rows, layer_gradients
 from flag_gems.ops.quantized import workloads
 from flag_gems.ops.quantized.cublas import attempt_in_cublas
 from flag_gems.ops.quantized.matmul_ops import multiply_int8_weight, quantized_mm_op
@@ -93,9 +92,8 @@ class Int8(Dequantized):
 
 
 def _gradients(format: Format, x: Tensor | None, weight: Tensor, needs: Any, grad: Tensor) -> Named:
-    of_weight, of_bias = parameter_gradients([format], [grad], x, (weight, None), (needs.weight, needs.bias))
-    of_x = format.grad_input(grad, weight, None) if needs.x else None
-    return {"x": of_x, "weight": of_weight, "bias": of_bias}
+    found = layer_gradients(format, grad, x, weight, (needs.x, needs.weight, needs.bias))
+    return dict(zip(("x", "weight", "bias"), found, strict=True))
 
 
 @declare_composed(

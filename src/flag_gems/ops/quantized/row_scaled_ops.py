@@ -13,6 +13,7 @@ from flag_gems.runtime.context import Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec, same_elements
+from flag_gems.runtime.torch_adapter import disable_autocast
 from flag_gems.templates import gemm_kernels
 from flag_gems.templates.gemm import (
     Epilogue,
@@ -41,7 +42,7 @@ def row_scaled_mm_reference(
     use_fast_accum: bool,
     out: Tensor | None = None,
 ) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
+    with disable_autocast():
         sums = a.float() @ b.float() * scale_a
         sums = sums if scale_b is None else sums * scale_b
         sums = sums if hidden is None or up is None else sums.addmm_(hidden.float(), up.float())
