@@ -87,6 +87,22 @@ def test_the_tuner_is_offered_forms_of_one_launch_that_pass_the_audit(op, label,
     assert inspect_launch(launch, SM_90).findings == ()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["gemm", "row_scaled_mm"])
+def test_a_tile_of_fp32_that_is_added_to_a_narrower_result_fits(op):
+    def square(dtype, order=None):
+        return TensorSpec.dense((4096, 4096), dtype, order)
+
+    wide, half, fp8 = square(torch.float32), torch.bfloat16, torch.float8_e4m3fn
+    scales = TensorSpec.dense((4096, 1), torch.float32), TensorSpec.dense((1, 4096), torch.float32)
+    args = {
+        "gemm": (square(half), square(half), None, wide, None, half, False, None),
+        "row_scaled_mm": (square(fp8), square(fp8, (1, 0)), *scales, wide, None, None, half, True),
+    }
+    (launch,) = make_plan(OPS[op], args[op], {}, Conditions(SM_90)).launches
+    assert inspect_launch(launch, SM_90).findings == ()
+
+
 def test_a_long_matmul_is_split_and_summed_with_wide_accesses():
     matmul, total = sound_code("mm", "long k", splits=4)
     assert_asynchronous(matmul)

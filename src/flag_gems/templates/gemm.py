@@ -59,6 +59,8 @@ class Variation:
     """Whether a step's sum is held apart before it is added."""
     moves_tile: bool = False
     """Whether `finish` loads or stores a whole tile."""
+    moves_fp32: bool = False
+    """Whether that tile is of fp32."""
     unsplit: bool = False
     """Whether `finish` must see the main loop's own tiles."""
     adds: bool = False
@@ -159,6 +161,7 @@ def varied(problem: gemm_tiles.Problem, variation: Variation) -> gemm_tiles.Prob
         variation=variation.name,
         two_sums=variation.two_sums or problem.gated,
         loads_tile=problem.loads_tile or variation.moves_tile,
+        widens=problem.widens or (variation.moves_fp32 and problem.itemsize < 4),
         unsplit=variation.unsplit or variation.adds or problem.gated,
         longest_side=variation.longest_side,
     )
@@ -236,6 +239,8 @@ def describe_problem(
 ) -> gemm_tiles.Problem:
     (batch, m, k), n = a.shape, b.shape[2]
     plain = sum_dtype(a.dtype) in PLAIN_PRECISIONS
+    loads_tile = epilogue.arguments["extra_row"] is not None
+    tiles = (c, epilogue.extra if loads_tile else None)
     return gemm_tiles.Problem(
         batch,
         m,
@@ -246,9 +251,9 @@ def describe_problem(
         layout=_layout(a) + _layout(b),
         vectorised=_vectorised(a) and _vectorised(b),
         describable=ctx.target.descriptors and all(describable(_stored(x)) for x in (a, b)),
-        loads_tile=epilogue.arguments["extra_row"] is not None,
+        loads_tile=loads_tile,
         gathers=n > 1 and any(x is not None and x.strides[2] != 1 for x in (c, epilogue.extra)),
-        widens=c.dtype.itemsize > max(a.dtype.itemsize, 2),
+        widens=any(x and x.dtype.itemsize > max(a.dtype.itemsize, 2) for x in tiles),
         plain=plain,
         whole_lines=has_whole_lines(c),
     )

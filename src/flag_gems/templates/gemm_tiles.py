@@ -42,7 +42,7 @@ class Problem:
     gathers: bool
     """Whether the elements of a row of the result, or of what the epilogue reads, are not adjacent."""
     widens: bool = False
-    """Whether half types give an fp32 result."""
+    """Whether half types give an fp32 result, or have a tile of fp32 added."""
     plain: bool = False
     """fp64 and integers, which `tl.dot` does not take on every chip."""
     variation: str = ""

@@ -200,6 +200,7 @@ def gemm_op(
         hooks={"finish": bind_hooks(kernels.activate, activation=function)},
         values=(kept, kept and n, *addend.values()),
         moves_tile=keep or residual is not None,
+        moves_fp32=residual is not None and residual.dtype == torch.float32,
         config=from_text(config),
     )
     multiply_matrices(ctx, a, b, bias, out, variation)
@@ -358,12 +359,13 @@ def _declared(function: Any, floats: tuple[bool, ...]) -> Op:
         *values: Any,
     ) -> TensorSpec:
         out = ctx.empty(require_matmul(ctx, a, b, bias, out_dtype), out_dtype)
-        tensors = [value for value in values if isinstance(value, TensorSpec)]
+        whole = [value for value in values if isinstance(value, TensorSpec) and value.numel >= out.numel]
         variation = Variation(
             name="custom",
             hooks={"finish": finish},
             values=values,
-            moves_tile=any(tensor.numel >= out.numel for tensor in tensors),
+            moves_tile=bool(whole),
+            moves_fp32=any(tensor.dtype.itemsize >= 4 for tensor in whole),
             config=from_text(config) or {},  # A tuning table cannot name a function.
         )
         multiply_matrices(ctx, a, b, bias, out, variation)

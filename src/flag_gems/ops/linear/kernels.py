@@ -108,8 +108,11 @@ def sum_adapter_parts(
 @triton.jit
 def cast_block(program, x, out, size, BLOCK: tl.constexpr):
     """Only a block with no mask is sure to move in vectors."""
-    places = program * BLOCK + tl.arange(0, BLOCK)
-    if (program + 1) * BLOCK <= size:
-        tl.store(out + places, tl.load(x + places).to(tl.float32))
+    start = program * BLOCK
+    if start + BLOCK <= size:
+        whole = start + tl.arange(0, BLOCK)
+        tl.store(out + whole, tl.load(x + whole).to(tl.float32))
     else:
-        tl.store(out + places, tl.load(x + places, places < size).to(tl.float32), places < size)
+        for first in range(start, size, 128):
+            tail = first + tl.arange(0, 128)
+            tl.store(out + tail, tl.load(x + tail, tail < size).to(tl.float32), tail < size)

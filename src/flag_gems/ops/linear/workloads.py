@@ -11,12 +11,17 @@ dense = TensorSpec.dense
 _RANK = 16
 
 
+def _half(dtype: torch.dtype) -> torch.dtype:
+    """fp32 adapters reach these ops under autocast."""
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
 def _sizes(tiny: bool) -> tuple[int, int, int]:
     return (72, 32, 48) if tiny else (4096, 4096, 14336)
 
 
 def adapted_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    tokens, width, inner = _sizes(tiny)
+    (tokens, width, inner), dtype = _sizes(tiny), _half(dtype)
 
     def matmul(k: int, n: int, rank: int, order: tuple[int, int]) -> tuple[TensorSpec, ...]:
         x, hidden = dense((tokens, k), dtype), dense((tokens, rank), dtype)
@@ -29,7 +34,7 @@ def adapted_mm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
 
 
 def adapter_gradients(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
-    tokens, width, inner = _sizes(tiny)
+    (tokens, width, inner), dtype = _sizes(tiny), _half(dtype)
     hidden = dense((tokens, _RANK), dtype)
     for label, outputs in (("up", inner), ("q", width)):
         grad, up = dense((tokens, outputs), dtype), dense((outputs, _RANK), dtype)

@@ -95,7 +95,7 @@ def row_scaled_mm_op(
         hidden
         and up
         and _fits_epilogue(hidden, up)
-        and is_persistent(describe_problem(ctx, a, b, c, Epilogue()))
+        and is_persistent(describe_problem(ctx, a, b, c, Epilogue(extra=addend)))
     ):
         variation = replace(variation, name=f"{variation.name} adapter", values=(hidden, up))
         ctx.launch(
