@@ -20,7 +20,7 @@ from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import TensorSpec
 from flag_gems.templates.mapping import as_matrix, contiguous
-from flag_gems.templates.rows import RowProblem, choose_variant, default_variant
+from flag_gems.templates.rows import RowProblem, RowVariant, candidates, default_variant
 from flag_gems.templates.sizes import FLOATS, ceil_div
 
 Maybe = TensorSpec | None
@@ -158,8 +158,7 @@ def launch_arguments(
         width % 16 == 0 and not gathered and all(x.aligned and x.strides[0] % 16 == 0 for x in inputs)
     )
     problem = RowProblem(rows, width, first.dtype.itemsize, vectorised, gathered, held=1, shrink=4)
-    # Several programs on a multiprocessor may outrun one that holds its whole row.
-    variant = choose_variant(ctx, problem, default_variant(replace(problem, held=2, shrink=2), ctx.target))
+    variant = _choose(ctx, problem, is_forward=inputs[-1].dtype == first.dtype)
     return {
         "programs": ceil_div(rows, variant.rows),
         "warps": variant.warps,
@@ -172,6 +171,17 @@ def launch_arguments(
         "ACTIVATION": activation,
         "INDEX": ctx.index_type(*inputs, TensorSpec.dense((rows, 2 * width), first.dtype)),
     }
+
+
+def _choose(ctx: Context, problem: RowProblem, is_forward: bool) -> RowVariant:
+    whole, target = default_variant(problem, ctx.target), ctx.target
+    if is_forward and problem.vectorised and whole.block == target.max_block // 2:
+        # Half the threads leave registers for a second program, which loads while this one computes.
+        whole = replace(whole, warps=ceil_div(whole.warps, 2))
+    looped = default_variant(replace(problem, held=2, shrink=2), target)
+    return ctx.choose(
+        problem.shape_class, whole, lambda: dict.fromkeys([whole, looped, *candidates(problem, target)])
+    )
 
 
 def gate_producer(

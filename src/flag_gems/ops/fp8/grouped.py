@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flag_gems.ops.fp8 import grouped_kernels
 from flag_gems.ops.fp8.rows import E4M3
-from flag_gems.ops.fp8.transpose_ops import TILE, common_scales
+from flag_gems.ops.fp8.transpose_ops import common_scales
 from flag_gems.ops.gemm.grouped_ops import row_arguments, row_variant
 from flag_gems.ops.quantized.matmuls import fp8_variation
 from flag_gems.runtime.context import Context
@@ -55,7 +55,7 @@ def sum_over_places(
     factors, common = common_scales(
         ctx, groups, slots, left.scales, right.scales, picks=left.picks, other_picks=right.picks, ends=ends
     )
-    a, b = (_transposed(ctx, x, factors, ends).unsqueeze(0) for x in (left, right))
+    a, b = (_transposed(ctx, x, factors, ends, slots).unsqueeze(0) for x in (left, right))
     b = b.transpose(1, 2)
     problem = replace(
         describe_problem(ctx, a, b, out, Epilogue()), batch=groups, k=ceil_div(slots, groups), unsplit=True
@@ -63,7 +63,7 @@ def sum_over_places(
     variation = fp8_variation(fast=False)
     variant = gemm_tiles.default_variant(varied(problem, variation), ctx.target)
     variant = replace(
-        variant, block_k=min(variant.block_k, TILE), splits=1, persistent=False, halve_store=False
+        variant, block_k=min(variant.block_k, factors.shape[1]), splits=1, persistent=False, halve_store=False
     )
     ctx.launch(
         grouped_kernels.scaled_depth_groups,
@@ -81,19 +81,18 @@ def sum_over_places(
         BLOCK_N=variant.block_n,
         BLOCK_K=variant.block_k,
         GROUP=variant.group,
-        TILE=TILE,
         PRECISION=variation.precision,
         INDEX=ctx.index_type(a, b, out),
     )
     ctx.flops += 2 * slots * m * n
 
 
-def _transposed(ctx: Context, x: Operand, factors: TensorSpec, ends: TensorSpec) -> TensorSpec:
-    cols, tiles = x.values.shape[1], factors.numel // TILE + ends.numel + 1
-    out = ctx.empty((cols, tiles * TILE), E4M3)
+def _transposed(ctx: Context, x: Operand, factors: TensorSpec, ends: TensorSpec, slots: int) -> TensorSpec:
+    cols, (tiles, tile) = x.values.shape[1], factors.shape
+    out = ctx.empty((cols, tiles * tile), E4M3)
     ctx.launch(
         grouped_kernels.transpose_places,
-        tiles * ceil_div(cols, TILE),
+        tiles * ceil_div(cols, tile),
         warps=8,
         x=x.values,
         picks=x.picks,
@@ -101,12 +100,11 @@ def _transposed(ctx: Context, x: Operand, factors: TensorSpec, ends: TensorSpec)
         offsets=ends,
         out=out,
         groups=ends.numel,
-        slots=factors.numel,
+        slots=slots,
         tiles=tiles,
         cols=cols,
         x_row=x.values.strides[0],
         out_row=out.strides[0],
-        TILE=TILE,
         INDEX=ctx.index_type(x.values, out),
     )
     return out

@@ -1,14 +1,14 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """The experts' matmuls in FP8, where `offsets` holds the end of each expert's places.
 
-For a weight's gradient, both operands are transposed first. Each expert's places then start a new tile of
-TILE columns, numbered as `locate_group_tile` numbers them, and zeros fill its last one.
+For a weight's gradient, both operands are transposed first. Each expert's places then start a new tile, and
+zeros fill its last one.
 """
 
 import triton
 import triton.language as tl
 
-from flag_gems.ops.fp8.transpose_kernels import picked, rescaled_transpose
+from flag_gems.ops.fp8.transpose_kernels import TILE, first_tile, picked, rescaled_transpose
 from flag_gems.ops.gemm.kernels import locate_group_tile
 from flag_gems.ops.quantized.matmul_kernels import line_scales
 from flag_gems.templates.gemm_kernels import locate_tile, main_loop, picked_rows, store_result
@@ -50,7 +50,7 @@ def _start(offsets, group):
 @triton.jit(do_not_specialize=["first_program", "groups", "slots", "tiles"])
 def transpose_places(
     x, picks, factors, offsets, out, first_program, groups, slots, tiles, cols, x_row, out_row,
-    TILE: tl.constexpr, INDEX: tl.constexpr,
+    INDEX: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile."""
     group, row, col, end, steps = locate_group_tile(
@@ -58,23 +58,23 @@ def transpose_places(
     )
     if steps > 0:
         start = _start(offsets, group)
-        place = (start // TILE + group + (row - start) // TILE) * TILE
-        tile = rescaled_transpose(x, picks, factors, row, end, col, cols, x_row, TILE, TILE, INDEX)
-        store_tile(out, tile, col, place, cols, None, out_row, 1, INDEX)
+        tile = first_tile(start, group) + (row - start) // TILE
+        values = rescaled_transpose(x, picks, factors, tile, row, end, col, cols, x_row, INDEX)
+        store_tile(out, values, col, tile * TILE, cols, None, out_row, 1, INDEX)
 
 
 @triton.jit(do_not_specialize=["first_program"])
 def scaled_depth_groups(
     a, b, c, common, offsets, first_program, m, n, a_row, a_col, b_row, b_col, c_batch, c_row, c_col,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
-    TILE: tl.constexpr, A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
+    A_ACCESS: tl.constexpr, B_ACCESS: tl.constexpr, C_ACCESS: tl.constexpr,
     PRECISION: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """c[g] = a[:, tiles of g] @ b[tiles of g] * common[g]^2. A program owns one tile of c."""
     group, row, col = locate_tile(first_program + tl.program_id(0), m, n, GROUP, BLOCK_M, BLOCK_N)
     start = _start(offsets, group)
     first_step, steps = (
-        (start // TILE + group) * (TILE // BLOCK_K),
+        first_tile(start, group) * (TILE // BLOCK_K),
         tl.cdiv(tl.load(offsets + group) - start, BLOCK_K),
     )
     acc = main_loop(

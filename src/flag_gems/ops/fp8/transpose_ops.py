@@ -20,8 +20,6 @@ from flag_gems.runtime.plan import require
 from flag_gems.runtime.specs import ALIGNMENT, TensorSpec
 from flag_gems.templates.sizes import ceil_div
 
-TILE = 128
-"""Both the loads and the stores of a tile are whole lines of memory."""
 _SCALES_BLOCK = 4096
 
 
@@ -58,7 +56,7 @@ def fp8_transpose_op(
         require_rows(ctx, b, scales_b)
     matrices, rows = a.shape[0] if a.ndim == 3 else 1, a.shape[-2]
     require(matrices * max(*a.shape, *(b or a).shape) < INT32_LIMIT, "a dimension is too long")
-    padded = ceil_div(rows, ALIGNMENT) * ALIGNMENT if b else rows
+    padded, tile = ceil_div(rows, ALIGNMENT) * ALIGNMENT if b else rows, transpose_kernels.TILE.value
     factors, common = common_scales(ctx, matrices, scales_a.numel, scales_a, scales_b, rows=rows)
 
     def transposed(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
@@ -66,7 +64,7 @@ def fp8_transpose_op(
         out, scales = ctx.empty((*lines, padded), E4M3), ctx.empty((*lines, 1), torch.float32)
         ctx.launch(
             transpose_kernels.transpose_rows,
-            matrices * ceil_div(padded, TILE) * ceil_div(x.shape[-1], TILE),
+            matrices * ceil_div(rows, tile) * ceil_div(x.shape[-1], tile),
             warps=8,
             x=x,
             factors=factors,
@@ -77,8 +75,6 @@ def fp8_transpose_op(
             cols=x.shape[-1],
             padded_rows=padded,
             x_row=x.strides[-2] if rows > 1 else x.shape[-1],
-            ROWS=TILE,
-            COLS=TILE,
             INDEX=ctx.index_type(x, out),
         )
         return out, scales
@@ -90,8 +86,12 @@ def fp8_transpose_op(
 def common_scales(
     ctx: Context, groups: int, count: int, scales: TensorSpec, others: TensorSpec | None, **grouping: Any
 ) -> tuple[TensorSpec, TensorSpec]:
-    """A factor for each of `count` rows, and a scale for each group. `grouping` is as the kernel takes it."""
-    factors, common = ctx.empty((count,), torch.float32), ctx.empty((groups,), torch.float32)
+    """Tiles of factors for `count` rows, and each group's scale. `grouping` is as the kernel takes it."""
+    tile = transpose_kernels.TILE.value
+    factors, common = (
+        ctx.empty((count // tile + groups + 1, tile), torch.float32),
+        ctx.empty((groups,), torch.float32),
+    )
     grouping = dict.fromkeys(["picks", "other_picks", "ends", "rows"]) | grouping
     ctx.launch(
         transpose_kernels.common_scales,

@@ -149,8 +149,8 @@ def norm_backward(
                 result += _load(grad_total, row, col, rows, width, ROWS, BLOCK, INDEX).to(REAL)
             store_tile(grad_x, result, row, col, rows, width, width, 1, INDEX)
             if fp8 is not None:
-                # LayerNorm's mean leaves values past the end of a row.
-                result = tl.where(tile_mask(row, 0, None, width, ROWS, BLOCK), result, 0.0)
+                if mean is not None:  # It leaves values past the end of a row.
+                    result = tl.where(tile_mask(row, 0, None, width, ROWS, BLOCK), result, 0.0)
                 store_fp8_rows(fp8, fp8_scales, result.to(grad_x.dtype.element_ty), row, rows, width, INDEX)
     if weight_partials is not None:
         store_tile(weight_partials, tl.sum(grad_weight, 0)[None, :], share, col, None, width, width, 1, INDEX)
