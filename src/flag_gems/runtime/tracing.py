@@ -124,12 +124,6 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
-def is_capturing() -> bool:
-    """Whether the current stream is recording a graph."""
-    ask = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
-    return bool(ask and ask())
-
-
 def is_autocasting(x: Tensor) -> bool:
     if not is_any_autocast_enabled():
         return False
