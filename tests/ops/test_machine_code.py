@@ -247,3 +247,22 @@ def test_subnormals_are_not_flushed(op):
     plan = make_plan(OPS[op], (TensorSpec.dense((4096,), torch.float32),), {}, Conditions(SM_90))
     (launch,) = plan.launches
     assert ".ftz" not in compile_offline(launch, SM_90).asm["ptx"]
+
+
+@pytest.mark.slow
+def test_attention_takes_one_instruction_for_an_exponential():
+    ptx = compile_offline(plan_of("varlen_attention", "packed head 64").launches[1], SM_90).asm["ptx"]
+    assert "ex2.approx.ftz.f32" in ptx and "ex2.approx.f32" not in ptx
+    assert (
+        plan_of("programmable_attention", "three hooks").launches[-1].options["enable_reflect_ftz"] is False
+    )
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_that_is_widened_first_is_not_read_by_single_bytes():
+    tile = {"walked": 32, "stages": 5, "warps": 4, "tma": True, "widens_first": True}
+    launch = plan_of("latent_attention", "deepseek fp8", **tile).launches[1]
+    inspection = inspect_launch(launch, SM_90)
+    assert inspection.findings == () and inspection.code.resident_programs == 2
+    ptx = compile_offline(launch, SM_90).asm["ptx"]
+    assert "ld.shared.b8" not in ptx and "cvt.bf16.f16" not in ptx

@@ -192,6 +192,7 @@ class Context:
         stages: int = 1,
         checks_indices: bool = False,
         contracts: bool = True,
+        flushes: bool = False,
         **arguments: Any,
     ) -> None:
         """Records a launch on a grid of one dimension.
@@ -199,12 +200,13 @@ class Context:
         A kernel with a `first_program` parameter is launched in pieces where the chip's grid is too small.
         `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
         `contracts` lets the compiler turn a product and a sum into one instruction, which rounds once.
+        `flushes` lets the math library take subnormals for zero.
         """
         arguments = flattened(arguments)
         if any(isinstance(value, TensorSpec) and value.on_host for value in arguments.values()):
             raise Transfer("tensors are on different devices")
         options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": contracts}
-        if kernel.fn.__module__.startswith("flag_gems."):
+        if kernel.fn.__module__.startswith("flag_gems.") and not flushes:
             options |= subnormal_options(self.target)
         if checks_indices:
             options |= {"debug": True, "sanitize_overflow": False}

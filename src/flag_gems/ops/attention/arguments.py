@@ -66,11 +66,12 @@ def statistics(rows: TensorSpec) -> Any:
     return kernels.Statistics(rows.view((count,), (1,)), peaks)
 
 
-def pages(call: Call) -> Any:
+def pages(call: Call, widens_first: bool = False) -> Any:
     if not (call.sequences and (table := call.table)):
         return kernels.Pages()
     total, _, size, _ = call.k.shape
-    return kernels.Pages(table, table.expand(table.shape).strides[0], call.sequences.k_lengths, total, size)
+    of_row = table.expand(table.shape).strides[0]
+    return kernels.Pages(table, of_row, call.sequences.k_lengths, total, size, widens_first)
 
 
 def packing(call: Call) -> Any:
@@ -95,6 +96,16 @@ def visibility(call: Call) -> dict[str, Any]:
     }
 
 
+def _flushes(ctx: Context, call: Call) -> bool:
+    """Keeping weights below 2^-126 makes exp2 four instructions in place of one. A hook may need subnormals.
+
+    Tiles are fitted to the registers that this takes only on Hopper, and decoding has few exponentials.
+    """
+    is_hopper = ctx.target.has_warpgroups and not ctx.target.has_tensor_memory
+    is_prompt = call.q.dtype.itemsize == 2 and call.lengths[0] > tiles.FEW_QUERIES
+    return is_hopper and is_prompt and not (call.hooks.given or call.is_latent)
+
+
 def shared_by_all(
     ctx: Context, call: Call, seed: TensorSpec | None, variant: tiles.AttentionVariant, index: tl.dtype
 ) -> dict[str, Any]:
@@ -106,6 +117,7 @@ def shared_by_all(
         "stages": variant.stages,
         # Contracted, a large score less its own rounded value is not 0, and its exponential may overflow.
         "contracts": False,
+        "flushes": _flushes(ctx, call),
         "sinks": call.sinks,
         **visibility(call),
         "scoring": kernels.Scoring(

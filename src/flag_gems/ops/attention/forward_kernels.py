@@ -38,9 +38,16 @@ from flag_gems.ops.attention.row_kernels import (
     load_rows,
     scatter_rows,
     store_rows,
+    widened,
     zero_rows,
 )
-from flag_gems.ops.attention.sequence_kernels import count_tiles, find_pages, find_sequence, other_side
+from flag_gems.ops.attention.sequence_kernels import (
+    count_tiles,
+    find_pages,
+    find_rows,
+    find_sequence,
+    other_side,
+)
 from flag_gems.ops.attention.tile_list_kernels import listed_tiles, same_segment, segment_ids
 from flag_gems.runtime.triton_adapter.groups import jit_with_groups
 from flag_gems.templates.tile_kernels import load_tile
@@ -59,8 +66,9 @@ def attention(
 
     A program owns BLOCK_Q rows, which interleave the queries of PACK heads, and walks the keys with a running
     maximum and sum. With `splits` it walks a share of them, and writes to that share's own batch of results.
-    Packed sequences come as one batch; a paged k or v has pages where its batches would be.
-    With no v, the values are the keys without their tails. An option that is None compiles to nothing.
+    Packed sequences come as one batch; a paged k or v has pages where its batches would be, or is a
+    descriptor of all its pages' rows. With no v, the values are the keys without their tails.
+    An option that is None compiles to nothing.
     """
     if GROWING:
         # These come with each call, and in this unit the compiler can still tell that rows are aligned.
@@ -103,9 +111,7 @@ def attention(
         query, query_tail = load_rows(q, batch, head, q_first + row, q_end, BLOCK_Q, True)
     else:
         head += (row + tl.arange(0, BLOCK_Q)) % PACK
-        query, query_tail = gather_rows(
-            q, batch, head, q_first + rows, rows < queries, q.base.dtype.element_ty
-        )
+        query, query_tail = gather_rows(q, batch, head, q_first + rows, rows < queries)
     if descales.k is not None:
         scoring.scale *= tl.load(descales.k + sequence * descales.k_sequence + kv_head * descales.k_head)
     if mask.base is not None:
@@ -153,12 +159,17 @@ def attention(
             cols = col + tl.arange(0, BLOCK_K)
             if pages.table is None:
                 key, key_tail = load_rows(k, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
+            elif k.IS_RAGGED:
+                first, stop = find_rows(pages, col, keys, BLOCK_K)
+                key, key_tail = load_rows(k, batch, kv_head, first, stop, BLOCK_K, edge)
             else:
                 page, slot, held = find_pages(pages, cols, keys)
                 if edge:
                     if window.left is not None:  # Pages behind the window may have been given to others.
                         held = held & (cols >= row // PACK + shift - window.left)
-                key, key_tail = gather_rows(k, page, kv_head, slot, held, query.dtype)
+                key, key_tail = gather_rows(k, page, kv_head, slot, held)
+            key = widened(key, query.dtype, pages.WIDENS_FIRST)
+            key_tail = widened(key_tail, query.dtype, pages.WIDENS_FIRST)
             if CHUNK is None:
                 scores = dot_rows(query, query_tail, key, key_tail, k.TAIL, PRECISION)
             else:
@@ -203,8 +214,12 @@ def attention(
                 value, value_tail = key, key
             elif pages.table is None:
                 value, value_tail = load_rows(v, batch, kv_head, k_first + col, k_end, BLOCK_K, edge)
+            elif v.IS_RAGGED:
+                value, value_tail = load_rows(v, batch, kv_head, first, stop, BLOCK_K, edge)
             else:
-                value, value_tail = gather_rows(v, page, kv_head, slot, held, query.dtype)
+                value, value_tail = gather_rows(v, page, kv_head, slot, held)
+            if v.base is not None:
+                value = widened(value, query.dtype, pages.WIDENS_FIRST)
             acc, acc_tail = add_weighted(
                 acc * decay[:, None], acc_tail * decay[:, None], p, value, value_tail, out.TAIL, PRECISION
             )

@@ -71,6 +71,7 @@ class Pages(NamedTuple):
     k_lengths: Any = None
     total: int | None = None
     SIZE: tl.constexpr = None
+    WIDENS_FIRST: tl.constexpr = None
 
 
 class Descales(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from flag_gems.ops.attention import arguments, backward_kernels, forward_kernels, growth, hopper, tiles
+from flag_gems.ops.attention import arguments, backward_kernels, forward_kernels, growth, hopper, pages, tiles
 from flag_gems.ops.attention.call import Call, Gradients
 from flag_gems.runtime.context import Context
-from flag_gems.runtime.plan import require
+from flag_gems.runtime.plan import Decline, require
 from flag_gems.runtime.specs import TensorSpec, describable
 from flag_gems.templates.mapping import contiguous, map_elements, with_contiguous_rows
 from flag_gems.templates.sizes import SMALLEST_DOT, ceil_div, power_of_two, warps_for
@@ -41,11 +41,13 @@ def forward(
             replace(call, q=_heads_as_rows(call.q, kv_heads), mask=mask),
             _heads_as_rows(out, kv_heads),
         )
-    q, k, v, sequences = call.q, call.k, call.v, call.sequences
     pack = _heads_in_a_tile(ctx, call)
     # A descriptor holds a length. So decoding takes none, even at the one length that the tuner times.
     variant = _choose(ctx, call, [out], pack, is_gathered=is_decoding or bool(call.table))
-    ctx.flops += _matmul_flops(call) * (q.shape[3] + v.shape[3])
+    ctx.flops += _matmul_flops(call) * (call.q.shape[3] + call.v.shape[3])
+    if variant.copies_pages:
+        call, pack = pages.copied(ctx, call), 1
+    q, k, v, sequences = call.q, call.k, call.v, call.sequences
     if variant.specialised:
         return hopper.forward(ctx, call, out, rows, lse, _heads_in_l2(call.lengths[1], k, v) * call.group)
     require(not variant.chunk or (pack == 1 and not call.table), "gathered rows are not read in chunks")
@@ -66,7 +68,8 @@ def forward(
     index = tl.int64 if ctx.sizes else ctx.index_type(q, k, v, call.mask, call.table, out, parts, part_rows)
     shared = arguments.shared_by_all(ctx, call, seed, variant, index)
     rows_of = _row_groups(ctx, call, variant, index)
-    shared |= rows_of(variant.tma and variant.walked, k=k, v=None if call.is_latent else v)
+    read_k, read_v = (pages.as_one_sequence(x) if variant.tma and call.table else x for x in (k, v))
+    shared |= rows_of(variant.tma and variant.walked, k=read_k, v=None if call.is_latent else read_v)
     listed = arguments.list_tiles(
         ctx, call, shared, ceil_div(q.shape[2], variant.owned), variant.owned, variant.walked
     )
@@ -80,7 +83,7 @@ def forward(
         **rows_of(variant.tma and pack == 1 and variant.owned, q=q),
         **rows_of(out=parts),
         saved=arguments.statistics(part_rows),
-        pages=arguments.pages(call),
+        pages=arguments.pages(call, variant.widens_first),
         descales=arguments.descales(call),
         lse=lse if splits == 1 else None,
         splits=splits if splits > 1 else None,
@@ -143,10 +146,12 @@ def backward(
     rows_of = _row_groups(ctx, call, variant, index)
     owned, walked = (variant.tma and height for height in (variant.owned, variant.walked))
     listed = arguments.list_tiles(ctx, call, shared, padded // variant.owned, variant.owned, variant.walked)
+    # Five of these programs share a multiprocessor. Flushing takes a few more registers, and so leaves four.
+    is_smallest = q.shape[3] <= 64 and variant.walked <= 32
     ctx.launch(
         call.hooks.bind(backward_kernels.attention_grad_q),
         q.shape[0] * q.shape[1] * padded // variant.owned,
-        **shared,
+        **(shared | {"flushes": False} if is_smallest else shared),
         **rows_of(owned, q=q, grad=grad),
         **rows_of(walked, k=k, v=v),
         **rows_of(out=out, grad_q=grads.q),
@@ -326,14 +331,15 @@ def _heads_in_l2(length: int, *walked: TensorSpec) -> int:
     return max(1, min(_L2_BYTES // max(head_bytes, 1), walked[0].shape[0] * walked[0].shape[1]))
 
 
-def _choose(
+def _problem(
     ctx: Context,
     call: Call,
     results: list[TensorSpec],
     pack: int = 1,
     grad: TensorSpec | None = None,
     is_gathered: bool = False,
-) -> tiles.AttentionVariant:
+) -> tuple[tiles.Problem, str | None]:
+    """Also why the Hopper form cannot take it."""
     q, v = call.q, call.v
     has_tails = _has_tails(ctx, call)
     dim, v_dim = (
@@ -361,7 +367,22 @@ def _choose(
         options=call.options,
         masked=call.mask is not None,
         allows_specialised=not not_specialised,
+        described_page=pages.described_size(ctx, call),
     )
+    return problem, not_specialised
+
+
+def _choose(
+    ctx: Context,
+    call: Call,
+    results: list[TensorSpec],
+    pack: int = 1,
+    grad: TensorSpec | None = None,
+    is_gathered: bool = False,
+) -> tiles.AttentionVariant:
+    problem, not_specialised = _problem(ctx, call, results, pack, grad, is_gathered)
+    if pages.may_copy(ctx, call):
+        problem = replace(problem, copied=_problem(ctx, pages.copied(ctx.dry_run(), call), results)[0])
     if any(call.config):
         given = {name: value for name, value in zip(tiles.CONFIG_FIELDS, call.config, strict=True) if value}
         largest = tiles.largest_variant(problem, ctx.target)
@@ -373,8 +394,13 @@ def _choose(
     if not not_specialised and _prefers_specialised(ctx, call, problem):
         default = tiles.SPECIALISED
     variant = ctx.choose(problem.shape_class, default, lambda: tiles.candidates(problem, ctx.target))
-    require(not (variant.specialised and not_specialised), f"not the Hopper form: {not_specialised}")
-    require(problem.describable or not variant.tma, "TMA cannot address the operands")
+    read = problem.copied if variant.copies_pages else problem
+    if read is None:
+        raise Decline("these pages are not copied")
+    require(read.allows_specialised or not variant.specialised, f"not the Hopper form: {not_specialised}")
+    in_one_page = read.described_page and read.described_page % variant.walked == 0
+    require(read.describable or in_one_page or not variant.tma, "TMA cannot address the operands")
+    require(not variant.widens_first or read.itemsize == 2, "only 16-bit queries widen their cache first")
     require(not (variant.tma and variant.chunk), "chunks are not read through TMA")
     return variant
 

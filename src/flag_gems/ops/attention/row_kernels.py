@@ -75,16 +75,31 @@ def _row_pointers(x: Rows, batch, head, rows, inside, FIRST: tl.constexpr, COLS:
 
 
 @jit_with_groups
-def gather_rows(x: Rows, batch, head, rows, inside, DTYPE: tl.constexpr):
+def gather_rows(x: Rows, batch, head, rows, inside):
     """As `load_rows`, where each row may have a batch and a head of its own."""
     pointers, wanted = _row_pointers(x, batch, head, rows, inside, 0, x.BLOCK)
-    tile = tl.load(pointers, wanted, other=0.0).to(DTYPE)
+    tile = tl.load(pointers, wanted, other=0.0)
     if x.TAIL:
         tail_pointers, tail_wanted = _row_pointers(x, batch, head, rows, inside, x.BLOCK, x.TAIL)
-        tail = tl.load(tail_pointers, tail_wanted, other=0.0).to(DTYPE)
+        tail = tl.load(tail_pointers, tail_wanted, other=0.0)
     else:
         tail = tile
     return tile, tail
+
+
+@triton.jit
+def widened(tile, DTYPE: tl.constexpr, FIRST: tl.constexpr):
+    """A cache's rows in q's dtype. FIRST widens them as they were loaded, before a matmul lays them out.
+
+    Triton otherwise lays out the FP8 bytes, which a matmul of few rows then reads one at a time.
+    """
+    if FIRST:
+        if DTYPE == tl.bfloat16:
+            tile = tile.to(tl.float32)  # The direct way takes one slow instruction for each element.
+        bits = tile.to(DTYPE).to(tl.int16, bitcast=True)
+        # This compiles to nothing, but no layout is moved across a reduction.
+        tile = tl.xor_sum(tl.join(bits, tl.zeros_like(bits)), 2).to(DTYPE, bitcast=True)
+    return tile.to(DTYPE)
 
 
 @jit_with_groups

@@ -110,3 +110,11 @@ def find_pages(pages: Pages, cols, keys):
     """The page that holds each key, its place there, and whether there is such a key and such a page."""
     page = tl.load(pages.table + cols // pages.SIZE, cols < keys, other=0)
     return page, cols % pages.SIZE, (cols < keys) & ((page >= 0) & (page < pages.total))
+
+
+@jit_with_groups
+def find_rows(pages: Pages, col, keys, ROWS: tl.constexpr):
+    """Where a tile that lies in one page starts and ends, counting the rows of all pages. It may be empty."""
+    page, slot, held = find_pages(pages, col, keys)
+    first = tl.where(held, page, 0).to(tl.int32) * pages.SIZE + slot
+    return first, first + tl.where(held, tl.minimum(keys - col, ROWS), 0)

@@ -25,6 +25,10 @@ class AttentionVariant:
     """How many programs share the heads that read a tile of keys; with 0 as many as fill the chip."""
     specialised: bool = False
     """Whether it is the Hopper form, whose warps have a job each. Its tiles are fixed."""
+    widens_first: bool = False
+    """Whether an FP8 cache is widened before it is laid out for the matmuls."""
+    copies_pages: bool = False
+    """Whether a paged cache is first copied into packed sequences. The other fields are for those."""
 
 
 SPECIALISED = AttentionVariant(128, 128, stages=2, warps=12, tma=True, specialised=True)
@@ -53,6 +57,10 @@ class Problem:
     masked: bool = False
     """Whether a mask is among the extras."""
     allows_specialised: bool = False
+    described_page: int = 0
+    """A page's rows, if TMA can read it."""
+    copied: "Problem | None" = None
+    """What it would be on a packed copy of its pages, if one may be made."""
 
     @property
     def shape_class(self) -> str:
@@ -255,6 +263,28 @@ def candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
                 yield replace(largest, walked=walked, stages=stages)
                 yield replace(largest, walked=walked, stages=stages, warps=4)
                 yield replace(largest, walked=walked, stages=stages, warps=4, owned=min(largest.owned, 64))
+    if "paged" in problem.options and problem.itemsize == 2 and target.descriptors:
+        yield from _paged_candidates(problem, target)
+
+
+def _paged_candidates(problem: Problem, target: Target) -> Iterator[AttentionVariant]:
+    """None has been timed. They come last, since a table that lacks their fields takes its first match."""
+    default = default_variant(problem, target)
+    # A warpgroup's matmul reads shared memory, so there Triton widens first anyway.
+    widens = "fp8" in problem.options and default.owned < 64
+    for walked in (32, 64, 128):
+        for stages in (3, 5):  # The table's loads take half of them.
+            variant = replace(default, walked=walked, stages=stages, widens_first=widens)
+            variant = replace(variant, warps=4) if default.owned == SMALLEST_DOT else variant
+            if widens:
+                yield variant
+            if problem.described_page and problem.described_page % walked == 0:
+                yield replace(variant, tma=True)
+    if (copied := problem.copied) and copied.describable:
+        tiled = default_variant(copied, target), largest_variant(copied, target)
+        yield from (
+            replace(x, copies_pages=True) for x in (*tiled, *[SPECIALISED] * copied.allows_specialised)
+        )
 
 
 def block_and_tail(dim: int) -> tuple[int, int]:
