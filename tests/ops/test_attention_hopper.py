@@ -33,7 +33,7 @@ LEFT = [
     ("attention", "decoding", "too few"),
     ("programmable_attention", "gemma 2 window cap", "no option"),
     ("programmable_attention", "gpt-oss window sinks", "no option"),
-    ("varlen_attention", "paged prompt", "no option"),
+    ("varlen_attention", "paged decoding batch", "no option"),
 ]
 
 
@@ -77,6 +77,17 @@ def test_other_calls_keep_their_kernels_and_forcing_says_why(op, label, reason):
     assert not (is_specialised(planned := plan(op, label)) or is_offered(planned))
     with pytest.raises(Decline, match=reason):
         plan(op, label, FORCED)
+
+
+def test_a_paged_prompt_is_offered_it_only_on_a_packed_copy():
+    planned = plan("varlen_attention", "paged prompt")
+    (offered,) = (variant for variant in planned.choice.candidates() if variant.specialised)
+    assert offered.copies_pages and not is_specialised(planned)
+    with pytest.raises(Decline, match="no option"):
+        plan("varlen_attention", "paged prompt", FORCED)
+    launches = plan("varlen_attention", "paged prompt", replace(HOPPER, forced=vars(offered))).launches
+    assert launches[-1].arguments["k"].tensor.slot == launches[1].arguments["packed_k"].slot
+    assert launches[-1].kernel.fn.__name__ == "hopper_attention"
 
 
 @pytest.mark.parametrize(
