@@ -56,9 +56,7 @@ def test_the_audit_reaches_every_kernel_in_the_package(planning_gluon):
         function = pending.pop()
         if function.fn not in reached:
             reached.add(function.fn)
-            named = (
-                function.fn.__globals__.get(word) for word in re.findall(r"(\w+)(?:, )?\(", function.src)
-            )
+            named = (function.fn.__globals__.get(word) for word in re.findall(r"\w+", function.src))
             pending += [value for value in named if isinstance(value, triton.JITFunction)]
     assert sorted(functions.keys() - {function.__name__ for function in reached}) == []
 

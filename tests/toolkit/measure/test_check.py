@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import math
@@ -25,10 +26,11 @@ from flag_gems.toolkit.measure.check import (
 from flag_gems.toolkit.measure.clocks import local_device
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 from flag_gems.toolkit.tune.tasks import make_tasks, plan_of
-from tests.harness import DTYPES
+from tests.harness import DTYPES, running_as
 
 DEVICE = local_device()
 SQUARE = TensorSpec.dense((256, 256), torch.bfloat16)
+NEED_TMA = ("adapted_mm", "adapter_gradients")
 PRODUCT = Workload(OPS["mm"], Case("square", (SQUARE, SQUARE)))
 
 
@@ -43,7 +45,8 @@ def test_each_stock_call_computes_what_its_op_does(op, dtype):
     assert workloads
     for workload in workloads:
         check = Check(workload, DEVICE)
-        check(on_triton(current_engine(), OPS[op]))
+        with running_as("sm_90", ops=["rope"]) if op in NEED_TMA else contextlib.nullcontext():
+            check(on_triton(current_engine(), OPS[op]))
         if not OPS[op].aten:
             check(functools.partial(functools.partial, OPS[op].reference))
 

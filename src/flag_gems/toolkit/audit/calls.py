@@ -1,7 +1,7 @@
 """Plans the calls to audit: each op's declared cases, and those cases as less tidy programs make them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -81,11 +81,33 @@ def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaust
     for dtype in dtypes:
         varied: set[object] = set()
         for op in ops:
+            seen: set[object] = set()
             for case in op.cases(getattr(torch, dtype)):
                 if case.dtypes <= target.dtypes:
-                    yield from _with_variations(op, dtype, case, Conditions(target), varied, exhaustive)
+                    calls = list(_with_variations(op, dtype, case, Conditions(target), varied, exhaustive))
+                    yield from calls
                     if "attention" in op.name:
                         yield from _in_hopper_form(op, dtype, case, target)
+                    elif calls and calls[0].plan:
+                        yield from _in_other_kernels(op, dtype, case, target, calls[0].plan, seen)
+
+
+def _in_other_kernels(
+    op: Op, dtype: str, case: Case, target: Target, plan: Plan, seen: set[object]
+) -> Iterator[Call]:
+    """The tuner's candidates that launch a kernel which the op has not yet launched."""
+    seen |= {launch.kernel.fn.__name__ for launch in plan.launches}
+    for variant in plan.choice.candidates() if plan.choice else ():
+        # Planning every tile would be slow, and where a variant has switches, those choose the kernel.
+        kind = tuple(x for x in vars(variant).values() if isinstance(x, bool)) or variant
+        if kind not in seen:
+            seen.add(kind)
+            conditions = Conditions(target, forced={**asdict(variant), "shape_class": plan.shape_class})
+            call = _call(op, dtype, replace(case, label=f"{case.label}, a tuner's variant"), conditions)
+            launches = call.plan.launches if call and call.plan else []
+            if call and (new := {launch.kernel.fn.__name__ for launch in launches} - seen):
+                seen |= new
+                yield call
 
 
 def _in_hopper_form(op: Op, dtype: str, case: Case, target: Target) -> Iterator[Call]:
