@@ -9,7 +9,7 @@ from tests.launch import stand_in
 
 pytestmark = pytest.mark.slow
 
-TARGETS = {"full": (740, 35, 16.5), "lora": (3500, 130, 48), "checkpointed": (5000, 200, 19.6)}
+TARGETS = {"full": (740, 35, 16.5), "lora": (2300, 130, 48), "checkpointed": (2900, 200, 19.6)}
 """Launches, GiB allocated and peak GiB."""
 
 

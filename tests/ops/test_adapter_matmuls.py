@@ -43,18 +43,17 @@ def test_an_adapter_is_more_steps_of_its_layers_matmul(dtype, rank, transposed, 
 
 
 @pytest.mark.parametrize(
-    ("form", "rows", "rank", "dtype", "reason"),
+    ("rows", "rank", "dtype", "reason"),
     [
-        ("sm_80", 80, 8, BF16, "has no TMA"),
-        ("sm_90", 64, 8, BF16, "few rows"),
-        ("sm_90", 80, 4, BF16, "no multiple of 8"),
-        ("sm_90", 80, 8, torch.float32, "autocast would"),
+        (64, 8, BF16, "few rows"),
+        (80, 4, BF16, "no multiple of 8"),
+        (80, 8, torch.float32, "autocast would"),
     ],
 )
-def test_an_adapter_that_cannot_be_a_step_says_why(form, rows, rank, dtype, reason):
+def test_an_adapter_that_cannot_be_a_step_says_why(rows, rank, dtype, reason):
     r = Tensors(BF16)
     args = r(rows, 32), r(48, 32).T, r(rows, rank, dtype=dtype), r(48, rank, dtype=dtype).T, None
-    with running_as(form), pytest.raises(calls.FallbackError, match=reason):
+    with running_as("sm_90"), pytest.raises(calls.FallbackError, match=reason):
         calls.run(adapted_mm_op, *args)
 
 

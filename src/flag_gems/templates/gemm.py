@@ -146,6 +146,11 @@ def plan_persistent(
     return _tile_arguments(ctx, a, b, c, epilogue, problem, variant, variation)
 
 
+def has_tma(ctx: Context) -> bool:
+    """Unless the portable form is forced."""
+    return ctx.target.descriptors and ctx.conditions.forced.get("tma", True)
+
+
 def is_persistent(problem: gemm_tiles.Problem) -> bool:
     return problem.describable and problem.m > gemm_tiles.FEW_ROWS and not problem.widens
 

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import itertools
 import math
@@ -26,11 +25,10 @@ from flag_gems.toolkit.measure.check import (
 from flag_gems.toolkit.measure.clocks import local_device
 from flag_gems.toolkit.measure.workloads import declared_workloads, selected_ops
 from flag_gems.toolkit.tune.tasks import make_tasks, plan_of
-from tests.harness import DTYPES, running_as
+from tests.harness import DTYPES
 
 DEVICE = local_device()
 SQUARE = TensorSpec.dense((256, 256), torch.bfloat16)
-NEED_TMA = ("adapted_mm", "adapter_gradients")
 PRODUCT = Workload(OPS["mm"], Case("square", (SQUARE, SQUARE)))
 
 
@@ -45,8 +43,7 @@ def test_each_stock_call_computes_what_its_op_does(op, dtype):
     assert workloads
     for workload in workloads:
         check = Check(workload, DEVICE)
-        with running_as("sm_90", ops=["rope"]) if op in NEED_TMA else contextlib.nullcontext():
-            check(on_triton(current_engine(), OPS[op]))
+        check(on_triton(current_engine(), OPS[op]))
         if not OPS[op].aten:
             check(functools.partial(functools.partial, OPS[op].reference))
 

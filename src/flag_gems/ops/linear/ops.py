@@ -13,11 +13,12 @@ from flag_gems.runtime import calls
 from flag_gems.runtime.context import INT32_LIMIT, Context
 from flag_gems.runtime.declaration import declare
 from flag_gems.runtime.engine import current_engine
-from flag_gems.runtime.plan import ChipLacks, require
+from flag_gems.runtime.plan import require
 from flag_gems.runtime.registry import Op
 from flag_gems.runtime.specs import Scalar, TensorSpec, describable
 from flag_gems.runtime.tracing import is_traced
-from flag_gems.templates.gemm import Variation, descriptor_of, plan_persistent
+from flag_gems.templates import gemm_kernels
+from flag_gems.templates.gemm import Epilogue, Variation, descriptor_of, has_tma, multiply, plan_persistent
 from flag_gems.templates.jobs import Job, launch_jobs
 from flag_gems.templates.sizes import FLOATS, SMALLEST_DOT, ceil_div, power_of_two
 
@@ -43,12 +44,19 @@ def attempt(op: Op, *args: Any, weighs_speed: bool = True) -> Any:
     return prepared[0](prepared[1]) if prepared else None
 
 
-def _require_tma(ctx: Context, *tensors: TensorSpec | None) -> None:
-    if not ctx.target.descriptors:
-        raise ChipLacks(f"{ctx.target.name} has no TMA")
+def _require_halves(ctx: Context, *tensors: TensorSpec | None) -> None:
     is_alike = len({x.dtype for x in tensors if x}) == 1
     require(is_alike, "the adapter is not of its layer's dtype; autocast would make it so")
     ctx.require_dtypes(_HALVES, *tensors)
+
+
+def _multiply_plainly(
+    ctx: Context, a: TensorSpec, b: TensorSpec, c: TensorSpec, addend: TensorSpec | None, factor: Any = None
+) -> TensorSpec:
+    """For the portable forms, which are separate matmuls."""
+    epilogue = Epilogue(gemm_kernels.scale_and_add, addend and addend.expand((1, *c.shape)), factor)
+    multiply(ctx, a.unsqueeze(0), b.unsqueeze(0), c.unsqueeze(0), epilogue)
+    return c
 
 
 def adapted_mm_reference(a: Tensor, b: Tensor, hidden: Tensor, up: Tensor, addend: Tensor | None) -> Tensor:
@@ -61,15 +69,17 @@ def adapted_mm_op(
     ctx: Context, a: TensorSpec, b: TensorSpec, hidden: TensorSpec, up: TensorSpec, addend: TensorSpec | None
 ) -> TensorSpec:
     """a @ b + hidden @ up + addend, with the adapter as one more step along k."""
-    _require_tma(ctx, a, b, hidden, up, addend)
+    _require_halves(ctx, a, b, hidden, up, addend)
     require(a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0], "shapes do not multiply")
     m, n, rank = a.shape[0], b.shape[1], up.shape[0]
     require((hidden.shape, up.shape) == ((m, rank), (rank, n)), "the adapter has another shape")
     require(addend is None or addend.broadcasts_to((m, n)), "the addend does not broadcast")
+    out = ctx.empty((m, n), a.dtype)
+    if not has_tma(ctx):
+        return _multiply_plainly(ctx, a, b, out, _multiply_plainly(ctx, hidden, up, out, addend))
     for x, like in ((hidden, a), (up, b)):
         stored = x if like.strides[1] == 1 else x.transpose(0, 1)
         require(describable(stored), "the rank is no multiple of 8, or the adapter lies unlike its layer")
-    out = ctx.empty((m, n), a.dtype)
     launch = plan_persistent(ctx, a.unsqueeze(0), b.unsqueeze(0), out.unsqueeze(0), addend, Variation())
     block_m, block_n, block_k = (launch[f"BLOCK_{side}"] for side in "MNK")
     launch["up"] = descriptor_of(ctx, up.unsqueeze(0), (block_k, block_n))
@@ -128,15 +138,19 @@ def adapter_gradients_op(
     dtype: torch.dtype,
 ) -> TensorSpec:
     """Writes hidden_factor * grad @ up to `grad_hidden`, and returns up_factor * grad^T @ hidden."""
-    _require_tma(ctx, grad, hidden, up, grad_hidden)
+    _require_halves(ctx, grad, hidden, up, grad_hidden)
     ctx.require_dtypes(FLOATS, dtype)
     require(grad.ndim == up.ndim == 2 and grad.shape[1] == up.shape[0], "shapes do not multiply")
     (m, n), rank = grad.shape, up.shape[1]
     require(hidden.shape == grad_hidden.shape == (m, rank), "the adapter has another shape")
+    ctx.require_writable(grad_hidden, grad, hidden, up)
+    grad_up = ctx.empty(up.shape, dtype)
+    if not has_tma(ctx):
+        _multiply_plainly(ctx, grad, up, grad_hidden, None, ctx.scalar(hidden_factor))
+        return _multiply_plainly(ctx, grad.transpose(0, 1), hidden, grad_up, None, ctx.scalar(up_factor))
     require(rank <= _HIGHEST_RANK, "at this rank the partial sums would outweigh a second read")
     is_described = all(map(describable, (grad, hidden, up, grad_hidden))) and max(m, n) < INT32_LIMIT
     require(is_described, "the rank is no multiple of 8, or TMA cannot address the gradient")
-    ctx.require_writable(grad_hidden, grad, hidden, up)
     width = power_of_two(rank, SMALLEST_DOT)
 
     def grid(tile: GradientsVariant) -> tuple[int, int, int]:
@@ -153,7 +167,6 @@ def adapter_gradients_op(
     shape_class = f"rank{width} m{power_of_two(m)} n{power_of_two(n)}"
     tile = ctx.choose(shape_class, min(tiles, key=part_bytes), lambda: tiles)
     across, down, steps = grid(tile)
-    grad_up = ctx.empty(up.shape, dtype)
     hidden_parts = ctx.empty((across, m, width), torch.float32)
     up_parts = ctx.empty((down, n, width), torch.float32)
     shared: dict[str, Any] = {

@@ -18,6 +18,7 @@ from flag_gems.templates import gemm_kernels
 from flag_gems.templates.gemm import (
     Epilogue,
     describe_problem,
+    has_tma,
     has_whole_lines,
     is_persistent,
     multiply,
@@ -91,12 +92,8 @@ def row_scaled_mm_op(
     c, addend = out.unsqueeze(0), addend and addend.expand((1, m, n))
     scale_a, scale_b = as_vector(ctx, scale_a, m), scale_b and as_vector(ctx, scale_b, n)
     variation = fp8_variation(use_fast_accum)
-    if (
-        hidden
-        and up
-        and _fits_epilogue(hidden, up)
-        and is_persistent(describe_problem(ctx, a, b, c, Epilogue(extra=addend)))
-    ):
+    can_persist = has_tma(ctx) and is_persistent(describe_problem(ctx, a, b, c, Epilogue(extra=addend)))
+    if can_persist and hidden and up and _fits_epilogue(hidden, up):
         variation = replace(variation, name=f"{variation.name} adapter", values=(hidden, up))
         ctx.launch(
             row_scaled_kernels.gemm_row_scaled,
