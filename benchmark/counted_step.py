@@ -33,6 +33,7 @@ _FULL = JOBS["full"]
 _SMOLLM3 = {name: x for name, x in _FULL.sizes.items() if name != "rope_parameters"} | {"pad_token_id": 0}
 COUNTED = JOBS | {
     "lora": replace(JOBS["lora"], batch=4),
+    "lora_fp8": replace(JOBS["lora_fp8"], batch=4),
     "packed": replace(JOBS["packed"], batch=4, length=2048),
     "short": replace(_FULL, title="Llama-3.2-1B, where the host bounds the step", batch=1, length=512),
     "smollm3": replace(_FULL, title="SmolLM3 at Llama-3.2-1B's sizes", family="smollm3", sizes=_SMOLLM3),
@@ -40,7 +41,7 @@ COUNTED = JOBS | {
 }
 
 
-def _step_of(job: Job) -> Callable[[], None]:
+def step_of(job: Job) -> Callable[[], None]:
     is_bare, inputs = job.family in handwritten.ROTATIONS, job.inputs(_DEVICE)
     if is_bare:
         with _DEVICE:
@@ -63,6 +64,21 @@ def _step_of(job: Job) -> Callable[[], None]:
         optimizer.zero_grad()
 
     return step
+
+
+def stand_in_for_scaled_mm() -> None:
+    """cuBLASLt's FP8 does not start on the stand-in. ATen checks each call, and a fill counts for it."""
+    real = torch._scaled_mm
+
+    def scaled_mm(a: torch.Tensor, b: torch.Tensor, *args: Any) -> torch.Tensor:
+        try:
+            return real(a, b, *args)
+        except RuntimeError as error:
+            if "CUBLAS_STATUS_NOT_INITIALIZED" not in str(error):
+                raise
+        return torch.ones(a.shape[0], b.shape[1], dtype=_DTYPE, device=_DEVICE)
+
+    mock.patch.object(torch, "_scaled_mm", scaled_mm).start()
 
 
 def _generate(model: Any, prompt: torch.Tensor, count: int) -> None:
@@ -90,8 +106,8 @@ def _counts(job: Job, side: str) -> dict[str, float]:
         ).start()
         mock.patch.object(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [1.0] * 3).start()
     elif side == "flag_gems":
-        flag_gems.enable()
-    step = _step_of(job)
+        flag_gems.enable(precision=job.precision)
+    step = step_of(job)
     step()
     torch.cuda.reset_peak_memory_stats()
     launches, allocated = totals()
@@ -106,7 +122,7 @@ def _counts(job: Job, side: str) -> dict[str, float]:
 
 def _host_ratio(job: Job) -> dict[str, float]:
     """A shared machine's speed drifts, so each turn is compared with PyTorch's turn beside it."""
-    step = _step_of(job)
+    step = step_of(job)
 
     def seconds(switch: Callable[[], None]) -> float:
         samples = []
@@ -141,7 +157,7 @@ _steps: dict[str, Callable[[], None]] = {}
 
 def _kept_step(job: Job) -> Callable[[], None]:
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return _steps.get(job.title) or _steps.setdefault(job.title, _step_of(job))
+    return _steps.get(job.title) or _steps.setdefault(job.title, step_of(job))
 
 
 def _host_seconds(job: Job) -> float:
@@ -155,5 +171,6 @@ if __name__ == "__main__":
     # In recent torch each matmul allocates a workspace, which would count as 32 MiB written.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":0:0"
     torch.backends.cuda.enable_cudnn_sdp(False)  # It does not start on the stand-in.
+    stand_in_for_scaled_mm()
     measure = {"host": _host_ratio, "replay": _with_replay}.get(side, functools.partial(_counts, side=side))
     print(json.dumps(measure(COUNTED[name])))

@@ -79,6 +79,8 @@ class Job:
     """Examples of up to `length` tokens with an unlabelled prompt, so each batch has a width of its own."""
     new_tokens: int = 0
     """With any, a step is one call of `generate` on a prompt of `length` tokens, and nothing is trained."""
+    precision: str | None = None
+    """What our sides ask for. Stock and `compiled` stay in 16 bits."""
 
     @property
     def has_experts(self) -> bool:
@@ -193,6 +195,8 @@ JOBS = {
     "checkpointed": replace(_LORA, title="Llama-3-8B, LoRA, checkpointed", batch=4, checkpointed=True),
     "packed": replace(_LORA, title="Llama-3-8B, LoRA, 8 packed documents", batch=1, length=4096, documents=8),
     "chat": replace(_LORA, title="Llama-3-8B, LoRA, padded examples", batch=4, length=1280, padded=True),
+    "full_fp8": replace(_FULL, title="Llama-3.2-1B, FP8", precision="fp8"),
+    "lora_fp8": replace(_LORA, title="Llama-3-8B, LoRA, FP8", precision="fp8"),
     "experts": Job("Qwen3-30B-A3B, 4 layers", "qwen3_moe", _QWEN3_30B_A3B),
     "small": Job("Qwen3-0.6B, LoRA", "qwen3", _QWEN3_0_6B, batch=2, length=512, lora=True),
     "decode": replace(_FULL, title="Llama-3.2-1B, decoding", batch=8, length=128, new_tokens=48),

@@ -19,13 +19,16 @@ from unittest import mock
 import peft
 import torch
 import transformers
+from matplotlib.figure import Figure
 from torch import Tensor
 
 import flag_gems
+from benchmark.plots import save
 from flag_gems.runtime import calls
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RESULTS = Path(__file__).parent / "results" / "learning"
+CURVES = Path(__file__).parents[1] / "docs" / "fp8-learning.svg"
 STEPS, LENGTH, HELD_OUT_ROWS, EVALUATION_STEPS = 30, 256, 6, 10
 RATES = {"lora": 1e-3, "full": 1e-4}
 _OPS = ("gemm", "gated", "rms_norm")
@@ -126,6 +129,24 @@ def measure(method: str) -> dict[str, Any]:
     }
 
 
+def draw() -> None:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    for (losses, gaps), method in zip(figure.subplots(2, 2, sharex=True, sharey="row").T, RATES, strict=True):
+        found = json.loads((RESULTS / f"{method}.json").read_text())
+        for side, colour in (("bf16", "C0"), ("fp8", "C1")):
+            held_out = found[side]["held out"]
+            losses.plot(range(STEPS), found[side]["training"], colour, alpha=0.4, label=f"{side}, training")
+            losses.plot([*map(int, held_out)], [*held_out.values()], f"{colour}o-", label=f"{side}, held out")
+        for first, second, style in zip(losses.lines[:2], losses.lines[2:], ("C7", "ko-"), strict=True):
+            (steps, bf16), (_, fp8) = first.get_data(orig=False), second.get_data(orig=False)
+            gaps.plot(steps, 100 * (fp8 / bf16 - 1), style)
+        losses.set(title={"lora": "LoRA", "full": "Full fine-tuning"}[method], ylabel="loss")
+        gaps.set(xlabel="step", ylabel="FP8 over bf16, %")
+        gaps.grid(color="0.9")
+    figure.legend(*losses.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    save(figure, CURVES)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", choices=RATES, help="with none, only the curves are drawn")
@@ -133,6 +154,7 @@ def main() -> None:
     with at_the_cpus_speed() if flag_gems.device == "cpu" else contextlib.nullcontext():
         for method in parser.parse_args().methods:
             (RESULTS / f"{method}.json").write_text(json.dumps(measure(method), indent=1) + "\n")
+    draw()
 
 
 if __name__ == "__main__":

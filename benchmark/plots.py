@@ -10,6 +10,13 @@ from matplotlib.figure import Figure
 _TICKS = (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50)
 
 
+def save(figure: Figure, path: Path) -> None:
+    """A fixed salt and no date make the same rows give the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"svg.hashsalt": "flag_gems", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
 @dataclass(frozen=True)
 class Plot:
     title: str
@@ -17,11 +24,8 @@ class Plot:
     """A label, and each other side's time over ours."""
 
     def save(self, path: Path) -> None:
-        # A fixed salt and no date make the same rows give the same file.
-        settings = {"svg.hashsalt": "flag_gems", "svg.fonttype": "none", "text.parse_math": False}
-        with matplotlib.rc_context(settings):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._figure().savefig(path, metadata={"Date": None})
+        with matplotlib.rc_context({"text.parse_math": False}):
+            save(self._figure(), path)
 
     def _figure(self) -> Figure:
         figure = Figure(figsize=(9, 1.6 + 0.22 * len(self.lines)), layout="constrained")

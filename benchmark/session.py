@@ -73,7 +73,7 @@ class Session:
             for name in getattr(self.options, kind) or ():
                 if name not in table:
                     raise UnknownNameError(f"there is no {kind} {name!r}; {not_among(name, table)}")
-        sides = self.options.side or ["liger", *["compiled"] * self.compiles_rivals]
+        sides = self.options.side or ["liger", *["compiled", "torchao"] * self.compiles_rivals]
         return list(dict.fromkeys(self.options.job or JOBS)), list(dict.fromkeys([*ALWAYS, *sides]))
 
     @property

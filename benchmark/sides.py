@@ -13,6 +13,7 @@ import torch
 import flag_gems
 from benchmark.jobs import Job
 from benchmark.run_file import OURS, STOCK
+from flag_gems.dispatch import patch_set
 
 
 def _nothing(*_: Any) -> None:
@@ -62,16 +63,48 @@ def _compile_layers(job: Job, model: Any, **options: Any) -> None:
             layer.compile(**options)
 
 
+def convert_to_float8(model: Any, recipe: str) -> None:
+    """torchao's, on the layers that `precision="fp8"` takes: no adapter, and not the output layer."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(
+        model.get_decoder().layers,
+        module_filter_fn=lambda layer, name: type(layer) is torch.nn.Linear and "lora_" not in name,
+        config=Float8LinearConfig.from_recipe_name(recipe),
+    )
+
+
+def _torchao(recipe: str) -> Side:
+    def before_job(job: Job, model: Any) -> None:
+        convert_to_float8(model, recipe)
+        _compile_layers(job, model)
+
+    return Side(
+        f"torch.compile, torchao's {recipe} float8",
+        before_model=_apply_ligers_loss,
+        before_job=before_job,
+        serves=lambda job: job.precision == "fp8",
+    )
+
+
+def _ours(title: str, starts_gradually: bool = False, **options: Any) -> Side:
+    def before_job(job: Job, model: Any) -> None:
+        if job.precision != patch_set.current.precision:
+            flag_gems.enable(**options, precision=job.precision)
+
+    start = functools.partial(flag_gems.enable, **options)
+    return Side(title, start, before_job=before_job, starts_gradually=starts_gradually)
+
+
 SIDES = {
     "stock": Side(STOCK),
-    "ours": Side(OURS, start=flag_gems.enable, starts_gradually=True),
-    "eager": Side(f"{OURS}, replay=False", start=functools.partial(flag_gems.enable, replay=False)),
-    "triton": Side(
-        f"{OURS}, policy=triton",
-        # Our generators would draw other weights than the other sides have.
-        start=functools.partial(flag_gems.enable, policy="triton", unused=["normal_", "uniform_"]),
+    "ours": _ours(OURS, starts_gradually=True),
+    "eager": _ours(f"{OURS}, replay=False", replay=False),
+    # Our generators would draw other weights than the other sides have.
+    "triton": _ours(f"{OURS}, policy=triton", policy="triton", unused=["normal_", "uniform_"]),
+    "liger": Side(
+        "Liger", before_model=apply_liger, serves=lambda job: not job.precision, packed_attention=True
     ),
-    "liger": Side("Liger", before_model=apply_liger, packed_attention=True),
     "compiled": Side(
         "torch.compile",
         before_model=_apply_ligers_loss,
@@ -87,6 +120,8 @@ SIDES = {
         packed_attention=True,
         generate_options={"cache_implementation": "static"},
     ),
+    "torchao": _torchao("tensorwise"),
+    "torchao_rowwise": _torchao("rowwise"),
 }
 ALWAYS = ("stock", "ours")
 """Every figure is a ratio within one run, and every result is checked against stock's."""

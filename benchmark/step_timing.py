@@ -21,6 +21,8 @@ from flag_gems.toolkit.measure.clocks import medians
 _LIMIT = 0.2
 _LIMIT_WITH_EXPERTS = 0.5
 """Rounding also sends some tokens to other experts."""
+_LIMIT_IN_FP8 = 0.8
+"""Random layers amplify its rounding. An emulation of `full` at a sixteenth of its width was off by 0.6."""
 
 Outcomes = dict[str, Timing | Exception]
 """By each side's title."""
@@ -86,7 +88,8 @@ def checked_row(job: Job, dtype: torch.dtype, outcomes: Outcomes) -> tuple[Row, 
     for title, outcome in outcomes.items():
         if isinstance(outcome, Timing):
             error, name = _worst_error(outcome, outcomes[STOCK])
-            if error <= (_LIMIT_WITH_EXPERTS if job.has_experts else _LIMIT):
+            is_in_fp8 = job.precision and (title.startswith(OURS) or title.endswith("float8"))
+            if error <= (_LIMIT_IN_FP8 if is_in_fp8 else _LIMIT_WITH_EXPERTS if job.has_experts else _LIMIT):
                 timings[title] = outcome
                 continue
             outcome = WrongResult(f"{name} is off by {error:.2g}")

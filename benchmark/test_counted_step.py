@@ -48,3 +48,9 @@ def test_a_step_does_less_than_its_rivals(job, count):
 def test_replay_leaves_the_host_a_fifth_of_its_work(job, count):
     share, launches = count(job, "replay")
     assert share <= 0.2 and (job != "small" or launches < 300)
+
+
+@pytest.mark.parametrize("job", ["full", "lora"])
+def test_fp8_takes_no_more_memory_than_a_byte_for_each_frozen_weight(job, count):
+    frozen_gib = {"full": 0, "lora": 6.5}[job]
+    assert count(f"{job}_fp8", "flag_gems")[2] < count(job, "flag_gems")[2] + frozen_gib

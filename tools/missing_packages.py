@@ -28,7 +28,7 @@ NEEDED = {
     "pytest-benchmark": "pytest_benchmark",
 }
 OPTIONAL = (
-    *("pytest-xdist", "execnet", "psutil", "liger-kernel", "accelerate", "peft"),
+    *("pytest-xdist", "execnet", "psutil", "liger-kernel", "accelerate", "peft", "torchao"),
     *("scikit-build-core", "pathspec", "pybind11", "cmake", "ninja"),
 )
 THEIR_DEPENDENCIES = (

@@ -21,7 +21,7 @@ usage: tools/qualify.sh [OPTION...] [first | second | third | STAGE...]
 
 Stages, most valuable first. With none named, all run, in 25 minutes. Any other choice takes at most 500 seconds.
   first   scenarios  what only hardware shows: streams, CUDA graphs, threads, running out of memory
-          training   the steps of ten jobs, beside PyTorch, Liger and torch.compile
+          training   the steps of twelve jobs, beside PyTorch, Liger, torchao and torch.compile
   second  compile    the kernels of the next two stages, on every core
           headline   GEMM, attention, RMSNorm and RoPE at every shape, beside PyTorch and Liger
           repeats    attention many times over, comparing bits
@@ -172,7 +172,7 @@ stage_scenarios() {
 
 stage_training() {
     run_benchmark step benchmark/test_training.py --capture=no \
-        --job={small,decode,full,long,mixed,lora,checkpointed,packed,chat,experts}
+        --job={small,decode,full,long,mixed,lora,checkpointed,packed,chat,experts,full_fp8,lora_fp8}
 }
 
 stage_compile() {

@@ -11,9 +11,10 @@ import flag_gems
 from benchmark import step_timing
 from benchmark.jobs import JOBS
 from benchmark.run_file import OURS, STOCK
-from benchmark.sides import SIDES
+from benchmark.sides import SIDES, convert_to_float8
 from benchmark.step_timing import StepTimer, checked_row
 from benchmark.timed_step import Steps, Timing
+from flag_gems.fusion import choices
 from flag_gems.runtime.engine import using_engine
 from flag_gems.toolkit.measure.check import WrongResult
 from tests.benchmark.spoiling import spoiling
@@ -68,6 +69,18 @@ def test_a_wrong_gradient_fails_our_side_and_leaves_a_peer_out(monkeypatch):
         checked_row(job, DTYPE, {STOCK: stock, OURS: wrong})
     row, _ = checked_row(job, DTYPE, {STOCK: stock, OURS: stock, "Liger": wrong})
     assert list(row.seconds) == [STOCK, OURS] and "q_proj" in row.absent["Liger"]
+
+
+def test_an_fp8_job_is_in_fp8_on_our_side_and_on_torchaos_in_the_same_layers():
+    float8 = pytest.importorskip("torchao.float8.float8_linear")
+    job = JOBS["lora_fp8"].tiny()
+    convert_to_float8(model := job.model(CPU, DTYPE), "tensorwise")
+    converted = [name for name, x in model.named_modules() if type(x) is float8.Float8Linear]
+    assert len(converted) == 7 and all(name.endswith("_proj.base_layer") for name in converted)
+    assert SIDES["torchao"].serves(job) and not SIDES["torchao"].serves(JOBS["lora"])
+    for name in ("lora_fp8", "lora"):
+        SIDES["ours"].before_job(JOBS[name], model)
+        assert (choices.FP8 in choices.selected) == (name == "lora_fp8")
 
 
 def test_a_token_that_the_logits_do_not_favour_is_wrong(monkeypatch):

@@ -23,6 +23,7 @@ from tests.harness import DEVICE, running_as
 from tests.models import step, tiny, tokens
 from tests.ops.test_quantized import needs_fp8
 from tests.replay.scripts import with_lora
+from tests.unpadding import scripts as padded
 
 pytestmark = needs_fp8
 OPS = ("gemm", "gated", "clamped_gated", "rms_norm", "native_layer_norm", "skip_layer_norm", "fused_experts")
@@ -109,8 +110,8 @@ def test_lora_in_bf16_runs_on_our_kernels():
         (lambda: small(attention_bias=True, mlp_bias=True), BF16, 7),
         (lambda: with_lora(small(), lora_dropout=0.25), contextlib.nullcontext, 7),
         (lambda: small("qwen3_moe", num_experts_per_tok=4), contextlib.nullcontext, 5),
+        pytest.param(lambda: small("gpt2"), contextlib.nullcontext, 4, marks=pytest.mark.slow),
         pytest.param(lambda: small("phi3"), contextlib.nullcontext, 4, marks=pytest.mark.slow),
-        pytest.param(lambda: small("gemma2"), contextlib.nullcontext, 7, marks=pytest.mark.slow),
         pytest.param(
             lambda: small("gpt_oss", num_experts_per_tok=4, layer_types=["full_attention"]),
             contextlib.nullcontext,
@@ -118,13 +119,21 @@ def test_lora_in_bf16_runs_on_our_kernels():
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["fp32 weights under autocast", "fp32 LoRA with dropout", "experts", "phi3", "gemma2", "gpt-oss"],
+    ids=[
+        "fp32 weights under autocast",
+        "fp32 LoRA with dropout",
+        "experts",
+        "gpt2",
+        "phi3",
+        "gpt-oss",
+    ],
 )
 def test_other_models(build, context, sites, made):
     assert_near_stock(build(), context)
     assert fused()[SITE] == sites
 
 
+@pytest.mark.slow
 def test_bert_has_its_output_layer_in_a_captured_module_and_keeps_it_unquantised(made):
     model, ids = small("bert"), tokens()
     wanted = model(ids).logits
@@ -165,6 +174,11 @@ class Mlp(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+def fresh_mlp():
+    """It shares no graph with an earlier one."""
+    return type("Fresh", (Mlp,), {"forward": lambda self, x: Mlp.forward(self, x)})()
+
+
 def rows(count=8, width=32, **options):
     return torch.randn(count, width, generator=torch.Generator().manual_seed(2)).to(DEVICE, **options)
 
@@ -183,6 +197,22 @@ def test_routers_adapters_and_odd_widths_stay_unquantised_and_say_why(made):
         "it is half of a low-rank pair, as an adapter's layers are": 2,
     }
     assert "3 of 7" in printed.getvalue()
+
+
+class WrittenAsMatmuls(Mlp):
+    def forward(self, x):
+        y = F.silu(x @ self.gate.weight.T) * (x @ self.up.weight.t())
+        y = y @ self.down.weight.T
+        y += x
+        return y
+
+
+def test_matmuls_with_a_parameter_are_layers_too(made):
+    model, x = WrittenAsMatmuls(), rows()
+    wanted = model(x) - x
+    with in_fp8():
+        assert 0.02 < errors([model(x) - x], [wanted]) < 0.1
+    assert reasons() == {None: 2, "one of its tensors is changed in place, or its calls cannot be moved": 1}
 
 
 def test_a_layer_too_small_to_gain_stays_in_16_bits(made, monkeypatch):
@@ -246,7 +276,7 @@ def test_a_second_derivative_is_an_error(made):
 @pytest.mark.parametrize(
     ("target", "factor", "message"),
     [
-        ("flag_gems.ops.fp8.linear._multiply", 1.5, "further from the unquantised one"),
+        ("flag_gems.ops.fp8.linear.multiply", 1.5, "further from the unquantised one"),
         ("flag_gems.fusion.sites._conformed", 1.02, "its result 0 differs"),
     ],
     ids=["a wrong scale", "a fault that FP8's rounding would hide"],
@@ -255,7 +285,7 @@ def test_a_first_call_is_still_compared(target, factor, message, made, monkeypat
     module, _, name = target.rpartition(".")
     right = getattr(__import__(module, fromlist=[name]), name)
     monkeypatch.setattr(target, lambda *args, **kwargs: right(*args, **kwargs) * factor)
-    model = type("Fresh", (Mlp,), {"forward": lambda self, x: Mlp.forward(self, x)})()
+    model = fresh_mlp()
     with in_fp8(), pytest.raises(flag_gems.FallbackError, match=message):
         model(rows())
 
@@ -265,7 +295,11 @@ def test_a_first_call_is_still_compared(target, factor, message, made, monkeypat
 
 @pytest.mark.parametrize(
     ("build", "weight_passes", "other_passes"),
-    [(small, 7, 5), (lambda: with_lora(small()), 0, 5), (lambda: small("qwen3_moe"), 6, 5)],
+    [
+        (small, 7, 5),
+        (lambda: with_lora(small()), 0, 5),
+        (lambda: small("qwen3_moe", num_key_value_heads=2), 6, 5),
+    ],
     ids=["full", "LoRA", "experts"],
 )
 def test_no_tensor_is_read_twice_to_be_quantised(build, weight_passes, other_passes):
@@ -291,8 +325,8 @@ def test_saved_activations_shrink(adapt, made):
 
     def saved_bytes(**options):
         with flag_gems.use_gems(include=OPS, **options), BF16():
-            pending = [model.get_decoder()(tokens(4, 64), use_cache=False).last_hidden_state.grad_fn]
-        seen, saved = {None}, []
+            y = model.get_decoder()(tokens(4, 64), use_cache=False).last_hidden_state
+        seen, saved, pending = {None}, [], [y.grad_fn]
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
@@ -368,9 +402,9 @@ def test_a_script_that_compiles_can_still_use_data(made):
 
 @pytest.mark.parametrize("where", ["a weight", "an activation", "an overflow", "a gradient"])
 def test_what_is_not_finite_reaches_the_loss(where):
-    model, x = Mlp().half(), rows(dtype=torch.float16)
+    """In a graph's first call too, whose comparison must not take that for a fault."""
+    model, x = fresh_mlp().half(), rows(dtype=torch.float16)
     with in_fp8():
-        model(x)
         with torch.no_grad():
             model.gate.weight[1, 2] = torch.nan if where == "a weight" else 1
             x[3, 4] = {"an activation": torch.inf, "an overflow": 30000}.get(where, 1)
@@ -388,6 +422,19 @@ def test_checkpointing_gives_the_same_gradients(reentrant, made):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         assert errors(seeded_step(model)[:-1], wanted[:-1]).max() < 1e-5
     assert fused()[SITE] == 14
+
+
+def test_padding_is_still_skipped(made):
+    """Scales are by token, so the loss is that of the padded batch. One scale serves a weight's gradient."""
+
+    def results(unpad):
+        with flag_gems.use_gems(include=(*OPS, "attention", "cross_entropy"), precision="fp8", unpad=unpad):
+            return list(padded.training()(small()))
+
+    wanted = results(False)
+    flag_gems.reset_stats()
+    assert errors(results(None), wanted).max() < 0.03
+    assert padded.outcomes() == padded.after_the_first() and fused()[SITE] == 7
 
 
 def test_flaggems_run_takes_the_keyword(tmp_path, monkeypatch, capsys):

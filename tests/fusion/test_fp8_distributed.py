@@ -1,9 +1,6 @@
-"""Two gloo ranks on loopback train in FP8 as one process does. Under `torchrun` this file is their script."""
+"""Two gloo ranks on loopback train in FP8 as one process does."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,8 +27,8 @@ def gradients(model, *shares):
     return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in grads]
 
 
-def on_each_rank():
-    dist.init_process_group("gloo")
+def on_each_rank(rank, store):
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
     start, shares = small(), tokens(4).chunk(2)
     start.model.layers[0].mlp.up_proj.requires_grad_(False)
     with by_references(), in_fp8():
@@ -39,7 +36,7 @@ def on_each_rank():
         for engine in ("ddp", "fsdp"):
             weights.release()
             model = spread(copy.deepcopy(start), engine)
-            got = gradients(model, shares[dist.get_rank()])
+            got = gradients(model, shares[rank])
             torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-6)
             # A copy of each gathered weight would undo the sharding.
             assert len(weights._copies) == (engine == "ddp")
@@ -49,18 +46,6 @@ def on_each_rank():
 
 @interpreter_only
 @pytest.mark.slow
-def test_ddp_and_fsdp():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += [
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "-m",
-        "tests.fusion.test_fp8_distributed",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(torchrun, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-4000:]
-
-
-if __name__ == "__main__":
-    on_each_rank()
+def test_ddp_and_fsdp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(on_each_rank, (tmp_path / "store",), nprocs=2)

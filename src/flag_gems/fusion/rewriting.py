@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from flag_gems.fusion import effects, spellings
+from flag_gems.fusion.fp8.precision import left_over
 from flag_gems.fusion.patterns import PATTERNS
 from flag_gems.fusion.sites import Graph, Layout, Match, Pattern, Site, call_at
 from flag_gems.fusion.terms import Term, fixed, name_of, path_of, value_of
@@ -37,6 +38,7 @@ def rewritten(graph: fx.Graph, ops: frozenset[str]) -> tuple[Callable[..., Any],
     for pattern, node in itertools.product(PATTERNS, reversed(list(graph.nodes))):
         if (term := rewriter.view.terms.get(node)) and term.node is node and node not in rewriter.taken:
             rewriter.take_best(pattern, term)
+    rewriter.sites += left_over(rewriter.view, rewriter.replaced())
     rewriter.replace()
     for node in traced:  # A match may keep its terms, and a class that these name may hold its module.
         node.meta.pop("nn_module_stack", None)
@@ -200,6 +202,9 @@ class _Rewriter:
         return all(
             effects.storage_of(value_of(x)) != effects.storage_of(term.value) for x in node.all_input_nodes
         )
+
+    def replaced(self) -> set[fx.Node]:
+        return {node for _, inside, _ in self._accepted for node in inside}
 
     def replace(self) -> None:
         graph, renamed = self._graph, dict[fx.Node, fx.Node]()

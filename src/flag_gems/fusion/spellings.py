@@ -107,6 +107,8 @@ _RULES["matmul"] = _RULES["bmm"] = lambda out, a, b: ("matmul", a, b)
 _RULES["linear"] = lambda out, input, weight, bias=None: ("linear", input, weight, bias)
 _RULES["view_as_complex"] = lambda out, x: ("complex", x)
 _RULES["complex"] = lambda out, real, imag: ("complex", real, imag)
+_RULES["addmm"] = lambda out, bias, a, b: ("addmm", bias, a, b)
+_RULES["t"] = lambda out, x: _attribute(out, x, "T")
 _RULES["mT"] = lambda out, x: ("transpose", x)
 _RULES["view_as_real"] = lambda out, x: ("real", x)
 _RULES["expand"] = _RULES["expand_as"] = lambda out, x, *sizes: ("expand", x)
@@ -337,7 +339,8 @@ def _narrow(out: Tensor, x: Term, dim: int, start: int, length: int) -> Any:
 def _attribute(out: Any, x: Any, name: str) -> Any:
     if isinstance(x, list):
         return x[0] if name == "values" else None
-    return ("transpose", x) if name == "mT" and isinstance(x, Term) else None
+    is_transpose = isinstance(x, Term) and (name == "mT" or (name == "T" and x.ndim == 2))
+    return ("transpose", x) if is_transpose else None
 
 
 @_spelled("getitem")

@@ -9,7 +9,7 @@ The graph is not changed. A node's `Term` is one of these, or else has the op "o
     mean, variance, softmax, max (x)     along the last dimension, which they keep
     part (x, start, stop, step)   cat (*xs), weave (a, b)     along the last dimension; weave alternates
     transpose (x)                 of the last two dimensions
-    matmul (a, b), linear (x, weight, bias), sdpa (...), rms_norm (...), layer_norm (...)
+    matmul (a, b), addmm (bias, a, b), linear (x, weight, bias), sdpa (...), rms_norm (...), layer_norm (...)
     quantized_linear (x, weight, bias, what makes its format, *that function's arguments)
     reshape, expand, clone, complex, real (x)     bits (x), a view as another dtype
 

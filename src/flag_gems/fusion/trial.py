@@ -70,7 +70,7 @@ def compare(fused: "Fused", own_code: Run, device: torch.device, *call: Any) -> 
     has_effects = fused.captured.changes_objects or bool(fused.traits.written)
     got, failure = [], None
     try:
-        with _apart(keeps_activations=False), _without_cudnn(() if has_effects else call[2:]), _comparing():
+        with _apart(keeps_activations=False), _without_cudnn(() if has_effects else call[2:]), comparing():
             got = _outputs(fused, call) if has_effects else tree_leaves(fused.run(*call))
     except (cache.Unfit, calls.FallbackError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -134,7 +134,7 @@ def compare_on_tape(
         return verdict(refusal=reason, may_pass=True)
     tape.rewind(strictly=True)
     try:
-        with _apart(keeps_activations=False), _without_cudnn(call[2:]), _comparing():
+        with _apart(keeps_activations=False), _without_cudnn(call[2:]), comparing():
             got = tree_leaves(fused.run_taped(tape, original, module, args, kwargs))
             with calls.suspended():
                 got, wanted = [got, [x for x, _ in tape.repeated]], [results, [x for _, x in tape.repeated]]
@@ -155,27 +155,31 @@ def compare_on_tape(
     return verdict(fault or ("it skips a call of a child" if tape.has_skipped_calls() else None))
 
 
-def compare_fp8(in_fp8: Callable[[], Any], as_it_is: Callable[[], Any], device: torch.device) -> Any:
+def compare_fp8(in_fp8: Callable[..., Any], as_it_is: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """Within a graph's first call. FP8's rounding would hide a fault in the rest of the graph, and the
     residual would hide one of FP8's. So each such site is compared by itself, and the graph goes on with
     its unquantised results.
     """
-    generators = Generators({device})
+    generators = Generators({inputs[0].device})
     with generators.rewound_to(generators.states()):
-        got = in_fp8()
-    wanted = as_it_is()
+        got = in_fp8(*inputs)
+    wanted = as_it_is(*inputs)
     if got is not None and wanted is not None:
         pairs = zip(*(x.results if type(x) is Unfused else x for x in (got, wanted)), strict=False)
         with calls.suspended():
-            if not all(x is None or _agree(x, y.to(x.dtype), _FP8) for x, y in pairs):
-                raise ArithmeticError(
-                    "an FP8 matmul is further from the unquantised one than rounding explains"
-                )
+            # FP8 makes NaN of a whole row that has an infinity.
+            is_near = all(
+                x is None or _agree(x.where(y.isfinite(), y.to(x.dtype)), y.to(x.dtype), _FP8)
+                for x, y in pairs
+            )
+        if not is_near:
+            raise ArithmeticError("an FP8 matmul is further from the unquantised one than rounding explains")
     return wanted
 
 
 @contextlib.contextmanager
-def _comparing() -> Iterator[None]:
+def comparing() -> Iterator[None]:
+    """Meanwhile FP8 sites go through `compare_fp8`."""
     before, thread.is_comparing = thread.is_comparing, True
     try:
         yield

@@ -1,13 +1,12 @@
 """Chooses, at each call of a site, between its FP8 form and its plain one, and tells `report()` which."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from flag_gems.fusion import choices, payoff, trial
-from flag_gems.fusion.fp8.rules import why_not, why_not_weight
+from flag_gems.fusion.fp8.rules import linear_in, why_not, why_not_weight
 from flag_gems.fusion.sites import Graph, Site, Unfused
 from flag_gems.fusion.terms import Term, path_of
 from flag_gems.runtime.torch_adapter import FakeTensor
@@ -39,9 +38,8 @@ class Precision:
             if self.site.reason:
                 return as_it_is(*inputs)
             if trial.thread.is_comparing:
-                sides = (functools.partial(side, *inputs) for side in (in_fp8, as_it_is))
                 self.site.reason = "its only call so far was compared with its own code"
-                return trial.compare_fp8(next(sides), next(sides), inputs[0].device)
+                return trial.compare_fp8(in_fp8, as_it_is, inputs)
             results = in_fp8(*inputs)
             if results is None or type(results) is Unfused:
                 self.site.reason = "its kernel declined the call" if results is None else results.reason
@@ -66,3 +64,14 @@ def of_experts(graph: Graph, result: Term, inputs: Sequence[Any]) -> Precision |
     experts, outputs = example(w1.shape[0]), example(w1.value).numel // example(w1.shape[0] * x.shape[-1])
     refusal = why_not_weight(w1) or why_not_weight(w2)
     return Precision([result], refusal, lambda x, ids, *_: why_too_small(x, outputs, ids.shape[1], experts))
+
+
+def left_over(graph: Graph, replaced: Collection[fx.Node]) -> list[Site]:
+    """For the report, the linear layers whose every match was refused."""
+    if choices.FP8 not in graph.ops:
+        return []
+    layers = (
+        x for node, x in graph.terms.items() if x.node is node and node not in replaced and linear_in(x)
+    )
+    reason = "one of its tensors is changed in place, or its calls cannot be moved"
+    return [Site([(DESCRIPTION, path_of(x.node))], why_not(graph, x) or reason) for x in layers]

@@ -1,9 +1,9 @@
 """Which of a graph's linear layers may be multiplied in FP8, whatever the number of tokens."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
 from flag_gems.fusion import choices
 from flag_gems.fusion.opaque.nodes import opaque_of
@@ -18,42 +18,56 @@ _MATMULS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scal
 _RANKINGS = ("topk", "argmax", "sort", "argsort")
 
 
+class Linear(NamedTuple):
+    x: Term
+    weight: Term
+    bias: Term | None
+    is_transposed: bool = False
+    """Whether the weight is stored as (inputs, outputs)."""
+
+
+def linear_in(term: Any) -> Linear | None:
+    """A call of `F.linear`, or a matmul with a parameter."""
+    match term:
+        case Term("linear", (Term() as x, Term() as weight, bias)):
+            return Linear(x, weight, bias) if x.ndim > 1 and weight.ndim == 2 else None
+        case Term("matmul", (Term() as x, Term() as matrix)):
+            bias = None
+        case Term("addmm", (Term() as bias, Term() as x, Term() as matrix)) if bias.shape == matrix.shape[1:]:
+            pass
+        case _:
+            return None
+    weight = matrix.args[0] if matrix.op == "transpose" else matrix
+    is_layer = isinstance(weight.value, nn.Parameter) and weight.ndim == 2 and x.ndim > 1
+    return Linear(x, weight, bias, weight is matrix) if is_layer else None
+
+
 def why_not_weight(weight: Term) -> str | None:
     if weight.dtype not in FLOATS:
         return f"its weight is of {weight.dtype}"
-    sizes = example(weight.value).shape[-2:]
-    return (
-        None
-        if all(x and x % ALIGNMENT == 0 for x in sizes)
-        else f"its widths are no multiples of {ALIGNMENT}"
-    )
+    is_aligned = all(x and x % ALIGNMENT == 0 for x in example(weight.value).shape[-2:])
+    return None if is_aligned else f"its widths are no multiples of {ALIGNMENT}"
 
 
-def _why_not_linear(linear: Term) -> str | None:
+def why_not(graph: Graph, term: Any) -> str | None:
     """Adapters, routers and output layers are known by their place in the graph."""
-    x, weight, _ = linear.args
-    outputs, inputs = example(weight.value).shape
-    is_narrowed = x.op == "linear" and inputs < outputs
-    if is_narrowed or (outputs < inputs and any(name_of(user) == "linear" for user in linear.node.users)):
+    if choices.FP8 not in graph.ops or (layer := linear_in(term)) is None:
+        return "it is no dense layer under this precision"
+    inputs, outputs = example(layer.x.shape[-1]), example(term.shape[-1])
+    readers = (linear_in(graph.terms.get(user)) for user in term.node.users)
+    if (inputs < outputs and linear_in(layer.x)) or (outputs < inputs and any(readers)):
         return "it is half of a low-rank pair, as an adapter's layers are"
-    later = list(_up_to_matmuls(linear.node))
+    later = list(_up_to_matmuls(term.node))
     if any(name_of(node) in _RANKINGS for node in later):
         return "it is a router"
     if outputs > inputs and not any(map(_multiplies, later)):
         return "it widens the layer's result, as an output layer does"
-    return why_not_weight(weight)
-
-
-def why_not(graph: Graph, term: Any) -> str | None:
-    match term if choices.FP8 in graph.ops else None:
-        case Term("linear", (Term() as x, Term() as weight, _)) if x.ndim > 1 and weight.ndim == 2:
-            return _why_not_linear(term)
-    return "it is no dense layer under this precision"
+    return why_not_weight(layer.weight)
 
 
 def is_made_in_fp8(graph: Graph, term: Any) -> bool:
     """Whether it is the result of such a layer, perhaps with its adapter's added."""
-    if isinstance(term, Term) and term.op == "round":
+    if isinstance(term, Term) and term.op in ("round", "reshape") and term.width == term.args[0].width:
         term = term.args[0]
     addends = term.args if isinstance(term, Term) and term.op == "add" else ()
     return any(why_not(graph, each) is None for each in (term, *addends))
@@ -67,8 +81,8 @@ def readers_of(graph: Graph, node: fx.Node) -> Iterator[Term]:
             continue
         if term is x or (term.op == "reshape" and term.width == x.width):
             yield from readers_of(graph, user)
-        elif why_not(graph, term) is None and term.args[0] == x:
-            yield term.args[1]
+        elif (layer := linear_in(term)) and layer.x == x and why_not(graph, term) is None:
+            yield layer.weight
         elif user.target is stock_experts and user.args[0] is node:
             yield graph.terms[user.args[3]]  # type: ignore[index]
 

@@ -1,6 +1,6 @@
 """Each module finds one kind of computation in the canonical form. docs/patterns.md says how to add one."""
 
-from flag_gems.fusion.patterns import attention, experts, gate, norm, projections, rope
+from flag_gems.fusion.patterns import attention, experts, fp8_matmuls, gate, norm, projections, rope
 
 PATTERNS = (
     attention.WRITTEN_OUT,
@@ -8,6 +8,7 @@ PATTERNS = (
     experts.EXPERTS,
     rope.ROTATION,
     projections.PROJECTIONS,
+    fp8_matmuls.FP8_MATMULS,
     norm.NORM,
     gate.GATE,
     gate.SPELLED_GELU,

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flag_gems.fusion import checkpoints, choices, payoff
-from flag_gems.fusion.fp8 import precision as fp8
+from flag_gems.fusion.fp8.precision import of_linear_layers
 from flag_gems.fusion.fp8.rules import is_made_in_fp8
 from flag_gems.fusion.fp8.rules import why_not as why_not_fp8
 from flag_gems.fusion.patterns import gate, norm
@@ -168,74 +168,56 @@ def _matches(
     total: Term | None = None,
 ) -> Iterator[Match]:
     """`total` is the sum of a single member's result and the `residual`."""
-    adapters, results = (
-        [each.adapter for each in members if each.adapter],
-        [total or each.result for each in members],
-    )
-    trains = any(result.value.requires_grad for result in results)
-    precision = None if members[0].format else fp8.of_linear_layers(graph, [each.base for each in members])
-    if not (adapters or members[0].format or trains or precision):
+    adapters = [each.adapter for each in members if each.adapter]
+    results = [total or each.result for each in members]
+    group = _Group(graph, members, residual)
+    if not (adapters or members[0].format or group.trains or group.precision):
         return
-    group = _Group(members, residual)
-    draws = [each.dropout.node for each in adapters if each.dropout]
     description = _SHARED if len(members) > 1 else ""
-    credits = [(_LORA, each.result) for each in members if each.adapter]
-    learns = any(y.base.args[1] and y.base.args[1].value.requires_grad for y in members)
-    keeps_x, in_fp8 = bool(adapters) or learns, bool(precision and not precision.refusal)
-    op, site = (choices.FP8, precision.site) if precision else (OP, None)
-    for source in _sources(graph, x, keeps_x, in_fp8):
-        is_inside = source.fp8_producer is not None
+    credits, keeps_x = (
+        [(_LORA, each.result) for each in members if each.adapter],
+        bool(adapters) or group.learns,
+    )
+    match = functools.partial(
+        Match,
+        op=choices.FP8 if group.precision else OP,
+        draws=[each.dropout.node for each in adapters if each.dropout],
+        fp8_site=group.precision.site if group.precision else None,
+    )
+    for source in _sources(graph, x, keeps_x, group.fp8 is not None):
+        is_inside = source.fp8_producer is not None  # A gate, whose gradient the layer's function gives too.
         if not is_inside or all(each is None or each.dtype == x.dtype for each in source.inputs):
-            run = _After(source, source.producer, x.dtype, group.run).run
-            if precision and in_fp8:
-                producer = source.producer
-                if source.fp8_producer:
-                    producer = source.fp8_producer(
-                        saves=trains,
-                        has_adapters=bool(adapters),
-                        learns=learns,
-                        quantizes_grads=all(is_made_in_fp8(graph, each) for each in source.inputs),
-                    )
-                run = precision.choosing(_After(source, producer, x.dtype, group.run_in_fp8).run, run)
-            yield Match(
+            yield match(
                 description,
-                op,
-                (*source.inputs, *group.inputs),
-                (*results, *(() if is_inside else source.outputs)),
-                run,
+                inputs=(*source.inputs, *group.inputs),
+                outputs=(*results, *(() if is_inside else source.outputs)),
+                run=group.after(graph, source, x.dtype),
                 also=credits,
                 follows=[(source.description, x), *source.also],
                 saves=(*source.saves, x),
-                draws=draws,
-                fp8_site=site,
             )
-    if len(members) > 1 or adapters or precision:
-        run = functools.partial(_on_input, group.run)
-        if precision and in_fp8:
-            run = precision.choosing(functools.partial(_on_input, group.run_in_fp8), run)
+    if len(members) > 1 or adapters or group.precision:
         # Where the sum cannot be taken, the adapter still may be, and is reported then.
         description = description or ("" if residual or not adapters else _LORA)
-        yield Match(
+        yield match(
             description,
-            op,
-            (x, *group.inputs),
-            results,
-            run,
+            inputs=(x, *group.inputs),
+            outputs=results,
+            run=group.on_its_input(),
             also=[] if description == _LORA else credits,
             saves=(x,) if keeps_x else (),
-            draws=draws,
-            fp8_site=site,
         )
-
-
-def _on_input(run: Callable[..., Any], x: Tensor, *tensors: Any) -> Any:
-    return run(x, tensors)
 
 
 class _Group:
     """Layers on one input. All that every call has in common is worked out here, once."""
 
-    def __init__(self, members: Sequence[_Projection], residual: Term | None) -> None:
+    def __init__(self, graph: Graph, members: Sequence[_Projection], residual: Term | None) -> None:
+        bases = [each.base for each in members]
+        self.trains = any(each.result.value.requires_grad for each in members)
+        self.learns = any(base.args[1] and base.args[1].value.requires_grad for base in bases)
+        self.precision = None if members[0].format else of_linear_layers(graph, bases)
+        self.fp8 = self.precision if self.precision and not self.precision.refusal else None
         adapted = [(layer, each.adapter) for layer, each in enumerate(members) if each.adapter]
         weights = [term for each in members for term in each.base.args[1:3]]
         weights += [term for _, each in adapted for term in (each.down, each.up)]
@@ -260,7 +242,26 @@ class _Group:
         is_plain = self._dense and not adapted and len(dtypes) == 1
         self._outputs = sum(example(each.result.shape[-1]) for each in members) if is_plain else 0
 
-    def run(
+    def on_its_input(self) -> Callable[..., Any]:
+        def run(x: Tensor, *tensors: Any) -> Any:
+            return self._run(x, tensors)
+
+        return self.fp8.choosing(lambda x, *tensors: self._run_in_fp8(x, tensors), run) if self.fp8 else run
+
+    def after(self, graph: Graph, source: Match, dtype: Any) -> Callable[..., Any]:
+        run, producer = _After(source, source.producer, dtype, self._run).run, source.producer
+        if not self.fp8:
+            return run
+        if source.fp8_producer:
+            producer = source.fp8_producer(
+                saves=self.trains,
+                has_adapters=bool(self._adapters),
+                learns=self.learns,
+                quantizes_grads=all(is_made_in_fp8(graph, each) for each in source.inputs),
+            )
+        return self.fp8.choosing(_After(source, producer, dtype, self._run_in_fp8).run, run)
+
+    def _run(
         self, x: Any, tensors: Sequence[Any], producer: Producer | None = None, origins: Sequence[Any] = ()
     ) -> Sequence[Tensor] | Unfused:
         weights, residual = tensors[: self._weights], tensors[-1]
@@ -271,7 +272,7 @@ class _Group:
         results, reason = project(layers, x, weights, origins, residual)
         return Unfused(reason, results) if reason else results
 
-    def run_in_fp8(
+    def _run_in_fp8(
         self, x: Any, tensors: Sequence[Any], producer: Producer | None = None, origins: Sequence[Any] = ()
     ) -> Sequence[Tensor] | Unfused:
         formats = [Fp8Layer(self._dtype, checkpoints.saves_activations()) for _ in self._formats]

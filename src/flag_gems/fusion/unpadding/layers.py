@@ -159,7 +159,7 @@ class PackedLayer(Layer):
         device, real = batch.packing.kept.device, cache.find(*given)
         generators = trial.Generators({device})
         before = generators.states()
-        with _unseen(), generators.rewound_to(before):
+        with _unseen(), generators.rewound_to(before), trial.comparing():
             scratch = map_tensors(cache.copy_of, given, type(real))
             padded = original, module, *batch.padded(scratch)
             if isinstance(found, Unseen):

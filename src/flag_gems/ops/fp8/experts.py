@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from flag_gems.ops.fp8.expert_ops import fp8_experts_backward_op, fp8_experts_op
-from flag_gems.ops.fp8.rows import Fp8Rows, in_fp8
-from flag_gems.ops.fp8.transpose_ops import transposed
-from flag_gems.ops.fp8.weights import Kept
+from flag_gems.ops.fp8.rows import in_fp8
+from flag_gems.ops.fp8.weights import Weight
 from flag_gems.ops.linear.projections import NO_SECOND_DERIVATIVE, needs_autograd
 from flag_gems.runtime.tracing import direct_apply, hidden_from_dynamo
 
@@ -23,26 +22,23 @@ class Options(NamedTuple):
     trains: bool
     keeps_weights: bool
 
+    @property
+    def gate(self) -> tuple[str, Sequence[float], bool]:
+        return self.activation, self.clamp, self.interleaved
+
 
 class GemsFp8Experts(torch.autograd.Function):
-    """One pass multiplies the weights' rows as they are stored, and the other their transposes."""
-
     @staticmethod
     @hidden_from_dynamo
     def forward(
         ctx: Any, x: Tensor, w1: Tensor, w2: Tensor, bias: Any, weights: Tensor, ids: Tensor, options: Options
     ) -> Tensor:
-        ctx.kept, ctx.options, ctx.dtype = [Kept(options.keeps_weights) for _ in range(2)], options, x.dtype
-        first, second = (
-            _turned(kept.forward(w), options.transposed) for kept, w in zip(ctx.kept, (w1, w2), strict=True)
-        )
-        rows = in_fp8(x)
-        out, *saved = fp8_experts_op(
-            *rows, *first, *second, weights, ids, bias, *options[:3], x.dtype, options.trains
-        )
-        ctx.save_for_backward(
-            *(rows if ctx.needs_input_grad[1] else (None, None)), w1, w2, *saved, weights, ids
-        )
+        ctx.first, ctx.second = (Weight(options.keeps_weights, options.transposed) for _ in range(2))
+        ctx.options, ctx.dtype, rows = options, x.dtype, in_fp8(x)
+        operands = *rows, *ctx.first.forward(w1), *ctx.second.forward(w2)
+        out, *saved = fp8_experts_op(*operands, weights, ids, bias, *options.gate, x.dtype, options.trains)
+        kept = rows if ctx.needs_input_grad[1] else (None, None)
+        ctx.save_for_backward(w1, w2, *kept, *saved, weights, ids)
         return out
 
     @staticmethod
@@ -50,30 +46,16 @@ class GemsFp8Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         if needs_autograd([grad]):
             raise RuntimeError(NO_SECOND_DERIVATIVE)
-        x, x_scales, w1, w2, *others = ctx.saved_tensors
-        options, needs = ctx.options, ctx.needs_input_grad
-        first = _turned(ctx.kept[0].backward(w1), not options.transposed) if needs[0] else (None, None)
-        second = _turned(ctx.kept[1].backward(w2), not options.transposed)
-        ctx.kept[0].release()
+        (w1, w2, x, x_scales, *saved), options, needs = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+        first = ctx.first.backward(w1) if needs[0] else (None, None)
+        ctx.first.release()
+        operands = *in_fp8(grad), x, x_scales, *first, *ctx.second.backward(w2)
         of_x, of_w1, of_w2, of_bias, of_weights = fp8_experts_backward_op(
-            *in_fp8(grad),
-            x,
-            x_scales,
-            *first,
-            *second,
-            *others,
-            *options[:4],
-            ctx.dtype,
-            w1.dtype,
-            needs[2:4],
+            *operands, *saved, *options.gate, options.transposed, ctx.dtype, w1.dtype, needs[2:4]
         )
         if of_bias is not None and options.interleaved:
             of_bias = torch.stack(of_bias.tensor_split(2, 1), 2).flatten(1)
         return of_x, of_w1, of_w2, of_bias, of_weights if needs[4] else None, None, None
-
-
-def _turned(rows: Fp8Rows, turns: bool) -> Fp8Rows:
-    return transposed(rows) if turns else rows
 
 
 fp8_experts = direct_apply(GemsFp8Experts)

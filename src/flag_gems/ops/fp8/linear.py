@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flag_gems.ops.fp8 import weights
 from flag_gems.ops.fp8.rows import E4M3, Fp8Rows, in_fp8
-from flag_gems.ops.fp8.transpose_ops import fp8_transpose_op, transposed
+from flag_gems.ops.fp8.transpose_ops import fp8_transpose_op
+from flag_gems.ops.fp8.weights import Weight
 from flag_gems.ops.linear.formats import Format, as_rows
 from flag_gems.ops.quantized.cublas import attempt_in_cublas
 from flag_gems.ops.quantized.row_scaled_ops import row_scaled_mm_op
@@ -27,14 +27,21 @@ class _Operand(NamedTuple):
 class Fp8Layer(Format):
     """Serves one call of one layer, whose results have `dtype`.
 
-    With `keeps_weight`, a trained weight's FP8 values wait here for the backward pass.
+    With `keeps_weight`, a trained weight's FP8 values wait here for the backward pass. One that
+    `is_transposed` is stored as (inputs, outputs).
     """
 
     has_second_derivative = False
-    linear = staticmethod(F.linear)  # type: ignore[assignment]
 
-    def __init__(self, dtype: torch.dtype, keeps_weight: bool) -> None:
-        self._dtype, self._weight = dtype, weights.Kept(keeps_weight)
+    def __init__(self, dtype: torch.dtype, keeps_weight: bool, is_transposed: bool = False) -> None:
+        self._dtype, self._is_transposed, self._weight = (
+            dtype,
+            is_transposed,
+            Weight(keeps_weight, is_transposed),
+        )
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight.T if self._is_transposed else weight, bias)
 
     def autocast(self, x: Tensor) -> Tensor:
         return x  # Quantising takes the place of both casts.
@@ -82,36 +89,36 @@ class Fp8Layer(Format):
         return self._dtype
 
     def grad_input(self, grad: _Operand, weight: Tensor, total: Tensor | None) -> Tensor:
-        return _multiply(grad.rows, transposed(self._weight.backward(weight)), self._dtype, total, out=total)
+        return multiply(grad.rows, self._weight.backward(weight), self._dtype, total, out=total)
 
     def grad_input_with_adapter(
         self, grad: _Operand, weight: Tensor, grad_hidden: Tensor, downs: Tensor
     ) -> Tensor:
         if not self._is_one_more_step(downs, 1):
             return super().grad_input_with_adapter(grad, weight, grad_hidden, downs)
-        columns = transposed(self._weight.backward(weight))
-        return _multiply(grad.rows, columns, self._dtype, adapter=(grad_hidden, downs))
+        return multiply(grad.rows, self._weight.backward(weight), self._dtype, adapter=(grad_hidden, downs))
 
     def prepare_for_grad_weight(self, x: Tensor) -> Fp8Rows:
         return Fp8Rows(x, self._saved_scales) if x.dtype == E4M3 else in_fp8(x)
 
     def grad_weight(self, grad: _Operand, prepared: Fp8Rows, weight: Tensor) -> Tensor:
         self._weight.release()
-        operands = fp8_transpose_op(*grad.rows, *prepared)
+        left, right = (prepared, grad.rows) if self._is_transposed else (grad.rows, prepared)
+        operands = fp8_transpose_op(*left, *right)
         # Hopper's fast sums shrink a long sum whose terms have one sign, as one over tokens may.
-        return _multiply(Fp8Rows(*operands[:2]), Fp8Rows(*operands[2:]), weight.dtype, fast=False)
+        return multiply(Fp8Rows(*operands[:2]), Fp8Rows(*operands[2:]), weight.dtype, fast=False)
 
     def _forward(
         self, x: _Operand, weight: Tensor, addend: Tensor | None, adapter: Adapter | None = None
     ) -> Tensor:
-        y = _multiply(x.rows, self._weight.forward(weight), self._dtype, addend, adapter)
-        return y.view(*x.shape[:-1], weight.shape[0])
+        y = multiply(x.rows, self._weight.forward(weight), self._dtype, addend, adapter)
+        return y.view(*x.shape[:-1], y.shape[1])
 
     def _is_one_more_step(self, adapter_weight: Tensor, scale: float) -> bool:
         return scale == 1 and adapter_weight.dtype == self._dtype and self._dtype.itemsize == 2
 
 
-def _multiply(
+def multiply(
     left: Fp8Rows,
     right: Fp8Rows,
     dtype: torch.dtype,

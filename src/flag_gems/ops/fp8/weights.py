@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.ops.fp8.rows import Fp8Rows, quantize_rows
+from flag_gems.ops.fp8.transpose_ops import transposed
 from flag_gems.runtime.torch_adapter import dispatch_mode_count, is_only_user_of_its_storage, version_of
 from flag_gems.runtime.tracing import is_capturing
 
@@ -41,18 +42,30 @@ _copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
 """By their weights' ids."""
 
 
-class Kept:
-    """One weight's rows, from a forward pass to its backward pass.
+class Weight:
+    """One weight as the operand of a forward pass, and then of its backward pass, each along its sum.
 
-    Those that are no frozen weight's copy wait only if `may_wait`, and never where the weight itself may be
-    given back in between, as under FSDP.
+    One of the two is the stored rows, and the other their transpose. Rows that are no frozen weight's copy
+    wait between the passes only if `may_wait`, and never for a weight that is gathered, as under FSDP.
     """
 
-    def __init__(self, may_wait: bool) -> None:
-        self._may_wait = may_wait
+    def __init__(self, may_wait: bool, is_transposed: bool) -> None:
+        self._may_wait, self._is_transposed = may_wait, is_transposed
         self._rows: Fp8Rows | None = None
 
     def forward(self, weight: Tensor) -> Fp8Rows:
+        rows = self._stored_rows(weight)
+        return transposed(rows) if self._is_transposed else rows
+
+    def backward(self, weight: Tensor) -> Fp8Rows:
+        rows, self._rows = self._rows or _quantize(weight), None
+        return rows if self._is_transposed else transposed(rows)
+
+    def release(self) -> None:
+        """Autograd's graph outlives its backward pass."""
+        self._rows = None
+
+    def _stored_rows(self, weight: Tensor) -> Fp8Rows:
         if _thread.recorded is not None:
             self._rows = _thread.recorded.get(id(weight))
         elif not (dispatch_mode_count() or is_capturing()):  # The script's own graph would read a stale copy.
@@ -63,14 +76,6 @@ class Kept:
         rows = _quantize(weight)
         self._rows = rows if self._may_wait and is_whole else None
         return rows
-
-    def backward(self, weight: Tensor) -> Fp8Rows:
-        rows, self._rows = self._rows, None
-        return rows or _quantize(weight)
-
-    def release(self) -> None:
-        """Autograd's graph outlives its backward pass."""
-        self._rows = None
 
 
 def refreshed(weights: Sequence[Tensor]) -> dict[int, Fp8Rows]:
