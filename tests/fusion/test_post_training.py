@@ -10,6 +10,7 @@ import transformers
 
 import flag_gems
 from flag_gems.fusion import account
+from flag_gems.fusion.unpadding import state as unpadding
 from tests.harness import DEVICE, running_as
 from tests.models import VOCABULARY, tiny, tokens
 
@@ -45,7 +46,7 @@ def trained(method, folder, scope):
     import peft
     import trl
 
-    prompts = [{"prompt": text(14 + 3 * i, i)} for i in range(4)]
+    prompts = [{"prompt": text(length, i)} for i, length in enumerate([4, 24, 44, 64])]
     rows, settings, options = {
         "SFT": ([x | {"completion": text(5, i)} for i, x in enumerate(prompts)], {}, {}),
         "DPO": (
@@ -79,7 +80,7 @@ def trained(method, folder, scope):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
-def test_a_trl_trainer_learns_what_it_does_on_stock(method, tmp_path):
+def test_a_trl_trainer_learns_what_it_does_on_stock_also_with_its_padding_skipped(method, tmp_path):
     pytest.importorskip("trl")
     _, wanted = trained(method, tmp_path, contextlib.nullcontext())
     _alive, got = trained(method, tmp_path, running_as(ops=OPS, strict=False))
@@ -90,3 +91,8 @@ def test_a_trl_trainer_learns_what_it_does_on_stock(method, tmp_path):
     assert sites["LoRA adapter"] == {None: 7} and sites["RoPE"] == {None: 1}
     assert counts["programmable_attention_backward"].triton == 2
     assert not counts["cross_entropy"].triton  # TRL's own head.
+
+    _, got = trained(method, tmp_path, flag_gems.use_gems(include=OPS, unpad=True))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
+    skipped = sum(x.batches for (_, outcome), x in unpadding.outcomes.items() if outcome == unpadding.SKIPPED)
+    assert skipped == {"SFT": 2, "DPO": 4, "GRPO": 4}[method], unpadding.outcomes

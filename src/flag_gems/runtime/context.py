@@ -193,11 +193,13 @@ class Context:
         checks_indices: bool = False,
         contracts: bool = True,
         flushes: bool = False,
+        fills: TensorSpec | None = None,
         **arguments: Any,
     ) -> None:
         """Records a launch on a grid of one dimension.
 
         A kernel with a `first_program` parameter is launched in pieces where the chip's grid is too small.
+        One that only `fills` a buffer is skipped where that is at hand from an earlier call.
         `checks_indices` makes its `tl.device_assert`s live, to report a bad index as PyTorch does.
         `contracts` lets the compiler turn a product and a sum into one instruction, which rounds once.
         `flushes` lets the math library take subnormals for zero.
@@ -215,7 +217,9 @@ class Context:
         for first in range(0, programs, limit):
             values = {**arguments, "first_program": first}
             ordered = {name: values[name] for name in kernel.arg_names}
-            self.steps.append(Launch(kernel, min(limit, programs - first), ordered, options))
+            self.steps.append(
+                Launch(kernel, min(limit, programs - first), ordered, options, fills and fills.slot)
+            )
 
 
 def strided(name: str, tensor: TensorSpec | None, *dims: str) -> dict[str, Any]:

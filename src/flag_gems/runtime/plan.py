@@ -42,6 +42,8 @@ class Launch:
     """By name, in the kernel's order: specs and constants."""
     options: Mapping[str, Any]
     """For the compiler: `num_warps`, `num_stages`."""
+    fills: int | None = None
+    """The slot of a buffer that it alone writes, if it writes nothing else. See `reuse.py`."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 
 from flag_gems.backends import Target
 from flag_gems.runtime.plan import BumpVersions, DrawSeed, Launch, Plan, Resize, Step
+from flag_gems.runtime.reuse import reusing
 from flag_gems.runtime.specs import DescriptorSpec, DoubleBits, GeneratorSpec, ScalarSpec, TensorSpec
 from flag_gems.runtime.triton_adapter.gluon import gluon_descriptor
 from flag_gems.runtime.unrolling import Source
@@ -79,7 +80,7 @@ def _action(step: Step, bind: Callable[[Launch], Action]) -> Action:
         case BumpVersions(written):
             return lambda slots: torch.autograd.graph.increment_version([slots[slot] for slot in written])
         case _:
-            return bind(step)
+            return bind(step) if step.fills is None else reusing(step, step.fills, bind(step))
 
 
 # Turns a launch's specs into values that Triton accepts.

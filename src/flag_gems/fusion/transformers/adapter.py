@@ -381,7 +381,7 @@ def has_a_trainers_forward(model: Any) -> bool:
     function = vars(model).get("forward")
     while inspect.isfunction(function := getattr(function, "__func__", function)):
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        variable = _WRAPPERS.get((function.__globals__.get("__name__"), function.__code__.co_name))
+        variable = _WRAPPERS.get((function.__globals__.get("__name__", ""), function.__code__.co_name))
         if variable not in cells:
             break
         inner = cells[variable].cell_contents

@@ -16,7 +16,7 @@ from flag_gems.fusion.transformers import adapter
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.fusion.unpadding import state as unpadding
 from flag_gems.ops.attention.programmable_ops import programmable_op
-from flag_gems.runtime import calls
+from flag_gems.runtime import calls, reuse
 from flag_gems.runtime.torch_adapter import (
     disable_subclass_torch_function,
     dispatch_mode_count,
@@ -120,6 +120,7 @@ def build_and_describe(build: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         shape = (kwargs["batch_size"], 1, queries, keys)
         if is_described and (is_lazy or not (obstacle((mask,)) or is_traced(mask))):
             mask_rule = replace(mask_rule, whole=True, segments=_segments(kwargs, shape, mask.device))
+            reuse.declare_constant(*mask_rule.segments)
         if is_lazy:
             mask = _lazy(mask_rule, shape, mask.dtype, mask.device)
     if type(mask) in (Tensor, LazyMask) and mask.shape[2:] == shape[2:]:
@@ -209,7 +210,7 @@ def _segments(request: dict[str, Any], shape: tuple[int, ...], device: torch.dev
         real = padding[:, request["kv_offset"] :][:, :keys].to(device, torch.int32)
         return real.new_zeros((batch, queries)), F.pad(real, (0, keys - real.shape[1])) - 1
     documents = [ids for name, ids in _rules(request["mask_function"]) if name == "packed"]
-    return tuple(ids.to(device, torch.int32).expand(batch, keys) for ids in documents) * 2
+    return tuple(ids.to(device, torch.int32, copy=True).expand(batch, keys) for ids in documents) * 2
 
 
 def _requested_rule(request: dict[str, Any], queries: int, keys: int) -> MaskRule | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flag_gems.fusion.transformers.masks import LazyMask, MaskRule, lazy_mask
+from flag_gems.runtime import reuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class Packing:
         is_filler = ~live.flatten()[rows]
         of_queries = (rows // width).int().masked_fill_(is_filler, batch)
         of_keys = of_queries.masked_fill(~(kept.flatten()[rows] | is_filler), -1)
+        reuse.declare_constant(of_queries, of_keys)
         targets = rows.masked_fill(is_filler, batch * width)
         return cls(kept, live, rows, is_filler, targets, (of_queries[None], of_keys[None]))
 

@@ -180,6 +180,7 @@ def list_tiles(
         math.prod(shape[:3]),
         **{name: shared[name] for name in ("mask", "segments", "window", "queries", "keys")},
         warps=8,
+        fills=None if mask.base else table,
         listed=listed,
         heads=shape[1],
         group=group,
