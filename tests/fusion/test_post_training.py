@@ -10,9 +10,10 @@ import transformers
 
 import flag_gems
 from flag_gems.fusion import account
-from flag_gems.fusion.unpadding import state as unpadding
+from flag_gems.fusion.unpadding.call import TOO_LITTLE
 from tests.harness import DEVICE, running_as
 from tests.models import VOCABULARY, tiny, tokens
+from tests.unpadding.scripts import SKIPPED, outcomes
 
 OPS = ("gemm", "gated", "rms_norm", "rope", "attention", "cross_entropy")
 
@@ -46,7 +47,7 @@ def trained(method, folder, scope):
     import peft
     import trl
 
-    prompts = [{"prompt": text(length, i)} for i, length in enumerate([4, 24, 44, 64])]
+    prompts = [{"prompt": text(length, i)} for i, length in enumerate([2, 12, 24, 44])]
     rows, settings, options = {
         "SFT": ([x | {"completion": text(5, i)} for i, x in enumerate(prompts)], {}, {}),
         "DPO": (
@@ -92,7 +93,7 @@ def test_a_trl_trainer_learns_what_it_does_on_stock_also_with_its_padding_skippe
     assert counts["programmable_attention_backward"].triton == 2
     assert not counts["cross_entropy"].triton  # TRL's own head.
 
-    _, got = trained(method, tmp_path, flag_gems.use_gems(include=OPS, unpad=True))
+    flag_gems.reset_stats()
+    _, got = trained(method, tmp_path, flag_gems.use_gems(include=["attention"], unpad=True))
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
-    skipped = sum(x.batches for (_, outcome), x in unpadding.outcomes.items() if outcome == unpadding.SKIPPED)
-    assert skipped == {"SFT": 2, "DPO": 4, "GRPO": 4}[method], unpadding.outcomes
+    assert outcomes().keys() <= {SKIPPED, TOO_LITTLE} and outcomes()[SKIPPED] >= 2

@@ -66,7 +66,7 @@ MOST_LOGIT_READS_IN_A_ROW = 3
 LEAST_SHARE_SKIPPED = 1 / 16
 """Of a padded batch's rows. Fewer would not repay gathering the others."""
 
-LEAST_SKIPPED_WORK = 2**30
+LEAST_SKIPPED_WORK = 2**31
 """Rows skipped, times the hidden size squared. A layer's matmuls then save what packing costs the host."""
 
 MOST_COPIED_BYTES, MOST_COPIED_SHARE = 2**28, 1 / 16

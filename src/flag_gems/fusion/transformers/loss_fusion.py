@@ -35,6 +35,7 @@ UNLABELLED = "pass `labels=` to fuse the loss"
 _SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy", nn.Linear)
 """What a model itself may call for logits that are never made."""
 _READ = "the script reads `logits`, so they are computed too"
+_FEW_TOKENS = "it has fewer tokens than its hidden size, so the logits are small"
 
 
 class _Reads:
@@ -127,7 +128,8 @@ class _Call:
             return own(x, *args, **kwargs)
         base = self._head if self._forward is None else heads.base_of(self._head)
         tokens = x.numel() // max(base.in_features, 1)
-        weighs_size = calls.settings.weighs_speed and not self._required
+        # The logits of a packed call have rows that only the padded pass could give.
+        weighs_size = calls.settings.weighs_speed and not self._required and type(x) is not Padded
         if x.ndim < 2 or (weighs_size and tokens * base.out_features < policy.LEAST_LOGITS):
             self.why_unfused = "too small to gain"
             return own(x)
@@ -150,15 +152,13 @@ class _Call:
             self.reads.begin_step()
         # The copy of the weight that late reading needs would be larger than the logits.
         if has_few_tokens:
-            return "it has fewer tokens than its hidden size, so the logits are small"
+            return _FEW_TOKENS
         return _READ if self.reads.last_was_read else None
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         if _is_distributed(weight) and not torch.compiler.is_compiling():
             return self._sharded_linear(x, weight, bias)
         is_detached = self._is_training != torch.is_grad_enabled()
-        if type(x) is Padded and self._outer and (self.why_held or is_detached or x.is_read):
-            x = x.clone()
         dense = (weight,) if type(x) is Padded and self._outer else (x, weight)
         if reason := "a hook turns its gradient off" if is_detached else obstacle(dense):
             self.why_unfused = reason
@@ -181,10 +181,12 @@ class _Call:
         is_alone = not (torch.compiler.is_compiling() or calls.settings.patched)
         weighs_speed = is_alone and active_backend().needs_evidence
         hidden, matrix, bias = autocast(x, weight, bias)
+        needs_no_copy = matrix is not weight
         if type(hidden) is Padded and self._outer:
             hidden = self._outer.for_the_loss(hidden)
+            needs_no_copy = needs_no_copy or self._outer.vouches_for(weight)
         on_read = self.reads.record if self.reads else _ignore
-        options = {"owns_weight": matrix is not weight} | options
+        options = {"owns_weight": needs_no_copy} | options
         chunked = self.why_held is None
         return Logits(
             Projection(hidden, matrix, bias, chunked, weighs_speed, on_read, self._on_loss, **options)
@@ -231,7 +233,7 @@ def _with_fused_loss(original: Callable[..., Any], model: Any, /, *args: Any, **
         if call.reads:
             call.reads.site = site
         if outer := unpadding.thread.call:
-            outer.has_fused_loss = call.why_held is None
+            outer.has_fused_loss = call.why_held in (None, _FEW_TOKENS)
     return tree_map_only(Postponed, lambda logits: logits.returned(wanted=not mode), outputs)
 
 

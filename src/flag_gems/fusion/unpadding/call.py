@@ -193,6 +193,13 @@ class ModelCall:
         packing = x.rows.packing
         return self.for_the_script(x) if self._outputs else as_padded(pack(x, packing), packing)
 
+    def vouches_for(self, weight: Tensor) -> bool:
+        """Whether logits that are read later may take this frozen weight as it is then, like the layers'."""
+        if not self.tape or weight.requires_grad or weight.is_inference():
+            return False
+        self.tape.depend_on(weight)
+        return True
+
     def for_the_script(self, x: Padded) -> Any:
         if x.rows.owner is not self:
             return x

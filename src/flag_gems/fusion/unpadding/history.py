@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flag_gems.fusion.unpadding.tape import Tape
@@ -34,11 +35,13 @@ class History:
         """In its last call with labels."""
         self.longest_declined = 0
         """Of the packed rows whose attention fell back to a dense mask."""
-        sizes = [(x.nbytes, x.requires_grad) for x in model.parameters()]
+        sizes = [
+            (x.numel() * x.element_size(), x.requires_grad) for x in model.parameters() if not is_lazy(x)
+        ]
         self._most_copied = max(policy.MOST_COPIED_BYTES, policy.MOST_COPIED_SHARE * sum(x for x, _ in sizes))
         self._can_copy = sum(x for x, is_trained in sizes if is_trained) <= self._most_copied
         self._why_not_dropped: str | None = NO_OPTIMIZER
-        self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._outputs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def why_not_unasked(self) -> str | None:
         if not self.has_fused_loss:
@@ -61,10 +64,11 @@ class History:
     def _watch(self, outputs: Iterable[Any]) -> None:
         _hook_optimizers()
         _watched.add(self)
-        self._outputs.update(outputs)
+        self._outputs.update({id(x): x for x in outputs})
 
     def before_step(self) -> None:
-        alive, self._outputs = list(self._outputs), weakref.WeakSet()
+        alive = list(self._outputs.values())
+        self._outputs.clear()
         self._why_not_dropped = KEPT if alive else None
         for tape in (x for x in alive if isinstance(x, Tape)):
             self.stays_padded.setdefault(_UNASKED, KEPT)

@@ -169,14 +169,22 @@ class PackedLayer(Layer):
             if found.fault or not found.is_tried:
                 return
             generators.rewind(before)
-            got = tensors_in(self._packed(found, batch, [], False, original, module, *given)[0].results)
-            with calls.suspended():
-                got = [batch.packing.clear_fillers(x.detach().clone()) for x in got]
-                wanted = [batch.packing.clear_fillers(batch.packing.gather(x.detach())) for x in wanted]
-                fault = trial.difference(got, wanted, found.traits.has_half_floats or uses_tf32(), True)
+            fault = self._difference(found, batch, wanted, original, module, *given)
         if fault:
             found.fault = f"on the packed row {fault}"
             calls.turn_off(f"the skipping of padding in {type(module).__name__}", found.fault)
+
+    def _difference(self, fused: Fused, batch: Batch, padded: Sequence[Tensor], *given: Any) -> str | None:
+        try:
+            packed = tensors_in(self._packed(fused, batch, [], False, *given)[0].results)
+        except (calls.FallbackError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return f"it raised {type(error).__name__}: {error}"
+        with calls.suspended():
+            got = [batch.packing.clear_fillers(x.detach().clone()) for x in packed]
+            wanted = [batch.packing.clear_fillers(batch.packing.gather(x.detach())) for x in padded]
+            return trial.difference(got, wanted, fused.traits.has_half_floats or uses_tf32(), True)
 
     def _run(self, choice: Fused | trial.Run | None, call: tuple[Any, ...]) -> Any:
         """Only a first call comes here, and it is never replayed."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flag_gems.backends import active_backend
-from flag_gems.fusion import bypass, choices, trial
+from flag_gems.fusion import bypass, checkpoints, choices, trial
 from flag_gems.fusion.transformers import adapter, cache
 from flag_gems.fusion.transformers.lazy_logits import LazyLogits
 from flag_gems.fusion.unpadding import recorders, state
@@ -94,8 +94,8 @@ def _why_not(model: nn.Module, history: History, is_asked: bool, args: Any, kwar
         return f"the script gives it a cache; {ASK}"
     if dispatch_mode_count():
         return "a dispatch mode is active"
-    if will_be_recomputed():
-        return "it runs inside an autograd function"
+    if will_be_recomputed() or checkpoints.thread.open or checkpoints.thread.repeating is not None:
+        return "the whole model is checkpointed"
     if not (is_asked or adapter.is_of_a_model_library(type(model))):
         return f"its forward is the script's own; {ASK}"
     return bypass.why_not_anywhere() or _why_seen(model, "", is_asked)
@@ -144,4 +144,6 @@ def _watch(history: History, outputs: Any) -> None:
     sources = list(filter(None, (x.source() for x in leaves if isinstance(x, LazyLogits))))
     for source in sources:
         source.readers.append(history.note_read)
-    history.watch([*sources, *[x for x in [cache.find(tuple(leaves), {})] if x is not None]])
+    given_cache = cache.find(tuple(leaves), {})
+    logits = sources or [x for x in leaves if isinstance(x, Tensor) and x.ndim == 3]
+    history.watch([*logits, *[given_cache] * (given_cache is not None)])

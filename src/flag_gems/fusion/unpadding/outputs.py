@@ -21,8 +21,8 @@ from flag_gems.fusion.unpadding.tape import Tape
 class _Pending:
     """The gradients that await the padded pass."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.inputs = tape.differentiable()
+    def __init__(self, tape: Tape, inputs: list[Tensor]) -> None:
+        self._inputs = list(map(id, inputs))
         self.grads: dict[Slot, Tensor] = {}
         self._tape = weakref.ref(tape)
         self._kept: Tape | None = tape
@@ -36,7 +36,7 @@ class _Pending:
         grads, self.grads, tape = self.grads, {}, self._tape()
         if tape is None or not (grads or tape.is_answered):
             self._kept = None
-        return tape.backward(grads, self.inputs) if tape and grads else [None] * len(self.inputs)
+        return tape.backward(grads, self._inputs) if tape and grads else [None] * len(self._inputs)
 
 
 class _PaddedPass(torch.autograd.Function):
@@ -84,8 +84,8 @@ class Outputs:
 
     def _output(self, x: Padded | None, slot: Any, make: Callable[[Callable[[], Tensor]], Tensor]) -> Tensor:
         if (count := self.tape.input_count) not in self._links:
-            pending = _Pending(self.tape)
-            self._links[count] = _PaddedPass.apply(pending, *pending.inputs), pending
+            pending = _Pending(self.tape, inputs := self.tape.differentiable())
+            self._links[count] = _PaddedPass.apply(pending, *inputs), pending
         link, pending = self._links[count]
         self.tape.exposed.add(slot)
         read = functools.partial(pending.read, self.tape, slot)

@@ -7,7 +7,7 @@ from torch import Tensor
 from flag_gems.fusion.tokens import is_pointwise
 from flag_gems.fusion.unpadding.padded import Padded, tensors_in
 
-_CASTS = frozenset(["to", "float", "type_as", "contiguous"])
+_CASTS = frozenset(["to", "float", "type_as", "contiguous", "detach"])
 _OPERATORS = {
     "__rsub__": "sub",
     "__rdiv__": "div",

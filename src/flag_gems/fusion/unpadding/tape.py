@@ -17,6 +17,7 @@ from flag_gems.fusion import trial
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.fusion.unpadding.padded import Padded, Slot, map_tensors, tensors_in
 from flag_gems.runtime.torch_adapter import version_of
+from flag_gems.runtime.tracing import will_be_recomputed
 
 Lookup = Callable[[Tensor], Tensor]
 """From a tensor that the packed call read to the one that stands for it now."""
@@ -33,6 +34,7 @@ class _Step:
     run: Run
     arguments: Any
     autocast: tuple[torch.dtype, bool]
+    is_differentiated: bool
     generator: list[bytes] | None
 
     @property
@@ -48,6 +50,7 @@ class Tape:
         self._read: dict[int, Tensor] = {}
         """Every tensor that the steps read from outside, by its id."""
         self._versions: dict[int, int] = {}
+        self._dependencies: list[int] = []
         self._copies: dict[int, Tensor] = {}
         self.exposed: set[Slot] = set()
         """The results that the script may read."""
@@ -85,7 +88,10 @@ class Tape:
             self._note(x)
         kind = self._device.type
         autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self._steps.append(_Step(run, map_tensors(recorded, arguments), autocast, generator))
+        is_differentiated = torch.is_grad_enabled() or will_be_recomputed()
+        self._steps.append(
+            _Step(run, map_tensors(recorded, arguments), autocast, is_differentiated, generator)
+        )
         return len(self._steps) - 1
 
     def _note(self, x: Tensor) -> None:
@@ -104,24 +110,31 @@ class Tape:
                 self._copies.update(zip(map(id, group), torch._foreach_maximum(group, group), strict=True))
         return True
 
+    def depend_on(self, weight: Tensor) -> None:
+        """No value is given once it has changed, even one that is computed already."""
+        self._note(weight)
+        self._dependencies.append(id(weight))
+
     def value(self, slot: Slot) -> Tensor:
+        self._require_unchanged(self._dependencies)
         self.answer()
         return self._values[slot].clone()
 
     def answer(self) -> None:
-        if self._values or not self.exposed:
+        if not (wanted := self.exposed - self._values.keys()):
             return
         self._on_read()
         self._require_unchanged(self._versions.keys() - self._copies.keys())
         with torch.no_grad():
-            self._values = self._run(self.exposed, lambda x: self._copies.get(id(x), x))
+            self._values |= self._run(wanted, lambda x: self._copies.get(id(x), x))
 
-    def backward(self, grads: dict[Slot, Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        self._require_unchanged(map(id, inputs))
+    def backward(self, grads: dict[Slot, Tensor], inputs: Sequence[int]) -> Sequence[Tensor | None]:
+        """The gradients of the tensors with these ids."""
+        self._require_unchanged(inputs)
         builds_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # A hook on an input must not see this share of its gradient by itself.
-            aliases = {id(x): x.view_as(x) for x in inputs}
+            aliases = {key: self._read[key].view_as(self._read[key]) for key in inputs}
             stand_ins = self._copies | aliases
             values = self._run(grads, lambda x: stand_ins.get(id(x), x))
         slots = [slot for slot in grads if values[slot].requires_grad]
@@ -129,7 +142,7 @@ class Tape:
         options: Any = {"create_graph": builds_graph, "allow_unused": True}
         return torch.autograd.grad(outputs, list(aliases.values()), upstream, **options)
 
-    def _require_unchanged(self, keys: Any) -> None:
+    def _require_unchanged(self, keys: Iterable[int]) -> None:
         if any(version_of(self._read[key]) != self._versions[key] for key in keys if key in self._versions):
             raise RuntimeError(_TOO_LATE)
 
@@ -155,5 +168,6 @@ class Tape:
     @contextlib.contextmanager
     def _as_it_was(self, step: _Step) -> Iterator[None]:
         drawing = self._generators.rewound_to(step.generator) if step.generator else contextlib.nullcontext()
-        with drawing, torch.autocast(self._device.type, *step.autocast, cache_enabled=False):
+        casting = torch.autocast(self._device.type, *step.autocast, cache_enabled=False)
+        with drawing, casting, torch.set_grad_enabled(step.is_differentiated and torch.is_grad_enabled()):
             yield
