@@ -83,6 +83,12 @@ def is_traced(first: Tensor) -> bool:
     return torch.compiler.is_compiling() or type(first) not in _REAL or dispatch_mode_count() > 0
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may be read from the device."""
+    ask = getattr(device_module(active_backend()), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
 def is_symbolic(x: Tensor) -> bool:
     """Whether it stands for a tensor in a graph that a compiler is tracing."""
     return type(x) in (FakeTensor, FunctionalTensor)
