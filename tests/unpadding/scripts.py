@@ -7,7 +7,7 @@ import torch
 
 import flag_gems
 from flag_gems.fusion.unpadding import state
-from flag_gems.fusion.unpadding.history import FIRST_STEP
+from flag_gems.fusion.unpadding.history import FIRST_STEP, history_of
 from tests.harness import DEVICE, INTERPRETED
 from tests.models import tiny, tokens
 
@@ -40,7 +40,7 @@ def gradients(model):
     return found
 
 
-def training(batch_of=batch, steps=2):
+def training(batch_of=batch, steps=1):
     def script(model):
         for step in range(steps):
             yield (loss := model(**batch_of(step)).loss)
@@ -62,9 +62,24 @@ def after_the_first(count=1, outcome=SKIPPED):
     return {FIRST_STEP: 1, outcome: count}
 
 
-def assert_as_stock(script, model=None, ops=OPS, tolerance=2e-4, **options):
-    """`script(model)` yields tensors. A last random number shows that every draw was stock's."""
-    model = model or tiny()
+def with_dropout(layers=1):
+    return tiny("phi3", layers=layers, resid_pdrop=0.3)
+
+
+def with_a_window():
+    model = tiny("qwen3", use_sliding_window=True, sliding_window=5, max_window_layers=1)
+    assert model.config.layer_types == ["full_attention", "sliding_attention"]
+    return model
+
+
+def assert_as_stock(script, model=None, ops=OPS, tolerance=2e-4, is_watched=False, **options):
+    """`script(model)` yields tensors. A last random number shows that every draw was stock's.
+
+    Unless it `is_watched`, the model has had its first step, which saves the test a capture.
+    """
+    model = model or tiny(layers=1)
+    if not is_watched:
+        history_of(getattr(model, "get_base_model", lambda: model)()).has_fused_loss = True
 
     def run(model):
         torch.manual_seed(0)

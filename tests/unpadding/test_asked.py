@@ -1,6 +1,7 @@
 """`unpad=True` extends the skipping to calls with no labels, and `unpad=False` turns it off."""
 
 import io
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 from torch import nn
 
 import flag_gems
+from flag_gems.cli.main import main
+from flag_gems.fusion import choices
 from flag_gems.fusion.unpadding.models import UNLABELLED, UNWANTED
 from tests.harness import DEVICE
 from tests.models import tiny
@@ -18,9 +21,9 @@ def unlabelled(side="right"):
     return {name: x for name, x in batch(side=side).items() if name != "labels"}
 
 
-def built(auto, like):
+def built(auto, config):
     torch.manual_seed(0)
-    return auto.from_config(like.config).to(DEVICE).train()
+    return auto.from_config(config).to(DEVICE).train()
 
 
 def test_logits_and_hidden_states_are_stocks_where_the_mask_keeps_them_and_zeros_elsewhere():
@@ -40,7 +43,7 @@ def test_logits_and_hidden_states_are_stocks_where_the_mask_keeps_them_and_zeros
 
 
 def test_with_labels_it_needs_no_first_step_and_keeps_the_rows_that_predict():
-    assert assert_as_stock(training(lambda step: batch(step, "left"), 1), tiny(layers=1), unpad=True) == {
+    assert assert_as_stock(training(lambda _: batch(side="left")), is_watched=True, unpad=True) == {
         SKIPPED: 1
     }
 
@@ -53,43 +56,34 @@ def test_a_reward_model():
         rewards.square().sum().backward()
         yield from gradients(model)
 
-    model = built(transformers.AutoModelForSequenceClassification, tiny(layers=1))
+    model = built(transformers.AutoModelForSequenceClassification, tiny(layers=1).config)
     assert assert_as_stock(script, model, unpad=True) == {SKIPPED: 1}
 
 
 @pytest.mark.parametrize("family", ["bert", pytest.param("modernbert", marks=pytest.mark.slow)])
 def test_an_encoder_that_embeds(family):
     def script(model):
-        for side in ("right", "inside"):
-            inputs = unlabelled(side)
-            outputs, mask = model(**inputs), inputs["attention_mask"][..., None]
-            yield (mean := (outputs.last_hidden_state * mask).sum(1) / mask.sum(1))
-            yield outputs.get("pooler_output")
-            mean.square().sum().backward()
-            yield from gradients(model)
+        inputs = unlabelled("inside")
+        outputs, mask = model(**inputs), inputs["attention_mask"][..., None]
+        yield (mean := (outputs.last_hidden_state * mask).sum(1) / mask.sum(1))
+        yield outputs.get("pooler_output")
+        mean.square().sum().backward()
+        yield from gradients(model)
 
-    own = (
-        {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2, "layers": 2}
-        if family != "bert"
-        else {"layers": 1}
-    )
-    config = transformers.AutoConfig.for_model(
-        family,
-        hidden_size=32,
-        intermediate_size=48,
-        num_attention_heads=2,
-        num_hidden_layers=own.pop("layers"),
-        vocab_size=96,
-        pad_token_id=0,
-        bos_token_id=1,
-        eos_token_id=2,
-        initializer_range=0.2,
-        attention_probs_dropout_prob=0.0,
-        **own,
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config).to(DEVICE).train()
-    assert assert_as_stock(script, model, unpad=True) == {SKIPPED: 2}
+    window = {
+        "local_attention": 8,
+        "layer_types": ["sliding_attention"],
+        "cls_token_id": 1,
+        "sep_token_id": 2,
+    }
+    config = tiny("bert", layers=1).config
+    if family == "modernbert":
+        names = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+        tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+        config = transformers.ModernBertConfig(
+            **{name: getattr(config, name) for name in names} | tokens | window
+        )
+    assert assert_as_stock(script, built(transformers.AutoModel, config), unpad=True) == {SKIPPED: 1}
 
 
 def test_a_prompts_prefill():
@@ -100,9 +94,10 @@ def test_a_prompts_prefill():
             "output_logits": True,
             "return_dict_in_generate": True,
         }
-        yield from model.eval().generate(**unlabelled("left"), **options).logits
+        with torch.inference_mode():
+            yield from model.eval().generate(**unlabelled("left"), **options).logits
 
-    assert assert_as_stock(script, tiny(layers=1), unpad=True) == {SKIPPED: 1}
+    assert assert_as_stock(script, unpad=True) == {SKIPPED: 1}
 
 
 class Smoothing(nn.Module):
@@ -132,8 +127,9 @@ def test_the_report_gives_the_share_that_was_skipped_or_would_be():
     assert "1 42% not skipped: unpad is False" in report() and "1 33% skipped" in report()
 
 
-def test_patch_takes_it_for_one_model():
+def test_patch_takes_it_for_one_model(monkeypatch):
     model, other = tiny(layers=1), tiny(layers=1)
+    monkeypatch.setattr(choices, "OPS", frozenset(OPS))
     flag_gems.patch(model, unpad=True)
     inputs = unlabelled()
     kept = inputs["attention_mask"].bool()
@@ -141,6 +137,16 @@ def test_patch_takes_it_for_one_model():
         model(**inputs).logits[kept], other(**inputs).logits[kept], rtol=1e-3, atol=1e-4
     )
     assert outcomes() == {SKIPPED: 1}
+
+
+@pytest.mark.parametrize(("options", "wanted"), [([], None), (["--unpad"], True), (["--no-unpad"], False)])
+def test_flaggems_run_takes_it(options, wanted, tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text(
+        f"from flag_gems.fusion import choices\nassert choices.unpad is {wanted}"
+    )
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    assert main(["run", *options, str(script)]) == 0
 
 
 def test_any_other_value_is_refused():

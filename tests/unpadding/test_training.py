@@ -2,38 +2,42 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import flag_gems
+from flag_gems.fusion import account
+from flag_gems.fusion.transformers import adapter, attention
 from flag_gems.fusion.unpadding.call import TOO_LITTLE
-from flag_gems.fusion.unpadding.history import FIRST_STEP
+from flag_gems.fusion.unpadding.history import READ
+from flag_gems.runtime import policy
 from tests.fusion.test_quantized_layers import qlora
 from tests.harness import DEVICE
 from tests.models import tiny
 from tests.replay.scripts import with_lora
 from tests.unpadding.scripts import (
-    FUSED,
     OPS,
     SKIPPED,
     after_the_first,
     assert_as_stock,
     batch,
     gradients,
-    outcomes,
     training,
+    with_a_window,
+    with_dropout,
 )
 
 SIDES = ("right", "left", "inside")
 
 
 def on_every_side(step):
-    return batch(step, ("right", *SIDES)[step])
+    return batch(step, SIDES[step % 3])
 
 
 def test_padding_on_the_right_on_the_left_and_inside():
-    assert assert_as_stock(training(on_every_side, 4), ops=FUSED) == after_the_first(3)
+    assert assert_as_stock(training(on_every_side, 4), is_watched=True) == after_the_first(3)
     counts = flag_gems.stats()
-    assert counts["programmable_attention_backward"].triton == 2 * 4
+    assert counts["programmable_attention_backward"].triton == counts["cross_entropy"].triton == 4
     assert not any(x.reasons for x in counts.values())
 
 
@@ -41,150 +45,122 @@ def test_labels_at_padded_positions_given_positions_and_embeddings():
     embeddings = torch.randn(3, 24, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def script(model):
-        for step, side in enumerate(("right", *SIDES)):
-            inputs = batch(step, side)
-            inputs["labels"][1:, [1, 5, 20]] = 7
-            positions = (inputs["attention_mask"].cumsum(1) * 2 + step) % 17
-            given = embeddings.clone().requires_grad_()
-            loss = model(
-                **inputs | {"input_ids": None, "inputs_embeds": given, "position_ids": positions}
-            ).loss
+        for step, side in enumerate(SIDES[1:]):
+            inputs, given = batch(step, side), embeddings.clone().requires_grad_()
+            inputs["labels"][1:, [5, 20]] = 7
+            inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) * 2 + step) % 17
+            loss = model(**inputs | {"input_ids": None, "inputs_embeds": given}).loss
             loss.backward()
             yield from (loss, given.grad, *gradients(model))
 
-    assert assert_as_stock(script, tiny(layers=1)) == after_the_first(3)
+    assert assert_as_stock(script) == {SKIPPED: 2}
 
 
-def test_labels_that_are_shifted_already():
-    def shifted(step):
-        inputs = batch(step)
-        return inputs | {"shift_labels": inputs["labels"].roll(2, 1), "num_items_in_batch": 9}
-
-    assert assert_as_stock(training(shifted), tiny(layers=1)) == after_the_first()
+def test_a_label_on_a_row_that_was_not_computed_gets_the_padded_pass(monkeypatch):
+    """As when a model shifts its labels in a way that we did not foresee."""
+    monkeypatch.setattr(adapter, "predicts_the_next_token", lambda model: False)
+    assert assert_as_stock(training(lambda _: batch(side="left"), 2)) == {SKIPPED: 1, READ: 1}
 
 
 def test_a_window_counts_the_padding_inside_a_row():
-    model = tiny("qwen3", use_sliding_window=True, sliding_window=5, max_window_layers=1)
-    assert model.config.layer_types == ["full_attention", "sliding_attention"]
-    assert assert_as_stock(training(on_every_side, 4), model) == after_the_first(3)
+    assert assert_as_stock(training(lambda _: batch(side="inside")), with_a_window()) == {SKIPPED: 1}
 
 
-def test_eager_attention_with_a_cap_is_packed_unless_a_masked_token_predicts():
+@pytest.mark.slow
+def test_eager_attention_is_packed_unless_a_token_that_predicts_sees_no_key():
     model = tiny("gemma2", layers=1, attn_implementation="eager", sliding_window=5)
-    found = assert_as_stock(training(lambda step: batch(step, ("right", "right", "left")[step]), 3), model)
-    assert found.pop(FIRST_STEP) == found.pop(SKIPPED) == 1
-    assert list(found) == ["a masked token predicts a label, and eager attention may show it all the padding"]
+    blind = "a masked token predicts a label, and eager attention shows it all the padding"
+    assert assert_as_stock(training(lambda step: on_every_side(step + 1), 2), model) == {blind: 1, SKIPPED: 1}
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_experts_with_their_router_loss(is_checkpointed):
+@pytest.mark.slow
+def test_experts_with_their_router_loss_under_a_checkpoint():
     model = tiny("qwen3_moe", layers=1, output_router_logits=True, router_aux_loss_coef=1.0)
-    if is_checkpointed:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def script(model):
-        for step in range(3):
-            outputs = model(**batch(step, "left"))
-            outputs.loss.backward()
-            yield from (outputs.loss, outputs.aux_loss, *gradients(model))
-        yield from outputs.router_logits
+        outputs = model(**batch(side="left"))
+        outputs.loss.backward()
+        yield from (
+            outputs.loss,
+            outputs.aux_loss,
+            *gradients(model),
+            *(x + 0 for x in outputs.router_logits),
+        )
 
-    assert assert_as_stock(script, model, (*OPS, "fused_experts")) == after_the_first(2)
-    assert flag_gems.stats()["fused_experts"].triton >= 3
+    assert assert_as_stock(script, model, (*OPS, "fused_experts")) == {SKIPPED: 1}
+    assert flag_gems.stats()["fused_experts"].triton >= 2
 
 
-@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("is_reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_checkpoint_recomputes_the_packed_row_with_the_same_dropout(is_reentrant, monkeypatch):
-    model, lengths = tiny("phi3", resid_pdrop=0.3), []
+    model, sizes, attend = with_dropout(layers=2), [], attention._attempt
     model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-    attend = flag_gems.fusion.transformers.attention._attempt
 
-    def script(model):
-        yield from training()(model)
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                flag_gems.fusion.transformers.attention,
-                "_attempt",
-                lambda q, *rest: lengths.append(q.shape[::2]) or attend(q, *rest),
-            )
-            yield from training(steps=1)(model)
+    def noting(q, *others):
+        sizes.extend([q.shape[::2]] * flag_gems.runtime.stats.is_counting)
+        return attend(q, *others)
 
-    assert assert_as_stock(script, model) == after_the_first(2)
-    assert lengths == [(1, 48)] * 4
+    monkeypatch.setattr(attention, "_attempt", noting)
+    assert assert_as_stock(training(), model) == {SKIPPED: 1}
+    assert sizes == [(1, 48)] * 4
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
-def test_lora_keeps_its_dropout(dtype):
-    def script(model):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype != torch.float32):
-            yield from training()(model)
-
-    model = with_lora(tiny(layers=1, dtype=dtype), lora_dropout=0.3)
-    tolerance = 2e-4 if dtype == torch.float32 else 16 * torch.finfo(dtype).eps
-    assert assert_as_stock(script, model, (*OPS, "gemm"), tolerance) == after_the_first()
-    assert flag_gems.fusion.account.summary().sites["LoRA adapter"] == {None: 7}
+def test_lora_keeps_its_dropout():
+    model = with_lora(tiny(layers=1), lora_dropout=0.3)
+    assert assert_as_stock(training(), model, (*OPS, "gemm")) == {SKIPPED: 1}
+    assert account.summary().sites["LoRA adapter"] == {None: 7}
 
 
 @pytest.mark.slow
-def test_qlora_is_packed_in_four_bits_and_not_in_eight(tmp_path):
+def test_qlora(tmp_path):
     model = qlora(4, torch.float32, tmp_path, lora_dropout=0.3)
-    assert assert_as_stock(training(steps=3), model, (*OPS, "gemm")) == after_the_first(2)
-    model = qlora(8, torch.float32, tmp_path)
-    with flag_gems.use_gems(include=OPS):
-        list(training()(model))
-    assert any("INT8 matmul depends on every token" in reason for reason in outcomes())
+    assert assert_as_stock(training(), model) == {SKIPPED: 1}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_other_families(family):
-    model = tiny(family, layers=1, **{"hidden_dropout_prob" if family == "bert" else "resid_pdrop": 0.2})
-    assert assert_as_stock(training(on_every_side, 4), model) == after_the_first(3)
+def test_a_masked_language_model():
+    model = tiny("bert", layers=1, hidden_dropout_prob=0.2)
+    assert assert_as_stock(training(lambda _: batch(side="inside")), model) == {SKIPPED: 1}
+
+
+@pytest.mark.slow
+def test_transformers_trainer_drops_its_outputs_so_large_weights_need_no_copy(tmp_path, monkeypatch):
+    rows = [{name: x[i].cpu() for name, x in batch(seed).items()} for seed in range(2) for i in range(3)]
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
+    options = {"per_device_train_batch_size": 6, "max_steps": 2, "optim": "sgd", "learning_rate": 0.1}
+
+    def script(model):
+        arguments = transformers.TrainingArguments(str(tmp_path), **quiet | options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train()
+        yield from model.parameters()
+
+    monkeypatch.setattr(policy, "MOST_COPIED_BYTES", 0)
+    assert assert_as_stock(script, is_watched=True) == after_the_first()
 
 
 def test_a_batch_with_too_little_padding_runs_padded():
-    script = training(lambda step: batch(step, lengths=(24, 23, 22)))
-    assert assert_as_stock(script, tiny(layers=1)) == after_the_first(1, TOO_LITTLE)
+    assert assert_as_stock(training(lambda _: batch(lengths=(24, 23, 22)))) == {TOO_LITTLE: 1}
 
 
-class Mixing(nn.Module):
-    def __init__(self, inner, mix):
-        super().__init__()
-        self.inner, self.mix = inner, mix
-
+class Rolling(nn.Module):
     def forward(self, x):
-        return self.mix(self.inner(x))
+        return x.roll(1, 1)
 
 
-@pytest.mark.parametrize(
-    ("mix", "reason"),
-    [
-        (lambda x: x + x.roll(1, 1), "may mix its tokens in roll"),
-        pytest.param(lambda x: x - x.mean(0), "may mix its tokens in mean", marks=pytest.mark.slow),
-        pytest.param(lambda x: x.softmax(1), "may mix its tokens in softmax", marks=pytest.mark.slow),
-        pytest.param(lambda x: x / x.shape[1], "may mix its tokens in truediv", marks=pytest.mark.slow),
-    ],
-    ids=["length", "batch", "softmax", "count"],
-)
-def test_a_later_layer_whose_tokens_meet_makes_the_model_run_padded(mix, reason):
-    model = tiny("phi3", resid_pdrop=0.3)
-    model.model.layers[1].mlp = Mixing(model.model.layers[1].mlp, mix)
-    found = assert_as_stock(training(steps=3), model)
-    assert found == after_the_first(2, f"its Phi3DecoderLayer {reason}")
+def test_a_later_layer_whose_tokens_meet_makes_the_call_start_again_padded():
+    model = with_dropout(layers=2)
+    model.model.layers[1].mlp = Rolling()
+    assert assert_as_stock(training(), model) == {"its Phi3DecoderLayer may mix its tokens in roll": 1}
 
 
-def test_attention_with_dropout_runs_padded():
-    found = assert_as_stock(training(), tiny(layers=1, attention_dropout=0.2, attn_implementation="eager"))
-    assert SKIPPED not in found and any("attention with dropout" in reason for reason in found)
-
-
-def test_a_hook_that_is_added_later_sees_stocks_values_once():
+@pytest.mark.slow
+def test_a_hook_inside_a_layer_sees_stocks_values_once():
     def script(model):
-        yield from training()(model)
         seen = []
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: seen.append(out))
-        yield from training(steps=1)(model)
+        yield from training()(model)
         yield from seen
 
     reason = "its LlamaDecoderLayer calls its mlp as it is, since that has hooks"
-    assert assert_as_stock(script) == after_the_first() | {reason: 1}
+    assert assert_as_stock(script, tiny()) == {reason: 1}

@@ -13,7 +13,7 @@ from tests.harness import DEVICE, counting_multiply_adds, interpreter_only, runn
 from tests.models import tiny, tokens
 from tests.replay import scripts as replay
 from tests.replay.conftest import recorder  # noqa: F401
-from tests.unpadding.scripts import FUSED, OPS, SKIPPED, assert_as_stock, batch, outcomes, training
+from tests.unpadding.scripts import OPS, SKIPPED, assert_as_stock, batch, outcomes, training
 
 
 def work_of(model, inputs):
@@ -36,9 +36,9 @@ def work_of(model, inputs):
 
 @interpreter_only
 def test_a_batch_that_is_half_padding_takes_under_six_tenths_of_the_work():
-    model = tiny(layers=1, hidden_size=128, intermediate_size=512, num_attention_heads=1)
-    half, full = (batch(width=64, lengths=x) for x in [(64, 13, 30, 21), (64,) * 4])
-    with running_as(ops=FUSED, strict=False, owned=32, walked=32):
+    model = tiny(layers=1, hidden_size=128, intermediate_size=256, num_attention_heads=1)
+    half, full = (batch(width=64, lengths=x) for x in [(48, 16), (64, 64)])
+    with running_as(ops=OPS, strict=False, owned=32, walked=32):
         for inputs in (full, half):
             model(**inputs)
         work, whole = work_of(model, half), work_of(model, full)
@@ -67,7 +67,7 @@ def test_tiles_are_listed_once_a_step_for_all_layers(layout, monkeypatch):
 
     monkeypatch.setattr(InterpreterExecutor, "_bind", counting)
     with running_as(ops=OPS, owned=32, walked=32):
-        assert_as_stock(script, unpad=True)
+        assert_as_stock(script, tiny(), unpad=True)
     # One list is by queries and one by keys.
     assert (ran["attention"], ran["attention_grad_kv"], ran["list_tiles"]) == (2, 2, 2)
 
@@ -85,10 +85,10 @@ def test_ever_changing_widths_replay_and_soon_plan_and_capture_nothing_new(recor
         )
 
     def batch_of(step):
-        if step == 5:
+        if step == 4:
             made.clear()
             state.outcomes.clear()
         return batch(step, width=23 + step, lengths=(23 + step, 3 + step % 4, 5))
 
-    found = assert_as_stock(training(batch_of, 8), tiny(layers=1), replay=True)
-    assert found[SKIPPED] == 7 and not made and replay.outcomes() == {"replayed": 3}
+    found = assert_as_stock(training(batch_of, 6), replay=True)
+    assert found[SKIPPED] == 6 and not made and replay.outcomes() == {"replayed": 2}

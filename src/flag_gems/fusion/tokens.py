@@ -16,13 +16,25 @@ from flag_gems.runtime.torch_adapter import OpOverloadPacket, tree_leaves
 
 SDPA = "scaled_dot_product_attention"
 _RESHAPES = frozenset(["view", "reshape", "flatten", "unflatten"])
-_TAKE_THE_SIZE = _RESHAPES | {"expand"}
+_TAKE_THE_SIZE = _RESHAPES | {"expand", "new_empty"}
 _KEEP_TOKENS_APART = _TAKE_THE_SIZE | {
-    *("to", "float", "bool", "type_as", "contiguous", "clone", "detach", "getitem", "getattr", "size"),
+    *(
+        "to",
+        "type",
+        "float",
+        "bool",
+        "type_as",
+        "contiguous",
+        "clone",
+        "detach",
+        "getitem",
+        "getattr",
+        "size",
+    ),
     *("transpose", "permute", "unsqueeze", "squeeze", "cat", "stack", "chunk", "split", "unbind"),
     *("linear", "addmm", "layer_norm", "rms_norm", "mean", "sum", "var", "repeat_interleave", "dropout"),
     *("gelu", "silu", "relu", "truediv", "where", "view_as_complex", "view_as_real"),
-    *("topk", "zeros_like", "masked_fill"),
+    *("topk", "zeros_like", "masked_fill", "copy_"),
 }
 """With the pointwise ops. One that mixes tokens along a dimension would change that dimension's size."""
 _ALONG_A_DIMENSION = frozenset(["softmax", "gather", "scatter", "scatter_"])
@@ -75,6 +87,8 @@ class Proof:
     def check(self, node: fx.Node, masks: Collection[fx.Node]) -> None:
         """Attention must be causal, or under one of `masks`."""
         name, made = name_of(node), [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
+        if name == "setitem" and any(self.dim_of(value_of(x)) is not None for x in node.all_input_nodes):
+            raise TokensMeet(name)
         if not made:
             return  # A size, which is checked where it is used.
         read = [value_of(x) for x in node.all_input_nodes if x not in masks]
@@ -109,14 +123,15 @@ class Proof:
         if name in _ALONG_A_DIMENSION:
             dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
             return type(dim) is int and all(self.dim_of(x) not in (None, dim % x.ndim) for x in read)
-        if name == "getitem" and isinstance(value_of(node.all_input_nodes[0]), Tensor):
-            return len(read) == 1
+        # A slice or a piece may be the whole dimension only at the sizes that were traced.
+        if name == "getitem" and isinstance(x := value_of(node.all_input_nodes[0]), Tensor):
+            return len(read) == 1 and _index_at(node.args[1], self.dim_of(x), x.ndim) == slice(None)
+        if name == "split":
+            dim = node.args[2] if len(node.args) > 2 else node.kwargs.get("dim", 0)
+            return type(dim) is int and self.dim_of(read[0]) != dim % read[0].ndim
+        name = name.removeprefix("i") if name in _IN_PLACE else name
         is_ours = cache.is_update(node) or opaque.is_linear(node) or node.target is stock_experts
-        return (
-            is_ours
-            or name in _KEEP_TOKENS_APART
-            or is_pointwise(name.removeprefix("i" * (name in _IN_PLACE)))
-        )
+        return is_ours or name in _KEEP_TOKENS_APART or is_pointwise(name)
 
     def _elements_before(self, x: Tensor) -> Any:
         """A reshape that keeps this number moves no token."""
@@ -125,6 +140,14 @@ class Proof:
 
     def _size_in(self, x: Tensor) -> Any:
         return next(expression(size) for size in x.shape if self.counts(size))
+
+
+def _index_at(index: Any, dim: Any, ndim: int) -> Any:
+    """What an index of slices and integers picks from one dimension."""
+    parts = [x for x in (index if type(index) is tuple else (index,)) if x is not None]
+    whole = [slice(None)] * (ndim - sum(x is not ... for x in parts))
+    place = next((i for i, x in enumerate(parts) if x is ...), len(parts))
+    return [*parts[:place], *whole, *parts[place + 1 :]][dim]
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from flag_gems.fusion.unpadding import row_wise, state
 from flag_gems.fusion.unpadding.batch import Batch
 from flag_gems.fusion.unpadding.history import ASK, History
 from flag_gems.fusion.unpadding.outputs import Outputs
-from flag_gems.fusion.unpadding.packing import Packing, spans
+from flag_gems.fusion.unpadding.packing import Packing, sees_a_key, spans
 from flag_gems.fusion.unpadding.padded import (
     Padded,
     Rows,
@@ -61,6 +61,8 @@ class ModelCall:
         self.records_routers = self.has_fused_loss = False
         self.is_past_layers = False
         """Whether the model that holds the layers has returned to one that holds it."""
+        self.why_own_code: str | None = None
+        """Of the layer whose own code is running on packed hidden states."""
         self._outputs: Outputs | None = None
         self._is_running, self._last_function = True, "a function"
         self._handed_out: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
@@ -86,17 +88,22 @@ class ModelCall:
         kept: Any = self.kept
         live, width = self._live(kept), kept.shape[1]
         # A window counts positions, so padding inside a row must keep its place.
-        has_window = any(rule.left is not None and rule.left < width - 1 for rule in self.rules.values())
-        carried = spans(live) if has_window else live
-        count, live_count, kept_count = torch.stack([carried, live, kept]).sum((1, 2)).tolist()
+        left = min(
+            (x.left for x in self.rules.values() if x.left is not None and x.left < width - 1), default=None
+        )
+        carried = live if left is None else spans(live)
+        # Under an additive mask, a row that sees no key weighs all keys alike.
+        is_additive = any(mask.dtype != torch.bool for mask in self.rules)
+        counted = [carried, live & ~sees_a_key(kept, left)] if is_additive else [carried]
+        count, *blind = torch.stack(counted).sum((1, 2)).tolist()
         length = buckets.round_up(count, count * x.shape[-1])
         skipped = kept.numel() - length
         if not count or skipped < policy.LEAST_SHARE_SKIPPED * kept.numel():
             return TOO_LITTLE
         if choices.current_policy().weighs_speed and skipped * x.shape[-1] ** 2 < policy.LEAST_SKIPPED_WORK:
             return TOO_LITTLE
-        if live_count > kept_count and any(mask.dtype != torch.bool for mask in self.rules):
-            return "a masked token predicts a label, and eager attention may show it all the padding"
+        if any(blind):
+            return "a masked token predicts a label, and eager attention shows it all the padding"
         if length <= self._history.longest_declined:
             return "attention on its packed row would not be ours"
         return Batch(Packing.of(kept.clone(), live, carried, length), self.rules)
@@ -181,7 +188,8 @@ class ModelCall:
         is_router = rows.packed.shape[0] == rows.packing.length
         if self._is_running and not (self._is_asked and self.is_past_layers and not is_router):
             what = "router logits" if is_router else "hidden states"
-            self._abandon(f"outside its layers, its {what} go to {self._last_function}, which may mix tokens")
+            place = f"outside its layers, its {what} go to {self._last_function}, which may mix tokens"
+            self._abandon(self.why_own_code or place)
         if not self._is_asked:
             raise RuntimeError(
                 "flag_gems skipped the padding of this hidden state; pass unpad=False to keep it"

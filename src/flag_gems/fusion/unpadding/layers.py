@@ -68,7 +68,9 @@ def run(layer: Layer, original: Callable[..., Any], module: nn.Module, args: Any
     if call is None:
         return layer(original, module, *map_tensors(with_zeros, (args, kwargs), Padded))
     if not masks:  # Such as the last norm. Each of its calls is judged by itself.
-        return original(module, *args, **kwargs)
+        outer, call.why_own_code = call.why_own_code, call.why_own_code or reason
+        results, call.why_own_code = original(module, *args, **kwargs), outer
+        return results
     call.refuse(reason)
     return layer(original, module, args, kwargs)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flag_gems.fusion.transformers.masks import LazyMask, MaskRule, lazy_mask
@@ -76,7 +77,7 @@ class Packing:
         return x.masked_fill(live.view(*live.shape, *[1] * (x.ndim - live.ndim)), 0)
 
     def packed_mask(self, mask_rule: MaskRule, dtype: torch.dtype) -> LazyMask:
-        # Under an additive mask, a batch is packed only if the mask keeps every live row.
+        # Under an additive mask, a batch is packed only if every live row sees a key.
         mask_rule = replace(mask_rule, segments=self.segments, sees_itself=dtype != torch.bool)
         return lazy_mask(mask_rule, (1, 1, self.length, self.length), dtype, self.kept.device)
 
@@ -84,6 +85,12 @@ class Packing:
         (batch, width), of_keys = self.kept.shape, self.kept.int() - 1
         mask_rule = replace(mask_rule, segments=(torch.zeros_like(of_keys), of_keys))
         return lazy_mask(mask_rule, (batch, 1, width, width), dtype, self.kept.device)
+
+
+def sees_a_key(kept: Tensor, left: int | None) -> Tensor:
+    """Whether a token is kept at each position, or at most `left` before it."""
+    counts = kept.cumsum(1)
+    return counts > (0 if left is None else F.pad(counts, (left + 1, 0))[:, : kept.shape[1]])
 
 
 def spans(live: Tensor) -> Tensor:
