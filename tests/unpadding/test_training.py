@@ -74,12 +74,13 @@ def test_eager_attention_is_packed_unless_a_token_that_predicts_sees_no_key():
 
 
 @pytest.mark.slow
-def test_experts_with_their_router_loss_under_a_checkpoint():
+def test_experts_with_their_router_loss_and_shifted_labels_under_a_checkpoint():
     model = tiny("qwen3_moe", layers=1, output_router_logits=True, router_aux_loss_coef=1.0)
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def script(model):
-        outputs = model(**batch(side="left"))
+        inputs = batch(side="left")
+        outputs = model(**inputs, shift_labels=inputs["labels"].roll(2, 1))
         outputs.loss.backward()
         yield from (
             outputs.loss,

@@ -218,7 +218,7 @@ class Context:
             values = {**arguments, "first_program": first}
             ordered = {name: values[name] for name in kernel.arg_names}
             self.steps.append(
-                Launch(kernel, min(limit, programs - first), ordered, options, fills and fills.slot)
+                Launch(kernel, min(limit, programs - first), ordered, options, fills.slot if fills else None)
             )
 
 

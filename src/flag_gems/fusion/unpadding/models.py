@@ -145,5 +145,5 @@ def _watch(history: History, outputs: Any) -> None:
     for source in sources:
         source.readers.append(history.note_read)
     given_cache = cache.find(tuple(leaves), {})
-    logits = sources or [x for x in leaves if isinstance(x, Tensor) and x.ndim == 3]
+    logits: list[Any] = [*sources] or [x for x in leaves if isinstance(x, Tensor) and x.ndim == 3]
     history.watch([*logits, *[given_cache] * (given_cache is not None)])
