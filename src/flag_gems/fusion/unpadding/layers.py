@@ -96,9 +96,10 @@ class _Choice(NamedTuple):
 
 
 class PackedLayer(Layer):
-    """A layer's twin, whose graphs serve any batch and length."""
+    """It stands beside a module's ordinary `Layer`. Its graphs serve any batch and length."""
 
     def attempt(self, batch: Batch, call: Any, x: Tensor, *given: Any) -> _Done | str:
+        """Or why not. `given` are the layer's `forward`, its module, and the call's `args` and `kwargs`."""
         original, module, args, kwargs = given
         if x.ndim != 3 or x.shape[:2] != batch.packing.kept.shape or not x.is_contiguous():
             return "is not given its tokens as (batch, length, width)"
@@ -121,17 +122,15 @@ class PackedLayer(Layer):
                 self.captures.drop(fused)
                 return f"was stopped: {surprise}"
         account.record(module, fused.sites)
-        step = None
+        real, step = cache.find(args, kwargs), None
         if call and call.tape:
-            again = functools.partial(self._padded, choice, batch.packing, weights, will_be_recomputed())
-            arguments = map_tensors(
-                lambda y: _Mask(rule, y.dtype) if (rule := batch.rule_of(y)) else y, given[2:]
+            repeat = functools.partial(
+                self._padded, choice, batch.packing, weights, will_be_recomputed(), original, module
             )
-            arguments = map_tensors(lambda _: None, arguments, type(cache.find(args, kwargs)))
             step = call.tape.add(
-                functools.partial(again, original, module), arguments, weights.values(), generator
+                repeat, _for_the_tape((args, kwargs), batch, real), weights.values(), generator
             )
-        return _Done(_returned(computed, routers, batch.packing, call, step, cache.find(args, kwargs)))
+        return _Done(_returned(computed, routers, batch.packing, call, step, real))
 
     def _lifted(self, records_routers: bool) -> contextlib.AbstractContextManager[list[recorders.Router]]:
         return recorders.lifted(map(weakref.ref.__call__, self._parts), records_routers)
@@ -277,6 +276,12 @@ class _Mask(NamedTuple):
     dtype: torch.dtype
 
 
+def _for_the_tape(arguments: Any, batch: Batch, real: Any) -> Any:
+    """Without the cache, which will hold the tape, and without the masks, which the script may change."""
+    arguments = map_tensors(lambda x: _Mask(rule, x.dtype) if (rule := batch.rule_of(x)) else x, arguments)
+    return map_tensors(lambda _: None, arguments, type(real))
+
+
 def _returned(
     computed: _Computed,
     routers: Sequence[recorders.Router],
@@ -333,4 +338,4 @@ def _packed_layer_of(layer: Layer, module: nn.Module) -> PackedLayer:
 
 
 def _nothing(module: nn.Module) -> None:
-    """The layer's own twin looks after its children."""
+    """The ordinary `Layer` looks after the module's children."""
