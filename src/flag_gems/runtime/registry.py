@@ -19,11 +19,15 @@ class Case:
     label: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    result_dtype: torch.dtype | None = field(default=None, compare=False)
+    """One that a chip may lack, if no argument shows it."""
 
     @property
     def dtypes(self) -> set[str]:
         """Those of its tensors and those that it asks for, named as in `Target.dtypes`."""
-        found = (getattr(x, "dtype", x) for x in tree_leaves((self.args, dict(self.kwargs))))
+        found = (
+            getattr(x, "dtype", x) for x in tree_leaves((self.args, dict(self.kwargs), self.result_dtype))
+        )
         return {str(dtype).removeprefix("torch.") for dtype in found if isinstance(dtype, torch.dtype)}
 
 

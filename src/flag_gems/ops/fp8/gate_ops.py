@@ -157,7 +157,8 @@ def launch_arguments(
     vectorised = (
         width % 16 == 0 and not gathered and all(x.aligned and x.strides[0] % 16 == 0 for x in inputs)
     )
-    problem = RowProblem(rows, width, first.dtype.itemsize, vectorised, gathered, held=1, shrink=4)
+    held = first.dtype.itemsize // 2  # Half types stay packed in their registers.
+    problem = RowProblem(rows, width, first.dtype.itemsize, vectorised, gathered, held, shrink=4 // held)
     variant = _choose(ctx, problem, is_forward=inputs[-1].dtype == first.dtype)
     return {
         "programs": ceil_div(rows, variant.rows),
@@ -175,7 +176,7 @@ def launch_arguments(
 
 def _choose(ctx: Context, problem: RowProblem, is_forward: bool) -> RowVariant:
     whole, target = default_variant(problem, ctx.target), ctx.target
-    if is_forward and problem.vectorised and whole.block == target.max_block // 2:
+    if is_forward and problem.held == 1 and problem.vectorised and whole.block == target.max_block // 2:
         # Half the threads leave registers for a second program, which loads while this one computes.
         whole = replace(whole, warps=ceil_div(whole.warps, 2))
     looped = default_variant(replace(problem, held=2, shrink=2), target)

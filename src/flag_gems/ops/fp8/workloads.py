@@ -1,5 +1,6 @@
 """The calls of Llama-3-8B's layers on 4,096 tokens, and of Qwen3-30B-A3B's and gpt-oss's experts."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ from flag_gems.runtime.registry import Case
 from flag_gems.runtime.specs import TensorSpec
 
 dense = TensorSpec.dense
+_quantizing = functools.partial(Case, result_dtype=torch.float8_e4m3fn)
 _CLAMP = [1.702, 7.0, -7.0, 7.0, 1.0]
 
 
@@ -22,15 +24,15 @@ def _sizes(tiny: bool) -> tuple[int, int, int]:
 def fp8_norm(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     tokens, width, _ = _sizes(tiny)
     x, weight = dense((tokens, width), dtype), dense((width,), dtype)
-    yield Case("RMSNorm residual", (x, x, weight, None, 1e-5, False, True, dtype, True, True))
-    yield Case("LayerNorm", (x, None, weight, weight, 1e-5, True, False, dtype, True, False))
+    yield _quantizing("RMSNorm residual", (x, x, weight, None, 1e-5, False, True, dtype, True, True))
+    yield _quantizing("LayerNorm", (x, None, weight, weight, 1e-5, True, False, dtype, True, False))
 
 
 def fp8_norm_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     tokens, width, _ = _sizes(tiny)
     x, weight, rstd = dense((tokens, width), dtype), dense((width,), dtype), dense((tokens, 1), torch.float32)
-    yield Case("RMSNorm residual", (x, x, x, weight, None, None, rstd, [True, False], True))
-    yield Case("LayerNorm", (x, None, x, weight, weight, rstd, rstd, [True, True], True))
+    yield _quantizing("RMSNorm residual", (x, x, x, weight, None, None, rstd, [True, False], True))
+    yield _quantizing("LayerNorm", (x, None, x, weight, weight, rstd, rstd, [True, True], True))
 
 
 def _gates(tiny: bool) -> Iterator[tuple[str, int, int, list[float], bool]]:
@@ -44,7 +46,7 @@ def _gates(tiny: bool) -> Iterator[tuple[str, int, int, list[float], bool]]:
 def fp8_gated(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
     for label, tokens, width, clamp, has_adapter in _gates(tiny):
         x = dense((tokens, width), dtype)
-        yield Case(label, (x, x, "silu", clamp, has_adapter, True))
+        yield _quantizing(label, (x, x, "silu", clamp, has_adapter, True))
 
 
 def fp8_gated_backward(dtype: torch.dtype, tiny: bool = False) -> Iterator[Case]:
