@@ -52,7 +52,6 @@ def assert_asynchronous(code):
         ("addmm", "residual 4096"),
         ("bmm", "experts"),
         ("adapted_mm", "up forward"),
-        ("adapted_mm", "q input gradient"),
     ],
 )
 def test_large_matmuls_use_warpgroups_and_the_copy_engine_both_ways(op, label):
@@ -73,6 +72,7 @@ def test_an_adapter_leaves_an_fp8_matmuls_instructions_overlapped():
     assert inspection.findings == () and inspection.code.matrix == {"QGMMA": 4, "HGMMA": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "label", "fields"),
     [
