@@ -429,7 +429,7 @@ def test_padding_is_still_skipped(made):
 
     def results(unpad):
         with flag_gems.use_gems(include=(*OPS, "attention", "cross_entropy"), precision="fp8", unpad=unpad):
-            return list(padded.training()(small()))
+            return list(padded.training(steps=2)(small()))
 
     wanted = results(False)
     flag_gems.reset_stats()

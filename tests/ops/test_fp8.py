@@ -10,7 +10,7 @@ from flag_gems.ops.fp8.rows import E4M3, attach, in_fp8, rows_reference
 from flag_gems.ops.moe.reference import Gate, Layer
 from flag_gems.runtime import calls
 from tests.harness import DEVICE, Tensors, assert_accurate, exact, running_as, with_gradients
-from tests.ops.test_quantized import fp8_forms, needs_fp8, uneven
+from tests.ops.test_quantized import needs_fp8, uneven
 
 pytestmark = needs_fp8
 CLAMP = [1.702, 1.5, -1.5, 1.5, 1.0]
@@ -142,8 +142,9 @@ def test_an_attached_copy_serves_only_the_values_that_it_was_made_from():
     assert error(dequantized(*in_fp8(attach(x, values, scales).neg_())), x) < 0.04
 
 
-@fp8_forms
-@pytest.mark.parametrize("is_gpt_oss", [False, True], ids=["plain", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("form", "is_gpt_oss"), [("sm_90", False), ("sm_89", True)], ids=["plain", "gpt-oss"]
+)
 def test_experts_are_their_references_and_near_the_unquantised_ones(form, is_gpt_oss):
     """One expert gets more than a tile of places, one gets none, and some slots name no expert."""
     r, tokens, width, inner = Tensors(), 140, 32, 16

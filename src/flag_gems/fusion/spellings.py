@@ -108,7 +108,7 @@ _RULES["linear"] = lambda out, input, weight, bias=None: ("linear", input, weigh
 _RULES["view_as_complex"] = lambda out, x: ("complex", x)
 _RULES["complex"] = lambda out, real, imag: ("complex", real, imag)
 _RULES["addmm"] = lambda out, bias, a, b: ("addmm", bias, a, b)
-_RULES["t"] = lambda out, x: _attribute(out, x, "T")
+_RULES["t"] = _RULES["numpy_T"] = lambda out, x: _attribute(out, x, "T")
 _RULES["mT"] = lambda out, x: ("transpose", x)
 _RULES["view_as_real"] = lambda out, x: ("real", x)
 _RULES["expand"] = _RULES["expand_as"] = lambda out, x, *sizes: ("expand", x)
