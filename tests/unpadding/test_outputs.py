@@ -138,6 +138,16 @@ def test_no_value_is_made_up_once_a_weight_that_was_not_copied_has_changed(name)
         outputs.logits.sum()
 
 
+@pytest.mark.parametrize("change", ["merge", "output layer"])
+def test_frozen_weights_that_are_written_through_data(change):
+    def script(model):
+        outputs = model(**batch())
+        model.merge_adapter() if change == "merge" else model.lm_head.weight.data.zero_()
+        yield outputs.logits + 0
+
+    assert assert_as_stock(script, with_lora(tiny(layers=1))) == {SKIPPED: 1}
+
+
 def test_a_kept_loss_holds_no_copy_of_the_weights(monkeypatch):
     tapes, protect = [], History.protect
     monkeypatch.setattr(History, "protect", lambda self, x: tapes.append(weakref.ref(x)) or protect(self, x))

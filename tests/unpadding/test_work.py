@@ -92,3 +92,12 @@ def test_ever_changing_widths_replay_and_soon_plan_and_capture_nothing_new(recor
 
     found = assert_as_stock(training(batch_of, 6), replay=True)
     assert found[SKIPPED] == 6 and not made and replay.outcomes() == {"replayed": 2}
+
+
+def test_dropout_at_a_fixed_width_replays_with_stocks_draws(recorder):  # noqa: F811
+    def batch_of(step):
+        return batch(step, lengths=(14 - step, 3 + step, 9))
+
+    model = replay.with_lora(tiny(layers=1), lora_dropout=0.3)
+    found = assert_as_stock(training(batch_of, 7), model, (*OPS, "gemm"), replay=True)
+    assert found[SKIPPED] == 7 and replay.outcomes()["replayed"] >= 3

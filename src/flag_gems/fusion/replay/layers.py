@@ -21,6 +21,7 @@ from flag_gems.runtime import policy
 
 if TYPE_CHECKING:
     from flag_gems.fusion.captures import Captures, Fused
+    from flag_gems.fusion.replay.layout import Layout
 
 _MOST_KEPT, _MOST_REMEMBERED = 24, 256
 _MOST_CALLS_HELD_UP = 8
@@ -53,8 +54,14 @@ class LayerReplay:
             self._runs[fused] = fused.captured.calling(functools.partial(_call, weakref.ref(self), fused))
         return self._runs[fused]
 
-    def __call__(self, fused: "Fused", inputs: Sequence[Any]) -> Sequence[Any]:
-        graph, layout = fused.captured.graph, fused.layout
+    def __call__(
+        self,
+        fused: "Fused",
+        inputs: Sequence[Any],
+        wrapped: "tuple[Callable[..., Any], Layout] | None" = None,
+    ) -> Sequence[Any]:
+        """`wrapped` stands for the graph and its layout, in every call of this `fused`."""
+        graph, layout = wrapped or (fused.captured.graph, fused.layout)
         if state.thread.fuses_decoding is not None:  # The whole model is being recorded.
             return graph(*inputs)
         # A recomputation must save what its first pass saved.

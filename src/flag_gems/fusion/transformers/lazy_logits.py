@@ -14,6 +14,7 @@ from flag_gems.fusion.unpadding.padded import Padded, as_padded, is_unread
 from flag_gems.ops.loss import cross_entropy_ops, linear_ops
 from flag_gems.ops.loss.cross_entropy_ops import cross_entropy_op
 from flag_gems.ops.loss.reductions import MEAN
+from flag_gems.runtime import parameter_data
 from flag_gems.runtime.calls import leave_to_pytorch
 from flag_gems.runtime.torch_adapter import disable_autocast
 from flag_gems.runtime.tracing import obstacle
@@ -66,6 +67,14 @@ class Source:
         """An optimizer may change them before the logits are read."""
         kept = self.operands[1] if owns_weight else None
         self.operands = [x if x is None or x is kept or is_unread(x) else x.clone() for x in self.operands]
+        if kept is not None and is_unread(self.operands[0]):
+            parameter_data.watch(self)
+
+    def before_data_is_used(self, parameter: Tensor) -> None:
+        """A packed call does not copy a frozen output layer."""
+        hidden, weight, *others = self.operands
+        if type(parameter) is torch.nn.Parameter and weight.data_ptr() == parameter.data_ptr():
+            self.operands = [hidden, weight.clone(), *others]
 
     def on_read(self) -> None:
         for reader in self.readers:

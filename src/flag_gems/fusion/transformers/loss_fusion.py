@@ -35,7 +35,7 @@ UNLABELLED = "pass `labels=` to fuse the loss"
 _SKIPPED = ("torch.tanh", "torch.nn.functional.cross_entropy", nn.Linear)
 """What a model itself may call for logits that are never made."""
 _READ = "the script reads `logits`, so they are computed too"
-_FEW_TOKENS = "it has fewer tokens than its hidden size, so the logits are small"
+_FEW_TOKENS = "it has no more tokens than its hidden size, so the logits are small"
 
 
 class _Reads:

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flag_gems.fusion.unpadding.tape import Tape
-from flag_gems.runtime import policy
+from flag_gems.runtime import parameter_data, policy
 from flag_gems.runtime.tracing import hidden_from_dynamo
 
 ASK = "pass unpad=True if the script uses no masked position"
@@ -58,6 +58,7 @@ class History:
 
     def protect(self, tape: Tape) -> None:
         """The padded pass needs the weights as they are now."""
+        parameter_data.watch(tape)
         if not tape.copy_trained_weights(self._most_copied):
             self._watch([tape])
 
@@ -72,7 +73,7 @@ class History:
         self._why_not_dropped = KEPT if alive else None
         for tape in (x for x in alive if isinstance(x, Tape)):
             self.stays_padded.setdefault(_UNASKED, KEPT)
-            tape.answer()
+            tape.answer_if_it_can()
 
 
 _histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,6 @@ from flag_gems.runtime.tracing import will_be_recomputed
 
 Graph = Callable[[Sequence[Any]], Any]
 _MOST_ATTEMPTS = 4
-_DRAWS = "its dropout is drawn at the padded shape, which changes"
 
 
 def run(layer: Layer, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -217,12 +217,11 @@ class PackedLayer(Layer):
 
         def graph(inputs: Sequence[Any]) -> Any:
             weights.update((i, x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and id(x) not in own)
-            if replay.is_on and may_replay:
-                if not fused.tokens.draws:
-                    return self._replay(fused, inputs)
-                replay.outcomes[self._kind, _DRAWS] += 1
-            with dropout.drawing_for(packing.rows, packing.kept.numel()):
-                return fused.captured.graph(*inputs)
+            replays = replay.is_on and may_replay
+            if not fused.tokens.draws:
+                return self._replay(fused, inputs) if replays else fused.captured.graph(*inputs)
+            drawing, inputs = _drawing_form(fused, len(inputs)), (*inputs, packing.rows, packing.kept.numel())
+            return self._replay(fused, inputs, drawing) if replays else drawing[0](*inputs)
 
         return self._computed(fused, graph, routers, *given[:2], *arguments), weights
 
@@ -267,6 +266,25 @@ class PackedLayer(Layer):
                 f"flag_gems has no gradient at skipped padding, as {self._kind} {fused}; pass unpad=False"
             )
         return fused
+
+
+_drawing_forms: weakref.WeakKeyDictionary[Fused, Any] = weakref.WeakKeyDictionary()
+
+
+def _drawing_form(fused: Fused, count: int) -> Any:
+    """A graph with dropout, and its layout. After its `count` inputs come those of `drawing_for`."""
+    graph, layout = fused.captured.graph, fused.layout
+
+    def drawing(*inputs: Any) -> Any:
+        with dropout.drawing_for(*inputs[count:]):
+            return graph(*inputs[:count])
+
+    if fused not in _drawing_forms:
+        longer = replace(
+            layout, copied=[*layout.copied, count], numbers=[*layout.numbers, count + 1], lengths=None
+        )
+        _drawing_forms[fused] = drawing, longer
+    return _drawing_forms[fused]
 
 
 class _Mask(NamedTuple):

@@ -19,7 +19,7 @@ from flag_gems.runtime.tracing import is_capturing, obstacle, will_be_recomputed
 
 UNWANTED = "unpad is False"
 UNLABELLED = f"it is not trained with `labels=`; {ASK}"
-_NOT_OURS = "no layer is given a mask that our attention takes"
+_NOT_OURS = "it has no padding, or no layer is given a mask that our attention takes"
 
 
 def run(forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

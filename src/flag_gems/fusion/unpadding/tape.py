@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from flag_gems.fusion import trial
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.fusion.unpadding.padded import Padded, Slot, map_tensors, tensors_in
+from flag_gems.runtime import parameter_data
 from flag_gems.runtime.torch_adapter import version_of
 from flag_gems.runtime.tracing import will_be_recomputed
 
@@ -110,6 +111,16 @@ class Tape:
                 self._copies.update(zip(map(id, group), torch._foreach_maximum(group, group), strict=True))
         return True
 
+    def before_data_is_used(self, parameter: nn.Parameter) -> None:
+        if id(parameter) in self._read and id(parameter) not in self._copies:
+            self.answer_if_it_can()
+
+    def answer_if_it_can(self) -> None:
+        """Before a weight changes. If one has already, a later read raises."""
+        parameter_data.unwatch(self)
+        if self._are_unchanged(self._versions.keys() - self._copies.keys()):
+            self.answer()
+
     def depend_on(self, weight: Tensor) -> None:
         """No value is given once it has changed, even one that is computed already."""
         self._note(weight)
@@ -123,6 +134,7 @@ class Tape:
     def answer(self) -> None:
         if not (wanted := self.exposed - self._values.keys()):
             return
+        parameter_data.unwatch(self)
         self._on_read()
         self._require_unchanged(self._versions.keys() - self._copies.keys())
         with torch.no_grad():
@@ -142,8 +154,11 @@ class Tape:
         options: Any = {"create_graph": builds_graph, "allow_unused": True}
         return torch.autograd.grad(outputs, list(aliases.values()), upstream, **options)
 
+    def _are_unchanged(self, keys: Iterable[int]) -> bool:
+        return all(version_of(self._read[x]) == self._versions[x] for x in keys if x in self._versions)
+
     def _require_unchanged(self, keys: Iterable[int]) -> None:
-        if any(version_of(self._read[key]) != self._versions[key] for key in keys if key in self._versions):
+        if not self._are_unchanged(keys):
             raise RuntimeError(_TOO_LATE)
 
     def _run(self, wanted: Collection[Slot], lookup: Lookup) -> dict[Slot, Tensor]:

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from flag_gems.ops.fp8.rows import Fp8Rows, quantize_rows
 from flag_gems.ops.fp8.transpose_ops import transposed
+from flag_gems.runtime import parameter_data
 from flag_gems.runtime.torch_adapter import dispatch_mode_count, is_only_user_of_its_storage, version_of
 from flag_gems.runtime.tracing import is_capturing
 
 _KEPT = "flag_gems_fp8_weight"
-_DATA: Any = Tensor.data
 
 
 @dataclass(eq=False)
@@ -98,8 +98,8 @@ def release() -> None:
     for copy in list(_copies.values()):
         copy.rows = copy.state = None
     _copies.clear()
-    if vars(nn.Parameter).get("data") is _WATCHED_DATA:
-        del nn.Parameter.data
+    parameter_data.unwatch(_EXPIRY)
+    parameter_data.restore_if_unwatched()
 
 
 def _quantize(weight: Tensor) -> Fp8Rows:
@@ -121,7 +121,7 @@ def _copy_of(weight: Tensor) -> Fp8Rows | None:
         attributes.pop(_KEPT, None)
         return None
     copy = _copies[id(weight)] = attributes.setdefault(_KEPT, _Copy())
-    nn.Parameter.data = _WATCHED_DATA  # type: ignore[assignment]
+    parameter_data.watch(_EXPIRY)
     with torch.inference_mode(False), torch.no_grad():
         rows = _quantize(weight)
         if copy.rows and copy.rows.values.shape == weight.shape:
@@ -130,19 +130,10 @@ def _copy_of(weight: Tensor) -> Fp8Rows | None:
     return rows
 
 
-def _expire(parameter: nn.Parameter) -> None:
-    if copy := _copies.get(id(parameter)):
-        copy.state = None
+class _Expiry:
+    def before_data_is_used(self, parameter: nn.Parameter) -> None:
+        if copy := _copies.get(id(parameter)):
+            copy.state = None
 
 
-def _get_data(parameter: nn.Parameter) -> Tensor:
-    _expire(parameter)
-    return _DATA.__get__(parameter)
-
-
-def _set_data(parameter: nn.Parameter, data: Tensor) -> None:
-    _expire(parameter)
-    _DATA.__set__(parameter, data)
-
-
-_WATCHED_DATA = property(_get_data, _set_data)
+_EXPIRY = _Expiry()
