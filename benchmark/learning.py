@@ -29,7 +29,7 @@ from flag_gems.runtime import calls
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RESULTS = Path(__file__).parent / "results" / "learning"
 CURVES = Path(__file__).parents[1] / "docs" / "fp8-learning.svg"
-STEPS, LENGTH, HELD_OUT_ROWS, EVALUATION_STEPS = 30, 256, 6, 10
+STEPS, LENGTH, HELD_OUT_ROWS, EVALUATION_STEPS = 30, 256, 32, 15
 RATES = {"lora": 1e-3, "full": 1e-4}
 _OPS = ("gemm", "gated", "rms_norm")
 
@@ -60,7 +60,7 @@ def loss_of(model: Any, rows: Tensor) -> Tensor:
 
 @torch.no_grad()
 def held_out_loss(model: Any, rows: Tensor) -> float:
-    return loss_of(model, rows).item()
+    return torch.stack([loss_of(model, x) for x in rows.split(8)]).mean().item()
 
 
 def first_gradient(model: Any, row: Tensor) -> Tensor:
