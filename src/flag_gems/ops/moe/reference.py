@@ -31,7 +31,12 @@ class Gate(NamedTuple):
             grads = gates.gated_backward_reference(grad, gate, up, self.activation)
         else:
             grads = gates.clamped_gated_backward_reference(grad, gate, up, *self._clamp(self.limit))
-        return torch.stack(grads, -1 if self.interleaved else -2).flatten(-2)
+        # Batched gradients have no rule for `flatten`.
+        return (
+            torch.stack(grads, -1).reshape(*grads[0].shape[:-1], both.shape[-1])
+            if self.interleaved
+            else torch.cat(grads, -1)
+        )
 
     def _halves(self, both: Tensor) -> Sequence[Tensor]:
         return (both[..., ::2], both[..., 1::2]) if self.interleaved else both.tensor_split(2, dim=-1)
