@@ -10,7 +10,7 @@ STAGES=("${FIRST[@]}" "${SECOND[@]}" "${THIRD[@]}")
 declare -A SHARES=(
     [scenarios]=120 [training]=380
     [compile]=50 [headline]=120 [repeats]=20 [kernels]=150 [tune]=160
-    [cpp]=130 [benchmark]=210 [tests]=70 [sanitizer]=40 [rivals]=50
+    [cpp]=130 [benchmark]=220 [tests]=70 [sanitizer]=40 [rivals]=40
 )
 RESTART=75 # As in tools/resuming.py.
 

@@ -88,7 +88,7 @@ def plan_calls(ops: Sequence[Op], dtypes: Sequence[str], target: Target, exhaust
                     yield from calls
                     if "attention" in op.name:
                         yield from _in_hopper_form(op, dtype, case, target)
-                    elif calls and calls[0].plan:
+                    if calls and calls[0].plan:
                         yield from _in_other_kernels(op, dtype, case, target, calls[0].plan, seen)
 
 
