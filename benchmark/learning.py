@@ -29,19 +29,20 @@ from flag_gems.runtime import calls
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RESULTS = Path(__file__).parent / "results" / "learning"
 CURVES = Path(__file__).parents[1] / "docs" / "fp8-learning.svg"
-STEPS, LENGTH, HELD_OUT_ROWS, EVALUATION_STEPS = 30, 256, 32, 15
+STEPS, LENGTH = 30, 256
+HELD_OUT_ROWS, EVALUATION_STEPS = {"lora": 32, "full": 6}, {"lora": 15, "full": 10}
 RATES = {"lora": 1e-3, "full": 1e-4}
 _OPS = ("gemm", "gated", "rms_norm")
 
 
-def texts() -> tuple[Tensor, Tensor]:
+def texts(method: str) -> tuple[Tensor, Tensor]:
     """Rows to train on, and rows to hold out. Topics repeat paragraphs, so each is taken once."""
     paragraphs = dict.fromkeys(x for topic in topics.values() for x in topic.split("\n\n"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, model_max_length=2**20)
     tokens = tokenizer("\n\n".join(paragraphs), return_tensors="pt").input_ids[0]
     rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH).to(flag_gems.device)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    return rows[:STEPS], rows[-HELD_OUT_ROWS:]
+    return rows[:STEPS], rows[-HELD_OUT_ROWS[method] :]
 
 
 def model_for(method: str) -> Any:
@@ -85,7 +86,7 @@ def fine_tune(method: str, precision: str | None, training: Tensor, held_out: Te
             optimizer.zero_grad()
             schedule.step()
             losses["training"].append(loss.item())
-            if step % EVALUATION_STEPS == 0:
+            if step % EVALUATION_STEPS[method] == 0:
                 losses["held out"][step] = held_out_loss(model, held_out)
                 print(method, precision or "bf16", step, losses["held out"][step], flush=True)
     if precision:
@@ -118,7 +119,7 @@ def at_the_cpus_speed() -> Iterator[None]:
 
 
 def measure(method: str) -> dict[str, Any]:
-    rows = texts()
+    rows = texts(method)
     (stock, wanted), (ours, got) = (fine_tune(method, precision, *rows) for precision in (None, "fp8"))
     device = "the CPU, by the ops' references" if flag_gems.device == "cpu" else torch.cuda.get_device_name()
     return {
