@@ -90,6 +90,7 @@ def assert_trains(interpreter, folder, *options):
     assert float(rows["3"][1]) < float(rows["1"][1])
 
 
+@pytest.mark.slow
 def test_the_demo_trains_in_bf16(tmp_path):
     assert_trains(sys.executable, tmp_path, "--dtype", "bfloat16")
 

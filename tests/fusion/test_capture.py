@@ -384,6 +384,7 @@ NORM, RESIDUAL, ROPE, GATE = "RMSNorm", "residual add with its norm", "RoPE", "g
         ),
     ],
 )
+@pytest.mark.slow
 def test_this_years_families(family, wanted):
     result = compare(family)
     assert (result.verdict, result.detail) == ("matches", "")

@@ -184,6 +184,7 @@ def assert_trainer_matches(model, folder, rows, tolerance, **settings):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_trainer_accumulates_gradients_over_uneven_batches(tmp_path, bf16):
     # Uneven counts of labels tell a mean of means from the mean that Trainer asks for.
     rows = [
@@ -235,6 +236,7 @@ def test_models_false_and_selections_leave_layers_alone():
     assert flag_gems.stats().keys() & {"rope", "rms_norm"} == {"rms_norm"}
 
 
+@pytest.mark.slow
 def test_transformers_may_be_imported_after_enable():
     script = """
 import sys, torch, flag_gems

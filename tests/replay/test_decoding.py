@@ -91,6 +91,7 @@ def test_sampling_with_a_processor_a_criterion_and_a_streamer():
     assert assert_as_stock(script, tiny().eval())["replayed"] >= 4
 
 
+@pytest.mark.slow
 def test_one_graph_serves_lora_whose_weights_change_between_calls(monkeypatch):
     graphs, record = [], pool.Pool.record
     monkeypatch.setattr(pool.Pool, "record", lambda *args: graphs.append(1) or record(*args))

@@ -145,6 +145,7 @@ def test_a_length_is_rounded_up_only_where_no_token_sees_a_later_one(name):
     assert counts["replayed"] >= 3 if is_causal else counts["replayed"] <= 1 and counts.total() == 7
 
 
+@pytest.mark.slow
 def test_dropout_draws_what_eager_draws_and_keeps_its_lengths():
     def loss(model, step):
         return loss_of(model, step, (12, 12, 12, 12, 11, 11, 12)[step])
