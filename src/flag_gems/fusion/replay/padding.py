@@ -49,8 +49,7 @@ class Padding:
         """Of the real tokens, in memory of their own. Each of `groups` is copied in one launch."""
         parts: list[Any] = [None] * len(buffers)
         for places, group in groups:
-            # Older releases have no `_foreach_clone`. This is exact, and no kernel of ours is in its way.
-            for place, x in zip(places, torch._foreach_maximum(group, group), strict=True):
+            for place, x in zip(places, clone_all(group), strict=True):
                 parts[place] = x
         for place, (buffer, dim) in enumerate(zip(buffers, dims, strict=True)):
             if buffer is not None and parts[place] is None:
@@ -71,3 +70,9 @@ def small_groups(buffers: Sequence[Tensor | None], dims: Sequence[int | None]) -
             places.append(place)
             group.append(x)
     return list(groups.values())
+
+
+def clone_all(group: list[Tensor]) -> Sequence[Tensor]:
+    """Tensors of one dtype, in few launches."""
+    # Older releases have no `_foreach_clone`. This is exact, and no kernel of ours is in its way.
+    return torch._foreach_maximum(group, group)

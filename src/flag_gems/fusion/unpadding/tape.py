@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from flag_gems.fusion import trial
+from flag_gems.fusion.replay.padding import clone_all
 from flag_gems.fusion.transformers.lazy_tensor import LazyTensor
 from flag_gems.fusion.unpadding.padded import Padded, Slot, map_tensors, tensors_in
 from flag_gems.runtime import parameter_data
@@ -107,8 +108,8 @@ class Tape:
             return False
         for dtype in {x.dtype for x in weights}:
             group = [x for x in weights if x.dtype == dtype]
-            with torch.no_grad():  # An exact copy in few launches, which older releases have no other op for.
-                self._copies.update(zip(map(id, group), torch._foreach_maximum(group, group), strict=True))
+            with torch.no_grad():
+                self._copies.update(zip(map(id, group), clone_all(group), strict=True))
         return True
 
     def before_data_is_used(self, parameter: nn.Parameter) -> None:

@@ -25,6 +25,7 @@ from flag_gems.runtime.torch_adapter import (
 )
 from flag_gems.runtime.tracing import (
     are_ordinary,
+    direct_apply,
     hidden_from_dynamo,
     is_autocasting,
     is_batched,
@@ -259,5 +260,4 @@ def needs_autograd(grads: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() or is_transformed() or is_unusual or any(map(is_batched, grads))
 
 
-# `Function.apply` adds only what `torch.func` needs, and that is turned away earlier.
-_apply = super(torch.autograd.Function, GemsProjections).apply  # type: ignore[attr-defined]
+_apply = direct_apply(GemsProjections)
