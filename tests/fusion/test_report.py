@@ -56,7 +56,7 @@ def test_replicas_of_data_parallel_count_as_their_model():
     assert account.summary().sites[DESCRIPTION] == {None: 1}
 
 
-def test_a_layer_that_runs_its_own_code_has_the_sites_of_its_like():
+def test_a_layer_that_runs_its_own_code_counts_the_sites_of_a_captured_one():
     model = tiny(layers=2)
     model.model.layers[1].input_layernorm.compile(backend="eager")
     with running_as(ops=["rms_norm", "gated"]):

@@ -37,13 +37,13 @@ class _Entry:
     outer: "Sequence[Site] | None" = None
     """The sites of a captured layer that includes it."""
 
-    sites_of_its_like: "Callable[[], Sequence[Site]] | None" = None
+    expected_sites: "Callable[[], Sequence[Site]] | None" = None
     """Those of a captured layer of the same structure."""
     parts: "Sequence[_Entry]" = ()
 
     def missed(self) -> collections.Counter[str]:
-        """Where its own code ran: the fusions that its like have, and that none of its parts accounts for."""
-        expected = credits(self.sites_of_its_like() if self.sites_of_its_like else None)
+        """Where its own code ran: the expected fusions that none of its parts accounts for."""
+        expected = credits(self.expected_sites() if self.expected_sites else None)
         found = (x for entry in (self, *self.parts) for x in entry.credits())
         return collections.Counter(x[0] for x in expected) - collections.Counter(x[0] for x in found)
 
@@ -123,9 +123,9 @@ def learn_paths(model: nn.Module) -> None:
         entry.path = max(entry.path, path, key=len)  # The outermost model gives the longest.
 
 
-def expect(layer: nn.Module, sites_of_its_like: Callable[[], Sequence[Site]]) -> None:
+def expect(layer: nn.Module, expected_sites: Callable[[], Sequence[Site]]) -> None:
     entry = _entry(layer)
-    entry.sites_of_its_like, entry.parts = sites_of_its_like, list(map(_entry, layer.modules()))[1:]
+    entry.expected_sites, entry.parts = expected_sites, list(map(_entry, layer.modules()))[1:]
 
 
 def record(module: nn.Module, outcome: "Outcome") -> None:
